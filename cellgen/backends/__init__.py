@@ -1,0 +1,1 @@
+"""Printers from the intermediate representations to torch, C and Triton source."""

@@ -1,0 +1,1 @@
+"""The cell language: tracing a Python function into a graph."""

@@ -1,0 +1,1 @@
+"""The intermediate representations: graph, program and kernel."""

@@ -1,0 +1,1 @@
+"""Transformations from a traced graph to a scheduled program."""

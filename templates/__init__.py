@@ -1,0 +1,1 @@
+"""Skeletons of the generated files."""
