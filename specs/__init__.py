@@ -1,0 +1,49 @@
+"""Cells from the literature, written with the public interface only. Copy one to start your own."""
+
+from .attentive_tree_lstm import attentive_tree_lstm
+from .awd_lstm import awd_lstm
+from .binary_tree_lstm import binary_tree_lstm
+from .cfc import cfc
+from .ctrnn import ctrnn
+from .ea_lstm import ea_lstm
+from .gru import gru
+from .gru_d import gru_d
+from .indrnn import indrnn
+from .lif import lif
+from .ligru import ligru
+from .ln_gru import ln_gru
+from .ln_lstm import ln_lstm
+from .lstm import lstm
+from .lstmp import lstmp
+from .min_gru import min_gru
+from .mogrifier import mogrifier
+from .slstm import slstm
+from .sru import sru
+from .tree_gru import tree_gru
+from .tree_lstm import tree_lstm
+from .zoneout_lstm import zoneout_lstm
+
+__all__ = [
+    "attentive_tree_lstm",
+    "awd_lstm",
+    "binary_tree_lstm",
+    "cfc",
+    "ctrnn",
+    "ea_lstm",
+    "gru",
+    "gru_d",
+    "indrnn",
+    "lif",
+    "ligru",
+    "ln_gru",
+    "ln_lstm",
+    "lstm",
+    "lstmp",
+    "min_gru",
+    "mogrifier",
+    "slstm",
+    "sru",
+    "tree_gru",
+    "tree_lstm",
+    "zoneout_lstm",
+]
