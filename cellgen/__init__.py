@@ -1,0 +1,123 @@
+"""cellgen compiles the equations of a recurrent cell into fused kernels and an `nn.Module`."""
+
+from builtins import abs
+from typing import TYPE_CHECKING, Any
+
+from .decorator import Cell, cell
+from .errors import CellError
+from .frontend.annotations import Children, Edge, Init, Input, State, Static
+from .frontend.children import child, max_children, mean_children, num_children, softmax_children, sum_children
+from .frontend.functions import (
+    atan,
+    clamp,
+    concat,
+    cos,
+    custom_grad,
+    detach,
+    dropout,
+    elu,
+    emit,
+    erf,
+    exp,
+    expm1,
+    gelu,
+    hardsigmoid,
+    hardtanh,
+    leaky_relu,
+    log,
+    log1p,
+    logsigmoid,
+    maximum,
+    minimum,
+    relu,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    softmax,
+    softplus,
+    sqrt,
+    tanh,
+    where,
+    zoneout,
+)
+from .frontend.parameters import buffer, eye, layer_norm, linear, param, rms_norm
+from .frontend.size import D, Dim, H
+from .frontend.value import Value
+from .runtime import BackendError, Forest
+
+if TYPE_CHECKING:
+    from .importer import from_module, from_rnn
+
+__all__ = [
+    "BackendError",
+    "Cell",
+    "CellError",
+    "Children",
+    "D",
+    "Dim",
+    "Edge",
+    "Forest",
+    "H",
+    "Init",
+    "Input",
+    "State",
+    "Static",
+    "Value",
+    "abs",
+    "atan",
+    "buffer",
+    "cell",
+    "child",
+    "clamp",
+    "concat",
+    "cos",
+    "custom_grad",
+    "detach",
+    "dropout",
+    "elu",
+    "emit",
+    "erf",
+    "exp",
+    "expm1",
+    "eye",
+    "from_module",
+    "from_rnn",
+    "gelu",
+    "hardsigmoid",
+    "hardtanh",
+    "layer_norm",
+    "leaky_relu",
+    "linear",
+    "log",
+    "log1p",
+    "logsigmoid",
+    "max_children",
+    "maximum",
+    "mean_children",
+    "minimum",
+    "num_children",
+    "param",
+    "relu",
+    "rms_norm",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softmax",
+    "softmax_children",
+    "softplus",
+    "sqrt",
+    "sum_children",
+    "tanh",
+    "where",
+    "zoneout",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("from_module", "from_rnn"):  # their tracer is slow to import
+        from . import importer
+
+        return getattr(importer, name)
+    raise AttributeError(f"module 'cellgen' has no attribute {name!r}")

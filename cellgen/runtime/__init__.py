@@ -1,0 +1,26 @@
+"""What generated code needs in order to run. It imports nothing else of cellgen, and each emitted package has a copy."""
+
+from .c_backend import CBackend
+from .constructor import build_layer
+from .errors import BackendError
+from .forest import Forest
+from .noise import random_like
+from .operations import custom_grad, grouped_linear
+from .signature import Argument, CompiledCell, Parameter, RowInput, Signature, State, require
+
+__all__ = [
+    "Argument",
+    "BackendError",
+    "CBackend",
+    "CompiledCell",
+    "Forest",
+    "Parameter",
+    "RowInput",
+    "Signature",
+    "State",
+    "build_layer",
+    "custom_grad",
+    "grouped_linear",
+    "random_like",
+    "require",
+]

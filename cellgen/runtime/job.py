@@ -69,7 +69,9 @@ class Backend(Protocol):
         `[directions, batch, width]`; trees have none.
         """
 
-    def backward(self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
+    def backward(
+        self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]
+    ) -> Tensors:
         """From the gradients of outputs and final states (None is zero; any strides) to those of `needed` operands.
 
         Each is a new contiguous tensor with its operand's shape and dtype; the rest are None. `saved` is left as it

@@ -1,0 +1,2 @@
+def render(*a):
+    return {"c_kernels.py": ""}

@@ -1,0 +1,131 @@
+"""The trace in progress: its graph, what the cell has declared so far, and the user's current line."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from fractions import Fraction
+from types import FrameType
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import torch
+
+from ..errors import CellError
+from ..ir.cell import Condition, ParameterSpec, StateSpec
+from ..ir.graph import Graph, Location, Node
+from ..ir.width import ONE, Width
+
+MOST_NODES = 10_000
+
+_NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def is_library_file(path: str) -> bool:
+    # An installed cellgen keeps its specs inside the package, and their lines count as a user's.
+    return path.startswith(_NOT_THE_USERS) and not path.startswith(_NOT_THE_USERS[0] + "specs")
+
+
+def location_of(file: str, line: int) -> Location:
+    return Location(file, line, linecache.getline(file, line).strip())
+
+
+def error(message: str) -> CellError:
+    """A mistake at the line that is being traced, or else that is running."""
+    trace = active.get()
+    if trace is not None and trace.pinned:
+        return CellError(message, *trace.pinned)
+    frame = user_frame()
+    return CellError(message, *location_of(frame.f_code.co_filename, frame.f_lineno)) if frame else CellError(message)
+
+
+class Trace:
+    def __init__(self, tree: bool) -> None:
+        self.tree = tree
+        self.graph = Graph()
+        self.dims: dict[str, Width | None] = {"input_size": None, "hidden_size": None}
+        self.states: list[StateSpec] = []
+        self.parameters: dict[str, ParameterSpec] = {}
+        self.custom_inits: dict[str, Any] = {}
+        self.conditions: dict[tuple[str, Width, Width], Condition] = {}
+        self.emitted: dict[str, Node] = {}
+        self.children_read: int | None = None
+        self.draws = 0  # random operations so far: the next one's salt
+        self.pinned: Location | None = None  # stands in for the running line, when that is not the user's
+        self.frames: dict[int, FrameType] = {}  # their variables give values their names
+
+    def locate(self) -> None:
+        """Notes the user's line, for the nodes that are made next."""
+        if len(self.graph.nodes) > MOST_NODES:
+            raise error(f"the cell has more than {MOST_NODES} operations. Write one step; the layer does the looping")
+        frame = None if self.pinned else user_frame()
+        if frame is not None:
+            self.frames[id(frame)] = frame
+        self.graph.location = location_of(frame.f_code.co_filename, frame.f_lineno) if frame else self.pinned
+
+    def require_equal(self, left: Width, right: Width, reason: str) -> None:
+        if left != right:
+            if (left - right - 1).plainly_nonnegative or (right - left - 1).plainly_nonnegative:
+                raise error(f"{reason}, but {left} is never {right}. Use linear, chunk or a slice to match them")
+            self._require("equal", left, right, reason)
+
+    def require_at_least(self, left: Width, right: Width, reason: str) -> None:
+        if not (left - right).plainly_nonnegative:
+            if (right - left - 1).plainly_nonnegative:
+                raise error(f"{reason}, but {left} is less than {right}")
+            self._require("at_least", left, right, reason)
+
+    def divide(self, width: Width, divisor: Width, reason: str) -> Width:
+        """The exact quotient, on condition that there is one."""
+        self.require_at_least(divisor, ONE, "a divisor must be positive")
+        if (quotient := width.quotient(divisor)) is not None:
+            return quotient
+        if width.number is not None and divisor.number is not None:
+            raise error(f"{reason}, but {width} is not a multiple of {divisor}")
+        self._require("multiple", width, divisor, reason)
+        return width * Fraction(1, divisor.number) if divisor.number else width // divisor
+
+    def _require(self, relation: Literal["equal", "at_least", "multiple"], a: Width, b: Width, reason: str) -> None:
+        self.conditions.setdefault((relation, a, b), Condition(relation, a, b, reason, self.graph.location))
+
+
+active: ContextVar[Trace | None] = ContextVar("cellgen_trace", default=None)
+
+# When set, it is called as `(name, *args, **kwargs)` in place of each operation: that runs a cell without tracing it.
+interpreter: ContextVar[Callable[..., Any] | None] = ContextVar("cellgen_interpreter", default=None)
+
+
+def current() -> Trace:
+    """The trace in progress, with its line brought up to date."""
+    trace = active.get()
+    if trace is None:
+        raise error("cellgen's operations only run inside a function decorated with @cell, while a layer is built")
+    trace.locate()
+    return trace
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a public operation of the language."""
+
+    @functools.wraps(function)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        run = interpreter.get()
+        if run is None or active.get() is not None:
+            return function(*args, **kwargs)
+        result: R = run(function.__name__, *args, **kwargs)
+        return result
+
+    return dispatch

@@ -1,0 +1,130 @@
+"""Generated packages on disk: imported from the cache, or written out for use without cellgen."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import json
+import keyword
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import runtime, templates
+from .errors import CellError
+from .ir.cell import TracedCell, restore, store
+from .ir.graph import ancestors
+from .runtime import CompiledCell, cache
+
+_MANIFEST = ".cellgen-files"
+_lock = threading.RLock()
+
+
+def load(cell: TracedCell) -> CompiledCell:
+    return load_stored(store(cell))
+
+
+def load_stored(stored: dict[str, Any]) -> CompiledCell:
+    """Pickled layers name this function, so it keeps its place and its meaning."""
+    name = "cellgen_" + hashlib.sha256(json.dumps([_compiler_digest(), stored]).encode()).hexdigest()[:24]
+    with _lock:
+        if name not in sys.modules:
+            _import(name, cache.entry(name, functools.partial(_fill_entry, stored)))
+        compiled: CompiledCell = sys.modules[f"{name}.cell"].CELL
+    compiled.recipe = load_stored, (stored,)
+    return compiled
+
+
+def write(cell: TracedCell, parent: Path) -> Path:
+    """Writes the package `parent/<cell>`, whole or not at all. It replaces only files that it wrote itself."""
+    if not cell.name.isidentifier() or keyword.iskeyword(cell.name):
+        raise CellError(f"{cell.name!r} cannot name a package. Define the cell with def")
+    for node in ancestors(cell.roots):
+        if node.op == "param" and any(p.name == node.attrs[0] and p.init == ("custom",) for p in cell.parameters):
+            raise CellError(
+                f"the init of {node.attrs[0]!r} is a tensor or a function of your own, which cannot be written into a "
+                "package. Use a number, a tuple or a function of torch.nn.init, or set the parameter after construction",
+                *(node.location or ()),
+            )
+    files = {name: text.encode() for name, text in _generate(store(cell)).items()}
+    root = Path(runtime.__file__).parent
+    files |= {f"_runtime/{path.relative_to(root).as_posix()}": path.read_bytes() for path in _sources(root)}
+    files[_MANIFEST] = "".join(f"{name}\n" for name in sorted(files)).encode()
+
+    target = parent / cell.name
+    foreign = _foreign_files(target)
+    if clashes := sorted(set(foreign) & set(files)):
+        raise FileExistsError(f"{target / clashes[0]} was not written by cellgen. Move it, or choose another folder")
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".cellgen-", dir=parent) as scratch:
+        draft, old = Path(scratch) / "new", Path(scratch) / "old"
+        for name in (*files, *foreign):
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in files:
+                (draft / name).write_bytes(files[name])
+            else:
+                shutil.copy2(target / name, draft / name, follow_symlinks=False)
+        if target.exists():
+            target.rename(old)
+        try:
+            draft.rename(target)
+        except BaseException:
+            if old.exists():
+                old.rename(target)
+            raise
+    return target
+
+
+def _foreign_files(package: Path) -> list[str]:
+    if package.is_symlink() or package.is_file():
+        raise FileExistsError(f"{package} is a file or a link, not a package that cellgen wrote. Choose another folder")
+    manifest = package / _MANIFEST
+    ours = {_MANIFEST, *manifest.read_text().splitlines()} if manifest.exists() else set()
+    found = (path.relative_to(package) for path in package.rglob("*") if path.is_symlink() or path.is_file())
+    return [path.as_posix() for path in found if path.as_posix() not in ours and "__pycache__" not in path.parts]
+
+
+def _generate(stored: dict[str, Any]) -> dict[str, str]:
+    from .compiler import generate  # slow to import, and a warm cache does not need it
+
+    return generate(restore(stored))
+
+
+def _fill_entry(stored: dict[str, Any], folder: Path) -> None:
+    for name, text in _generate(stored).items():
+        (folder / name).write_bytes(text.encode())
+    (folder / "__pycache__").touch()  # a file of this name keeps out bytecode, which the checksum would not cover
+
+
+def _import(name: str, folder: Path) -> None:
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # The package shares cellgen's runtime instead of having a copy, so that their classes are the same.
+    sys.modules[f"{name}._runtime"] = module._runtime = runtime  # type: ignore[attr-defined]
+    try:
+        spec.loader.exec_module(module)
+        importlib.import_module(f"{name}.c_kernels")  # now, in case the cache is cleared before the first call
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+def _sources(root: Path) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith((".py", ".j2", ".c", ".h")))
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    package = Path(__file__).parent
+    folders = [package / name for name in ("ir", "passes", "backends", "runtime")] + [Path(templates.__file__).parent]
+    paths = [package / "compiler.py", *(path for folder in folders for path in _sources(folder))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

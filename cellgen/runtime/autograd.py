@@ -1,0 +1,70 @@
+"""Runs a job under autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import custom_op, torch_backend
+from .errors import BackendError
+from .job import Backend, Job, Tensors
+
+
+def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
+    """The job's outputs, None where not wanted, and then its final states."""
+    if torch.compiler.is_compiling():
+        return custom_op.execute(job, backend, operands)
+    if backend == "torch" or job.rows == 0:
+        return torch_backend.run(job, operands)
+    kernels = job.cell.backends[backend]
+    if torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands):
+        results: Sequence[Any] = _Recurrence.apply(job, kernels, *operands)
+        return results
+    outputs, finals, _ = kernels.forward(job, operands, False)
+    return (*outputs, *finals)
+
+
+def backend_under_transforms(backend: str) -> str:
+    """Kernels know nothing of vmap or dual numbers, so those need torch operations."""
+    if torch.compiler.is_compiling() or not (torch._C._are_functorch_transforms_active() or _has_dual_level()):
+        return backend
+    if backend not in ("auto", "torch"):
+        raise BackendError(
+            f"the {backend} back end does not run under torch.func transforms or forward-mode differentiation. "
+            "Use backend='torch' or 'auto'"
+        )
+    return "torch"
+
+
+def _has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, kernels: Backend, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
+        outputs, finals, saved = kernels.forward(job, operands, True)
+        ctx.job, ctx.kernels = job, kernels
+        ctx.layouts = _layouts(operands)
+        ctx.save_for_backward(saved, *operands)
+        ctx.set_materialize_grads(False)
+        return (*outputs, *finals)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, *operands = ctx.saved_tensors
+        if _layouts(operands) != ctx.layouts:  # assigning to `.data` escapes autograd's own check
+            raise RuntimeError("a parameter or input of the layer changed shape, dtype or device before backward")
+        needed = ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled() or any(g is not None and not torch._C._has_storage(g) for g in gradients):
+            # A second derivative, or a batch of gradients under vmap.
+            return None, None, *torch_backend.differentiate(ctx.job, operands, gradients, needed)
+        return None, None, *ctx.kernels.backward(ctx.job, operands, saved, gradients, needed)
+
+
+def _layouts(operands: Tensors) -> list[Any]:
+    return [(operand.shape, operand.dtype, operand.is_cpu) for operand in operands if operand is not None]

@@ -1,0 +1,69 @@
+"""Chooses and loads the back end for a call."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import warnings
+
+import torch
+
+from .errors import BackendError
+from .job import Backend
+from .signature import SIZED_CELLS, SizedCell
+from .torch_backend import TorchBackend
+
+BACKENDS = ("auto", "triton", "cpu", "torch")
+SCHEDULES = ("auto", "step", "persistent")
+
+_log = logging.getLogger("cellgen")
+_warned: set[str] = set()
+
+
+def choose(key: str, backend: str, schedule: str, device_type: str, dtype: torch.dtype) -> str:
+    """The name of the back end that will run the cell with this key, which is then ready in its `backends`."""
+    if backend == "auto":
+        backend = os.environ.get("CELLGEN_BACKEND") or backend
+    cell, request = SIZED_CELLS[key], (backend, schedule, device_type, dtype)
+    if request not in cell.choices:
+        cell.choices[request] = _choose_anew(cell, *request)
+    return cell.choices[request]
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo into every process.
+choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str, dtype: torch.dtype) -> str:
+    if backend not in BACKENDS:
+        raise ValueError(f"CELLGEN_BACKEND must be one of {BACKENDS}, not {backend!r}")
+    name = backend if backend != "auto" else "cpu" if device_type == "cpu" else "triton"
+    if schedule != "auto" and name != "triton":
+        raise BackendError(f"schedule={schedule!r} is the Triton back end's, but this call would run on {name!r}")
+    try:
+        cell.backends[name] = _load(cell, name, device_type, dtype)
+    except BackendError as cause:
+        if backend != "auto" or schedule != "auto":
+            raise
+        if str(cause) not in _warned:
+            _warned.add(str(cause))
+            warnings.warn(f"cellgen is using its slow torch back end, because {cause}", RuntimeWarning, stacklevel=2)
+        name = "torch"
+        cell.backends[name] = TorchBackend()
+    _log.info("%s%s on %s in %s: back end %r", cell.compiled.name, cell.dims, device_type, dtype, name)
+    return name
+
+
+def _load(cell: SizedCell, name: str, device_type: str, dtype: torch.dtype) -> Backend:
+    if name == "torch":
+        return TorchBackend()
+    if device_type not in (("cpu",) if name == "cpu" else ("cpu", "cuda")):
+        raise BackendError(f"the {name} back end cannot run on {device_type} tensors")
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        raise BackendError("Triton is not installed. On Linux, `pip install triton` provides it")
+    module = cell.compiled.module("c_kernels" if name == "cpu" else "triton_kernels")
+    backend: Backend = cell.backends.get(name) or module.backend(cell)
+    if name == "cpu":
+        backend.build(torch.promote_types(dtype, torch.float32))  # type: ignore[attr-defined]
+    return backend

@@ -1,0 +1,99 @@
+"""Checks on the arguments of a call. Kernels trust whatever passes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .custom_op import check_lengths, compiled_check_lengths
+from .layer import Precision
+from .signature import Argument
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    return value
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...], axes: str, device: torch.device) -> Tensor:
+    checked = tensor(name, value)
+    if checked.shape != shape:
+        raise ValueError(f"{name} must be {axes} = {list(shape)}, not {list(checked.shape)}")
+    if checked.device != device:
+        raise ValueError(f"{name} is on {checked.device}, but x is on {device}. Move it with .to")
+    return checked
+
+
+def floating(name: str, value: Tensor, precision: Precision) -> None:
+    allowed = precision.autocast and value.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    if value.dtype != precision.parameters and not allowed:
+        raise TypeError(
+            f"{name} is {value.dtype}, but the layer's parameters are {precision.parameters}. Convert one with .to"
+        )
+
+
+def further_inputs(
+    arguments: Sequence[Argument],
+    given: Mapping[str, Any],
+    leading: Mapping[str, tuple[tuple[int, ...], str]],
+    precision: Precision,
+    device: torch.device,
+) -> list[Tensor]:
+    """The cell's arguments after the first. `leading` gives each kind's axes before the features, and their names."""
+    names = [argument.name for argument in arguments[1:]]
+    for name in given:
+        if name not in names:
+            raise TypeError(f"unexpected argument {name!r}; the cell's further inputs are {names}")
+    values = []
+    for name, kind, width in arguments[1:]:
+        if name not in given:
+            raise TypeError(f"the cell's {kind} {name!r} is missing. Pass it by keyword")
+        (sizes, axes), value = leading[kind], tensor(name, given[name])
+        value = value.unsqueeze(-1) if width == 1 and value.dim() == len(sizes) else value
+        value = shaped(name, value, (*sizes, width), f"[{axes}width]", device)
+        if value.dtype != torch.bool:
+            floating(name, value, precision)
+        values.append(value.to(precision.parameters) if kind == "Static" or value.dtype == torch.bool else value)
+    return values
+
+
+def flags(name: str, value: Any, shape: tuple[int, ...], axes: str, device: torch.device) -> Tensor:
+    """A mask or a reset, on `device`."""
+    checked = tensor(name, value)
+    if checked.dtype != torch.bool:
+        raise TypeError(f"{name} must be a bool tensor, not {checked.dtype}. Convert it with .bool()")
+    return shaped(name, checked.to(device), shape, axes, device)
+
+
+def lengths(value: Any, steps: int, batch: int, batch_first: bool) -> Tensor:
+    """As int64 on the CPU; while a CUDA graph is captured, which allows no look at them, where they are."""
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.as_tensor(value, device="cpu") if len(value) else torch.zeros(0, dtype=torch.int64)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"lengths must be a list or tensor of integers, not {type(value).__name__}") from None
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"lengths must hold integers, not {value.dtype}")
+    if value.shape != (batch,):
+        raise ValueError(
+            f"lengths must be [B] = [{batch}], not {list(value.shape)}. Is batch_first={batch_first} right?"
+        )
+    if torch.compiler.is_compiling():
+        checked: Tensor = compiled_check_lengths(value, steps, batch_first)
+        return checked
+    if value.is_cuda and torch.cuda.is_current_stream_capturing():
+        return torch.clamp(value.long(), 0, steps)
+    return check_lengths(value, steps, batch_first)
+
+
+def collected_names(collect: Any) -> tuple[str, ...]:
+    names = (collect,) if isinstance(collect, str) else collect or ()
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"collect must be a tuple of names, not {collect!r}")
+    return tuple(names)

@@ -1,0 +1,77 @@
+"""Builds a layer from a compiled cell and the constructor's arguments."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from . import parameters
+from .layer import FLOAT_TYPES, Layer
+from .sequence import SequenceLayer
+from .signature import CompiledCell, SizedCell
+from .tree import TreeLayer
+
+MOST_FEATURES = 1 << 18
+
+_SETTINGS = ("dropout", "backend", "schedule")
+_SEQUENCE_SETTINGS = ("batch_first", "bidirectional")
+
+
+def option_text(value: Any) -> str:
+    """An option's value in a form that is the same in every process."""
+    return getattr(value, "__qualname__", None) or repr(value)
+
+
+def build_layer(
+    compiled: CompiledCell,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    keywords: Mapping[str, Any],
+    custom_inits: Mapping[str, Any] | None = None,
+) -> Layer:
+    settings = _SETTINGS + (() if compiled.tree else _SEQUENCE_SETTINGS)
+    known = (*settings, "device", "dtype", *list(compiled.dims)[2:], *compiled.options)
+    for name, value in keywords.items():
+        if name not in known:
+            raise TypeError(f"{compiled.name} has no keyword {name!r}; it has {', '.join(known)}")
+        if name in compiled.options and option_text(value) != compiled.options[name]:
+            raise ValueError(
+                f"this package was compiled with {name}={compiled.options[name]}. "
+                f"For another value run `cellgen compile --set {name}={option_text(value)}`"
+            )
+    if keywords.get("dtype") not in (None, *FLOAT_TYPES):
+        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {keywords['dtype']}")
+    directions = 2 if keywords.get("bidirectional") else 1
+    sized: list[SizedCell] = []
+    for _ in range(_count("num_layers", num_layers)):
+        below = directions * sized[-1].signature.outputs[0] if sized else input_size
+        sized += [size_cell(compiled, {**keywords, "input_size": below, "hidden_size": hidden_size})] * directions
+    holders = [parameters.create(c.signature.parameters, keywords.get("device"), keywords.get("dtype")) for c in sized]
+    chosen = {name: keywords[name] for name in settings if name in keywords}
+    layer = (TreeLayer if compiled.tree else SequenceLayer)(sized, holders, custom_inits=custom_inits, **chosen)
+    layer.reset_parameters()
+    return layer
+
+
+def size_cell(compiled: CompiledCell, given: Mapping[str, Any]) -> SizedCell:
+    dims: list[int] = []
+    for name, default in compiled.dims.items():
+        if given.get(name) is None and default is None:
+            raise TypeError(f"{compiled.name} needs the keyword {name}, which is one of its widths")
+        dims.append(_count(name, default(*dims) if default and given.get(name) is None else given[name]))
+    sized = compiled.sized(tuple(dims))
+    signature = sized.signature
+    widest = max(*dims, *signature.outputs, *(size for shape in signature.weights for size in shape))
+    if widest > MOST_FEATURES:
+        raise ValueError(f"{compiled.name} would have a value {widest} wide; the limit is {MOST_FEATURES}")
+    return sized
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return int(value)

@@ -1,0 +1,207 @@
+"""What sequence and tree layers share: their parameters, and running one level of the stack."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import parameters
+from .autograd import backend_under_transforms, execute
+from .backends import BACKENDS, SCHEDULES, choose
+from .job import Job, Steps, Waves
+from .noise import draw_keys
+from .ordering import running_steps
+from .signature import SizedCell
+
+FORMAT = 1  # of a pickled layer's attributes
+FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class Precision(NamedTuple):
+    parameters: torch.dtype  # and of the returned state
+    output: torch.dtype
+    exact: torch.dtype  # of what is carried between steps
+    autocast: bool
+
+
+_PLAIN = {dtype: Precision(dtype, dtype, torch.promote_types(dtype, torch.float32), False) for dtype in FLOAT_TYPES}
+
+
+class Call(NamedTuple):
+    """What all levels of the stack share in one call."""
+
+    layout: Steps | Waves
+    rows: int
+    edges: int
+    device: torch.device
+    precision: Precision
+    further: Sequence[Tensor]  # the cell's arguments after the first, as rows
+    supplied: Mapping[str, Tensor]  # row inputs that come from the layer, by source
+
+
+class Layer(nn.Module):
+    """`cells[layer * directions + direction]` holds the parameters that `_sized[...]` at that index runs on."""
+
+    def __init__(
+        self,
+        sized: Sequence[SizedCell],
+        cells: Sequence[nn.Module],
+        *,
+        bidirectional: bool = False,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        backend: str = "auto",
+        schedule: str = "auto",
+        custom_inits: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(dropout, bool) or not isinstance(dropout, int | float) or not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be a number from 0 to 1, not {dropout!r}")
+        self._sized, self._custom_inits, self._format = list(sized), parameters.CustomInits(custom_inits or {}), FORMAT
+        self.cells = nn.ModuleList(cells)
+        self.input_size, self.hidden_size = sized[0].dims[:2]
+        self.num_layers = len(sized) // (2 if bidirectional else 1)
+        self.bidirectional, self.batch_first, self.dropout = bool(bidirectional), bool(batch_first), float(dropout)
+        self.backend, self.schedule = backend, schedule
+        for name, size in ({"proj_size": 0} | dict(zip(sized[0].compiled.dims, sized[0].dims))).items():
+            if not hasattr(self, name):
+                setattr(self, name, size)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        choices = {"backend": BACKENDS, "schedule": SCHEDULES}.get(name)
+        if choices and value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_format"] > FORMAT:
+            raise ValueError(f"this layer was saved in format {state['_format']} by a newer cellgen; upgrade cellgen")
+        super().__setstate__(state)
+
+    def extra_repr(self) -> str:
+        defaults = {"num_layers": 1, "batch_first": False, "dropout": 0, "bidirectional": False}
+        settings = (defaults | {"backend": "auto", "schedule": "auto"}).items()
+        changed = [f"{name}={getattr(self, name)!r}" for name, default in settings if getattr(self, name) != default]
+        return ", ".join([self._sized[0].compiled.name, str(self.input_size), str(self.hidden_size), *changed])
+
+    def reset_parameters(self) -> None:
+        for cell, holder in zip(self._sized, self.cells):
+            for spec, value in zip(cell.signature.parameters, parameters.read(holder, cell.paths)):
+                parameters.initialise(value, spec, self.hidden_size, self._custom_inits)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing; it is here for code written for `nn.LSTM`."""
+
+    def _current_cells(self) -> Sequence[SizedCell]:
+        return self._sized
+
+    def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
+        holders: Any = self._modules["cells"]
+        return [parameters.read(holder, cell.paths) for cell, holder in zip(cells, holders._modules.values())]
+
+    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]]) -> Precision:
+        dtype = values[0][0].dtype if values[0] else x.dtype
+        if dtype not in _PLAIN:
+            raise TypeError(f"a layer computes in float32, float64, float16 or bfloat16, not {dtype}")
+        if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
+            kind = x.device.type
+            if kind != "meta" and torch.is_autocast_enabled(kind):
+                return Precision(dtype, torch.get_autocast_dtype(kind), torch.float32, True)
+        return _PLAIN[dtype]
+
+    def _wanted(self, cell: SizedCell, collect: Sequence[str]) -> tuple[bool, ...]:
+        if not collect:
+            return cell.first_only
+        known = cell.compiled.collectable
+        for name in collect:
+            if name not in known:
+                raise ValueError(f"collect has {name!r}, but the cell's states and emitted values are {list(known)}")
+        indices = [known[name] for name in collect]
+        return tuple(index == 0 or index in indices for index in range(len(cell.first_only)))
+
+    def _run(
+        self,
+        call: Call,
+        cell: SizedCell,
+        x: Tensor,
+        directions: Sequence[tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor | None]]],
+        reverse: tuple[bool, ...],
+        wanted: tuple[bool, ...],
+    ) -> Sequence[Any]:
+        """Outputs and final states. A direction is its parameters, its initial states and the states after a reset."""
+        precision, device, signature = call.precision, call.device, cell.signature
+        asked = backend_under_transforms(self.backend)
+        backend = choose(cell.key, asked, self.schedule, device.type, precision.output)
+        dtype = precision.output if backend == "triton" else precision.exact
+        arguments = (x, *call.further)
+        batch = call.layout.batch if isinstance(call.layout, Steps) else 0
+        operands: list[Tensor | None] = []
+        for values, initial, fresh in directions:
+            for spec, value in zip(signature.parameters, values):
+                if value.shape != spec.shape or value.dtype != precision.parameters or value.device != device:
+                    values = _conform(signature.parameters, values, precision.parameters, device)
+                    break
+            keys = self._draw_keys(call, cell, batch) if self.training and cell.compiled.random_spaces else {}
+            weights, statics = cell.prepare(
+                cell.dims, values, arguments, keys, batch, self.training, precision.parameters, device
+            )
+            plain = dtype == precision.parameters and not precision.autocast
+            operands += weights if plain else [weight.to(dtype) for weight in weights]
+            for source, position, on_edges, _, exact in signature.inputs:
+                row: Tensor | None
+                if source == "argument":
+                    row = arguments[position]
+                elif source == "fresh":
+                    row = _at_every_step(fresh[position], call) if fresh else None
+                elif source == "static":
+                    row = _at_every_step(statics[position], call)
+                elif source == "keys":
+                    row = keys.get("edge" if on_edges else "node")
+                elif source == "collected":
+                    row = x.new_ones(call.rows, 1) if wanted[position] else None
+                else:
+                    row = call.supplied.get(source)
+                target = precision.exact if exact else dtype
+                operands.append(row if row is None or row.dtype == target else row.to(target))
+            operands += initial
+        job = Job(cell, call.layout, call.rows, call.edges, reverse, dtype, device, wanted, self.schedule)
+        return execute(job, backend, operands)
+
+    def _draw_keys(self, call: Call, cell: SizedCell, batch: int) -> dict[str, Tensor]:
+        rows = {"param": 1, "sequence": batch, "node": call.rows, "edge": call.edges}
+        return {
+            space: draw_keys(rows[space], call.device, call.precision.exact) for space in cell.compiled.random_spaces
+        }
+
+    def _between_levels(self, x: Tensor) -> Tensor:
+        return nn.functional.dropout(x, self.dropout, self.training) if self.dropout else x
+
+
+def _conform(specs: Sequence[Any], values: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Explains a parameter that the kernels cannot use; one that only has another dtype is converted."""
+    for spec, value in zip(specs, values):
+        if value.device != device:
+            raise ValueError(
+                f"x is on {device}, but the parameter {spec.name!r} is on {value.device}. Move one with .to"
+            )
+        if value.shape != spec.shape:
+            raise ValueError(f"the parameter {spec.name!r} must be {list(spec.shape)}, not {list(value.shape)}")
+    return [value.to(dtype) for value in values]
+
+
+def _at_every_step(value: Tensor | None, call: Call) -> Tensor | None:
+    layout = call.layout
+    if value is None or not isinstance(layout, Steps):
+        return value
+    everywhere = value.expand(layout.steps, *value.shape)
+    if layout.batch_sizes is None:
+        return everywhere.reshape(call.rows, value.shape[1])
+    return everywhere.flatten(0, 1)[packed_positions(layout, call.rows).to(value.device)]
+
+
+def packed_positions(layout: Steps, rows: int) -> Tensor:
+    """Where each packed row would be in the padded batch."""
+    return running_steps(layout).flatten().nonzero_static(size=rows)[:, 0]

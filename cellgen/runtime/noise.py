@@ -1,0 +1,43 @@
+"""Random masks as a hash, so that backward and every back end regenerate the same ones instead of storing them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+_LOW_32 = 0xFFFFFFFF
+
+
+def draw_keys(rows: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Two integers below 2**24 per row, from torch's generator.
+
+    A layer in training mode draws, for each layer and direction in turn, and only if the cell uses them: one row for
+    parameters, a row per sequence, a row per step or node (in the caller's order), and a row per edge.
+    """
+    return torch.randint(1 << 24, (rows, 2), device=device).to(dtype)
+
+
+def uniform(keys: Tensor, salt: int, width: int) -> Tensor:
+    """`[rows, width]` numbers in [0, 1). `salt` counts the cell's random operations; all arithmetic is modulo 2**32."""
+    first, second = keys.to(torch.int64).unsqueeze(-1).unbind(-2)
+    first = _mix(first + salt * 0x85EBCA6B)
+    second = _mix(second ^ first)
+    columns = torch.arange(width, device=keys.device)
+    return (_mix((columns * 0x9E3779B1 + first) ^ second) >> 8).to(keys.dtype) * 2.0**-24
+
+
+def _mix(bits: Tensor) -> Tensor:
+    # The multipliers are those of Chris Wellons's `lowbias32`.
+    bits = bits & _LOW_32
+    bits = ((bits ^ (bits >> 16)) * 0x7FEB352D) & _LOW_32
+    bits = ((bits ^ (bits >> 15)) * 0x846CA68B) & _LOW_32
+    return bits ^ (bits >> 16)
+
+
+def random_like(keys: Tensor | None, salt: int, shape: list[int], device: torch.device) -> Tensor:
+    """`uniform` in the shape of a value; a vector or a matrix of parameters is one row. Eval mode has no keys."""
+    if keys is None:
+        return torch.zeros(shape, device=device)
+    return uniform(keys, salt, shape[-1] if keys.shape[0] != 1 else math.prod(shape)).view(shape)

@@ -1,0 +1,42 @@
+"""The running order of a batch of sequences: wave k holds the k-th running step of each, longest sequence first."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .job import Steps
+
+
+class Order(NamedTuple):
+    """All on the CPU."""
+
+    wave_sizes: list[int]
+    rows: Tensor  # the caller's row for each row in running order
+    sequences: Tensor  # the sequence in each slot of a wave
+
+
+def running_steps(layout: Steps) -> Tensor:
+    """Bool `[steps, batch]`: which steps run."""
+    if layout.mask is not None:
+        return layout.mask
+    if layout.batch_sizes is not None:
+        return torch.arange(layout.batch) < layout.batch_sizes[:, None]
+    if layout.lengths is not None:
+        return torch.arange(layout.steps, device=layout.lengths.device)[:, None] < layout.lengths
+    return torch.ones(layout.steps, layout.batch, dtype=torch.bool)
+
+
+def order_steps(layout: Steps, reverse: bool) -> Order:
+    """Reads the mask or the lengths on the host."""
+    runs = running_steps(layout).cpu()
+    counts, sequences = runs.sum(0).sort(descending=True, stable=True)
+    numbers = runs.flatten().cumsum(0) - 1 if layout.batch_sizes is not None else torch.arange(runs.numel())
+    numbers, runs = numbers.view(runs.shape)[:, sequences], runs[:, sequences]
+    if reverse:
+        numbers, runs = numbers.flip(0), runs.flip(0)
+    alive = torch.arange(layout.steps)[:, None] < counts
+    rows = numbers.gather(0, (~runs).argsort(dim=0, stable=True))[alive]
+    return Order([size for size in alive.sum(1).tolist() if size], rows, sequences)

@@ -1,0 +1,117 @@
+"""Creating, initialising and reading a cell's parameters."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from .signature import Parameter
+
+# Runs of parameters that share a holder: its path, and their names in it.
+Paths = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
+
+
+class Holder(nn.Module):
+    """Holds parameters under their names. It is never called."""
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}: {list(value.shape)}" for name, value in self.named_parameters(recurse=False))
+
+
+class CustomInits:
+    """Initialisers that are tensors or functions, by parameter.
+
+    Plain pickle cannot save a lambda, and bytecode may not load in another Python. So they are saved by cloudpickle,
+    and stay as bytes until `reset_parameters` needs them.
+    """
+
+    def __init__(self, inits: Mapping[str, Any] | bytes) -> None:
+        self._inits = inits
+
+    def __getitem__(self, name: str) -> Any:
+        return (pickle.loads(self._inits) if isinstance(self._inits, bytes) else self._inits)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._inits, bytes) or not self._inits:
+            return CustomInits, (self._inits,)
+        import cloudpickle
+
+        return CustomInits, (cloudpickle.dumps(self._inits),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CustomInits:
+        return self
+
+
+def create(specs: Iterable[Parameter], device: Any, dtype: torch.dtype | None) -> Holder:
+    root = Holder()
+    for spec in specs:
+        *path, name = spec.name.split(".")
+        holder: nn.Module = root
+        for part in path:
+            if not hasattr(holder, part):
+                holder.add_module(part, Holder())
+            holder = getattr(holder, part)
+        value = torch.empty(spec.shape, device=device, dtype=dtype)
+        if spec.trainable:
+            holder.register_parameter(name, nn.Parameter(value))
+        else:
+            holder.register_buffer(name, value)
+    return root
+
+
+@torch.no_grad()
+def initialise(value: Tensor, spec: Parameter, hidden_size: int, custom: CustomInits) -> None:
+    """`spec.init` is ("default",), ("chunks", *numbers), ("torch", function, keywords) or ("custom",)."""
+    match spec.init:
+        case ("default",):
+            value.uniform_(-1 / math.sqrt(hidden_size), 1 / math.sqrt(hidden_size))
+        case ("chunks", *numbers):
+            for chunk, number in zip(value.chunk(len(numbers)), numbers):
+                chunk.fill_(number)
+        case ("torch", function, keywords):
+            getattr(nn.init, function)(value, **dict(keywords))
+        case _:
+            init = custom[spec.name]
+            result = init if isinstance(init, Tensor) else init(value)
+            if isinstance(result, Tensor) and result is not value:
+                if result.numel() != 1 and result.shape != value.shape:
+                    raise ValueError(f"the init of {spec.name!r} is {list(result.shape)}, not {list(value.shape)}")
+                value.copy_(result)
+
+
+def paths_of(specs: Iterable[Parameter]) -> Paths:
+    split = [spec.name.split(".") for spec in specs]
+    return tuple((tuple(path), tuple(s[-1] for s in run)) for path, run in groupby(split, key=lambda s: s[:-1]))
+
+
+def read(root: nn.Module, paths: Paths) -> list[Tensor]:
+    """The parameters as they are now, after the pre-hooks through which pruning and weight norm set them."""
+    values = []
+    hooked: list[nn.Module] = []
+    if root._forward_pre_hooks:
+        _run_pre_hooks(root, hooked)
+    for path, names in paths:
+        holder: Any = root
+        for part in path:
+            holder = holder._modules[part]
+            if holder._forward_pre_hooks:
+                _run_pre_hooks(holder, hooked)
+        plain = holder._parameters  # a module's `getattr` takes ten times as long
+        for name in names:
+            value = plain.get(name)
+            values.append(getattr(holder, name) if value is None else value)
+    return values
+
+
+def _run_pre_hooks(holder: nn.Module, hooked: list[nn.Module]) -> None:
+    if not any(holder is other for other in hooked):
+        hooked.append(holder)
+        for key, hook in holder._forward_pre_hooks.items():
+            hook(holder, (), *([{}] if key in holder._forward_pre_hooks_with_kwargs else []))

@@ -1,0 +1,226 @@
+"""The layer for sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from . import checks
+from .batching import Packed, Padded, split_resets, with_mask
+from .job import Steps
+from .layer import Call, Layer, Precision
+from .signature import SizedCell
+
+States = list[list[Tensor]]  # by layer and direction, then by state: `[B, width]`
+
+
+class SequenceLayer(Layer):
+    """A stack of recurrent layers, called like `nn.LSTM`."""
+
+    def forward(
+        self,
+        x: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Tensor | Sequence[int] | None = None,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+        reset_state: Any = None,
+        reverse: bool = False,
+        collect: Sequence[str] = (),
+        **inputs: Any,
+    ) -> Any:
+        """Returns `(output, state)`, and with `collect` also a dict of those values at every step."""
+        if reverse and self.bidirectional:
+            raise ValueError("reverse=True is for a one-directional layer, and this one is bidirectional")
+        if reset is not None and (reverse or self.bidirectional):
+            raise ValueError("reset follows time forward, so it cannot be used with bidirectional or reverse")
+        batch: Packed | Padded
+        if isinstance(x, PackedSequence):
+            if lengths is not None:
+                raise ValueError("lengths cannot be given with a packed x, which has its own")
+            batch = Packed(x, self.batch_first, pad=mask is not None or reset is not None)
+        else:
+            batch = Padded(x, self.batch_first)
+        names = checks.collected_names(collect)
+        cells = self._current_cells()
+        values = self._read_parameters(cells)
+        precision, device, layout = self._check_input("x", batch.data, values), batch.data.device, batch.layout
+
+        if lengths is not None:
+            lengths = [lengths] if isinstance(lengths, int) and not batch.batched else lengths
+            layout = Steps(
+                batch.steps, batch.batch, checks.lengths(lengths, batch.steps, batch.batch, self.batch_first)
+            )
+        flag_shape, flag_axes = batch.flag_axes[0], f"[{batch.flag_axes[1][:-2]}]"
+        if mask is not None:
+            layout = with_mask(layout, batch.by_step(checks.flags("mask", mask, flag_shape, flag_axes, device)))
+        if reset is not None:
+            reset = batch.by_step(checks.flags("reset", reset, flag_shape, flag_axes, device))
+        rows = (batch.batch,) if batch.batched else ()
+        arguments = cells[0].signature.arguments
+        per_step = [argument.name for argument in arguments if argument.kind == "Input"]
+        given = {name: batch.unwrap(name, value) if name in per_step else value for name, value in inputs.items()}
+        leading = {"Input": batch.input_axes, "Static": (rows, "B, " * batch.batched)}
+        further = [
+            batch.to_rows(value) if argument.kind == "Input" else batch.to_slots(value)
+            for argument, value in zip(
+                arguments[1:], checks.further_inputs(arguments, given, leading, precision, device)
+            )
+        ]
+
+        def read(name: str, state: Any) -> States | None:
+            states = _read_states(name, state, cells, rows, precision, device)
+            return states and [[batch.to_slots(value) for value in level] for level in states]
+
+        call = Call(layout, batch.rows, 0, device, precision, further, {})
+        initial, fresh = read("hx", hx), read("reset_state", reset_state)
+        wanted = self._wanted(cells[-1], names)
+        outputs, finals = self._run_stack(
+            call, cells, values, batch.to_rows(batch.data), initial, reset, fresh, bool(reverse), wanted
+        )
+        state = _join_states(finals, precision, batch.from_slots)
+        output = batch.from_rows(outputs[0].to(precision.output))
+        if not names:
+            return output, state
+        indices = cells[-1].compiled.collectable
+        return output, state, {name: batch.from_rows(outputs[indices[name]].to(precision.output)) for name in names}
+
+    def step(
+        self,
+        x_t: Tensor,
+        state: Any = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+        reset_state: Any = None,
+        **inputs: Any,
+    ) -> tuple[Tensor, Any]:
+        """One step on `x_t`, which is `[B, D]`. Returns the output and the next state."""
+        cells = self._current_cells()
+        if self.bidirectional:
+            raise ValueError("step cannot run a bidirectional layer, which needs the whole sequence")
+        if self.training and any("sequence" in cell.compiled.random_spaces for cell in cells):
+            raise ValueError("step would redraw the cell's per-sequence dropout mask. Call the layer, or use eval()")
+        if checks.tensor("x_t", x_t).dim() != 2:
+            raise ValueError(f"x_t must be [B, D], not {list(x_t.shape)}")
+        values = self._read_parameters(cells)
+        precision, device, batch = self._check_input("x_t", x_t, values), x_t.device, x_t.shape[0]
+        layout, rows = Steps(1, batch), (batch,)
+        if mask is not None:
+            layout = with_mask(layout, checks.flags("mask", mask, rows, "[B]", device)[None])
+        if reset is not None:
+            reset = checks.flags("reset", reset, rows, "[B]", device)[None]
+        arguments, further = cells[0].signature.arguments, []
+        if inputs or len(arguments) > 1:
+            leading = dict.fromkeys(("Input", "Static"), (rows, "B, "))
+            further = checks.further_inputs(arguments, inputs, leading, precision, device)
+        initial = _read_states("state", state, cells, rows, precision, device)
+        fresh = _read_states("reset_state", reset_state, cells, rows, precision, device)
+        call = Call(layout, batch, 0, device, precision, further, {})
+        outputs, finals = self._run_stack(call, cells, values, x_t, initial, reset, fresh, False, cells[-1].first_only)
+        y = outputs[0]
+        return y if y.dtype == precision.output else y.to(precision.output), _join_states(finals, precision, None)
+
+    def _check_input(self, name: str, x: Tensor, values: Sequence[Sequence[Tensor]]) -> Precision:
+        precision = self._precision(x, values)
+        if x.shape[-1] != self._sized[0].dims[0]:
+            raise ValueError(f"{name} has {x.shape[-1]} features, but input_size is {self._sized[0].dims[0]}")
+        checks.floating(name, x, precision)
+        return precision
+
+    def _run_stack(
+        self,
+        call: Call,
+        cells: Sequence[SizedCell],
+        values: Sequence[Sequence[Tensor]],
+        x: Tensor,
+        initial: States | None,
+        reset: Tensor | None,
+        fresh: States | None,
+        reverse: bool,
+        wanted: tuple[bool, ...],
+    ) -> tuple[Sequence[Any], list[Sequence[Tensor]]]:
+        """The last level's outputs, and the final states of each job: `[directions, B, width]`."""
+        assert isinstance(call.layout, Steps)
+        initial = initial or _initial_states(cells, call.layout.batch, call)
+        if reset is not None:
+            fresh = fresh or _initial_states(cells, call.layout.batch, call)
+            at_start, after_row = split_resets(call.layout, reset)
+            initial = [[torch.where(at_start, *pair) for pair in zip(*level)] for level in zip(fresh, initial)]
+            call = call._replace(supplied={"reset": after_row})
+        elif fresh is not None:
+            raise ValueError("reset_state was given without reset")
+        flags = (False, True) if self.bidirectional else (reverse,)
+        finals: list[Sequence[Tensor]] = []
+        outputs: Sequence[Any] = ()
+        for first in range(0, len(cells), len(flags)):
+            x = self._between_levels(outputs[0]) if first else x
+            cell, end = cells[first], first + len(flags)
+            want = wanted if end == len(cells) else cell.first_only
+            directions = [(values[i], initial[i], fresh[i] if fresh else ()) for i in range(first, end)]
+            if cell is cells[end - 1]:
+                results = self._run(call, cell, x, directions, flags, want)
+                outputs = results[: len(want)]
+                finals.append(results[len(want) :])
+            else:  # imported modules may differ between the directions
+                pair = [self._run(call, cells[first + i], x, [directions[i]], (flags[i],), want) for i in range(2)]
+                outputs = [torch.cat(parts, 1) if use else None for *parts, use in zip(*pair, want)]
+                finals += [results[len(want) :] for results in pair]
+        return outputs, finals
+
+
+def _initial_states(cells: Sequence[SizedCell], batch: int, call: Call) -> States:
+    dtype, device = call.precision.exact, call.device
+    return [
+        [torch.full((batch, state.width), state.initial, dtype=dtype, device=device) for state in cell.signature.states]
+        for cell in cells
+    ]
+
+
+def _read_states(
+    name: str, given: Any, cells: Sequence[SizedCell], rows: tuple[int, ...], precision: Precision, device: torch.device
+) -> States | None:
+    if given is None:
+        return None
+    specs = cells[0].signature.states
+    if len(specs) == 1 and not (isinstance(given, tuple) and len(given) == 1):
+        given = (given,)
+    if not isinstance(given, tuple | list) or len(given) != len(specs):
+        found = f"{len(given)} items" if isinstance(given, tuple | list) else type(given).__name__
+        raise TypeError(f"{name} must be a tuple ({', '.join(spec.name for spec in specs)}), not {found}")
+    states: States = [[] for _ in cells]
+    for position, value in enumerate(given):
+        label, widths = f"{name}'s {specs[position].name}", [cell.signature.states[position].width for cell in cells]
+        if widths.count(widths[0]) == len(widths):
+            axes = "[layers * directions, B, width]" if rows else "[layers * directions, width]"
+            stacked = checks.shaped(label, value, (len(cells), *rows, widths[0]), axes, device)
+            levels: Sequence[Tensor] = (stacked.squeeze(0),) if len(cells) == 1 else stacked.unbind(0)
+        elif isinstance(value, list | tuple) and len(value) == len(cells):
+            levels = [checks.shaped(label, v, (*rows, width), "[B, width]", device) for v, width in zip(value, widths)]
+        else:
+            raise TypeError(f"{label} differs in width between layers, so it must be a list of {len(cells)} tensors")
+        for state, level in zip(states, levels):
+            checks.floating(label, level, precision)
+            state.append(level if level.dtype == precision.exact else level.to(precision.exact))
+    return states
+
+
+def _join_states(finals: Sequence[Sequence[Tensor]], precision: Precision, reorder: Any) -> Any:
+    joined: list[Any] = []
+    for parts in zip(*finals):
+        if precision.exact != precision.parameters:
+            parts = tuple(part.to(precision.parameters) for part in parts)
+        if reorder:
+            parts = tuple(reorder(part) for part in parts)
+        if len(parts) == 1:
+            joined.append(parts[0])
+        elif all(part.shape[-1] == parts[0].shape[-1] for part in parts):
+            joined.append(torch.cat(parts))
+        else:
+            joined.append([level for part in parts for level in part.unbind(0)])
+    return joined[0] if len(joined) == 1 else tuple(joined)

@@ -1,0 +1,139 @@
+"""What a generated package says about its cell, and the cell at one set of sizes."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from .parameters import paths_of
+
+if TYPE_CHECKING:
+    from .job import Backend
+
+
+class Argument(NamedTuple):
+    name: str
+    kind: Literal["Input", "Static", "Edge"]
+    width: int
+
+
+class State(NamedTuple):
+    name: str
+    width: int
+    initial: float
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    init: tuple[Any, ...]
+    trainable: bool
+
+
+class RowInput(NamedTuple):
+    """A row per step, node or edge that the kernels read.
+
+    | `source` | Holds |
+    |---|---|
+    | `argument`, `static` | argument `position` of the cell; static value `position`, repeated at every step |
+    | `keys` | what the random masks are made from; absent in eval mode |
+    | `counts`, `ranks` | a node's number of children; an edge's position among its siblings |
+    | `reset`, `fresh` | whether the next step that runs is reset; what state `position` then becomes. Absent is 0 |
+    | `collected` | 1 if output `position` is wanted, else absent |
+    """
+
+    source: str
+    position: int
+    on_edges: bool
+    width: int
+    exact: bool  # at least float32, whatever the job's dtype
+
+
+class Signature(NamedTuple):
+    """The first three fields face the caller; the rest, with `states`, face the kernels."""
+
+    arguments: tuple[Argument, ...]
+    parameters: tuple[Parameter, ...]
+    states: tuple[State, ...]
+    weights: tuple[tuple[int, ...], ...]  # shapes
+    inputs: tuple[RowInput, ...]
+    outputs: tuple[int, ...]  # widths
+
+
+class CompiledCell:
+    """One generated package. Its modules `torch_ops`, `c_kernels` and `triton_kernels` load on first use."""
+
+    def __init__(
+        self,
+        *,
+        package: str,
+        fingerprint: str,
+        name: str,
+        tree: bool,
+        dims: Mapping[str, Callable[..., int] | None],
+        options: Mapping[str, str],
+        collectable: Mapping[str, int],
+        random_spaces: Sequence[str],
+        children_read: int | None,
+        signature: Callable[..., Signature],
+    ) -> None:
+        self.package, self.fingerprint, self.name, self.tree = package, fingerprint, name, tree
+        self.dims = dict(dims)  # each default takes the dimensions before it
+        self.options, self.collectable = dict(options), dict(collectable)
+        self.random_spaces, self.children_read = tuple(random_spaces), children_read
+        self._signature = signature
+        self._sized: dict[tuple[int, ...], SizedCell] = {}
+        self.recipe: tuple[Callable[..., CompiledCell], tuple[Any, ...]] = (cell_of_package, (package,))
+
+    def module(self, name: str) -> Any:
+        return importlib.import_module(f"{self.package}.{name}")
+
+    def sized(self, dims: tuple[int, ...]) -> SizedCell:
+        if dims not in self._sized:
+            sized = self._sized.setdefault(dims, SizedCell(self, dims, self._signature(*dims)))
+            SIZED_CELLS[sized.key] = sized
+        return self._sized[dims]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.recipe
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledCell:
+        return self
+
+
+class SizedCell:
+    """Shared by all layers with these sizes, so it is where loaded kernels live. It pickles as its cell and sizes."""
+
+    def __init__(self, compiled: CompiledCell, dims: tuple[int, ...], signature: Signature) -> None:
+        self.compiled, self.dims, self.signature = compiled, dims, signature
+        self.key = f"{compiled.package}:{compiled.fingerprint}:{dims}"
+        self.prepare = compiled.module("torch_ops").prepare
+        self.paths = paths_of(signature.parameters)
+        self.first_only = (True,) + (False,) * (len(signature.outputs) - 1)  # the outputs that a plain call wants
+        self.backends: dict[str, Backend] = {}
+        self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sized_cell, (self.compiled, self.dims)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SizedCell:
+        return self
+
+
+# An operator of torch.compile takes no objects, so it finds its cell by key.
+SIZED_CELLS: dict[str, SizedCell] = {}
+
+
+def cell_of_package(package: str) -> CompiledCell:
+    cell: CompiledCell = importlib.import_module(f"{package}.cell").CELL
+    return cell
+
+
+def sized_cell(compiled: CompiledCell, dims: tuple[int, ...]) -> SizedCell:
+    return compiled.sized(dims)
+
+
+def require(holds: bool, problem: str, dims: Mapping[str, int]) -> None:
+    if not holds:
+        raise ValueError(problem.replace("{sizes}", ", ".join(f"{name}={size}" for name, size in dims.items()), 1))

@@ -1,0 +1,151 @@
+"""The torch back end: the generated step function, run wave by wave under autograd."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .job import Job, Steps, Tensors, Waves
+from .ordering import order_steps
+
+
+class Wave(NamedTuple):
+    nodes: int
+    edges: int = 0
+    parents: Any = None  # for each edge, its parent's position in the wave
+
+    def from_parent(self, value: Tensor) -> Tensor:
+        return value.index_select(0, self.parents)
+
+    def sum_children(self, value: Tensor) -> Tensor:
+        return value.new_zeros(self.nodes, value.shape[1]).index_add(0, self.parents, value)
+
+    def max_children(self, value: Tensor) -> Tensor:
+        empty = value.new_full((self.nodes, value.shape[1]), -torch.inf)
+        return empty.scatter_reduce(0, self.parents[:, None].expand_as(value), value, "amax")
+
+
+def run(job: Job, operands: Tensors) -> list[Tensor | None]:
+    """Outputs and then final states, as `Backend.forward` gives them, but differentiable to any order."""
+    inner = torch.promote_types(job.dtype, torch.float32)
+    operands = [None if operand is None else operand.to(inner) for operand in operands]
+    count = len(operands) // len(job.reverse)
+    kind = job.device.type
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
+        directions = [
+            _run_direction(job, operands[i * count : (i + 1) * count], reverse, inner)
+            for i, reverse in enumerate(job.reverse)
+        ]
+    outputs, finals = (list(zip(*results)) for results in zip(*directions))
+    joined = [torch.cat(parts, 1).to(job.dtype) if wanted else None for parts, wanted in zip(outputs, job.wanted)]
+    return joined + [torch.stack(parts) for parts in finals]
+
+
+def _run_direction(job: Job, operands: Any, reverse: bool, dtype: torch.dtype) -> tuple[list[Any], list[Tensor]]:
+    signature, code, layout = job.cell.signature, job.cell.compiled.module("torch_ops"), job.layout
+    first_input = len(signature.weights)
+    first_state = first_input + len(signature.inputs)
+    if isinstance(layout, Waves):
+        rows, edge_rows = layout.node_rows, layout.edge_rows
+        everything = Wave(job.rows, job.edges, torch.repeat_interleave(layout.child_starts.diff()))
+    else:
+        sizes, rows, sequences = order_steps(layout, reverse)
+        rows = edge_rows = rows.to(job.device)
+        everything = Wave(len(rows))
+    inputs = []
+    for spec, value in zip(signature.inputs, operands[first_input:first_state]):
+        order = edge_rows if spec.on_edges else rows
+        absent = torch.zeros((), dtype=dtype, device=job.device).expand(len(order), spec.width)
+        inputs.append(value.index_select(0, order) if value is not None else None if spec.source == "keys" else absent)
+    hoisted, step = code.bind(job.cell.dims, operands[:first_input], inputs, everything, dtype, job.device)
+    if isinstance(layout, Steps):
+        by_wave, finals = _run_steps(step, hoisted, sizes or [0], operands[first_state:], sequences.to(job.device))
+    else:
+        widths = [state.width for state in signature.states]
+        empty = [torch.empty(0, width, dtype=dtype, device=job.device) for width in widths]
+        by_wave, finals = _run_forest(step, hoisted, code.HOISTED_ON_EDGES, layout, everything, empty), []
+
+    def in_callers_order(parts: Sequence[Tensor]) -> Tensor:
+        return parts[0].new_zeros(job.rows, parts[0].shape[1]).index_copy(0, rows, torch.cat(list(parts)))
+
+    return [in_callers_order(parts) if wanted else None for parts, wanted in zip(zip(*by_wave), job.wanted)], finals
+
+
+def _run_steps(
+    step: Any, hoisted: Sequence[Tensor], sizes: list[int], initial: Sequence[Tensor], sequences: Tensor
+) -> tuple[list[Any], list[Tensor]]:
+    by_wave, finished = [], []
+    states = [state.index_select(0, sequences) for state in initial]
+    for size, *values in zip(sizes, *(value.split(sizes) for value in hoisted)):
+        if size < len(states[0]):
+            finished.append([state[size:] for state in states])
+            states = [state[:size] for state in states]
+        outputs, states = step(values, states, Wave(size))
+        by_wave.append(outputs)
+    slots = sequences.argsort()
+    return by_wave, [torch.cat(parts).index_select(0, slots) for parts in zip(states, *reversed(finished))]
+
+
+def _run_forest(
+    step: Any, hoisted: Sequence[Tensor], on_edges: Sequence[bool], forest: Waves, everything: Wave, empty: list[Tensor]
+) -> list[Any]:
+    node_starts, edge_starts = forest.node_starts.tolist(), forest.edge_starts.tolist()
+    node_counts, edge_counts = forest.node_starts.diff(), forest.edge_starts.diff()
+    sizes = node_counts.tolist() or [0], edge_counts.tolist() or [0]
+    pieces = [value.split(sizes[edges]) for value, edges in zip(hoisted, on_edges)]
+    children = forest.children.cpu()
+    wave_of_child = torch.searchsorted(forest.node_starts, children, right=True) - 1
+    by_wave: list[Any] = []
+    done: list[Sequence[Tensor]] = []
+    for number, (nodes, edges) in enumerate(zip(*sizes)):
+        span = slice(edge_starts[number], edge_starts[number] + edges)
+        states = empty
+        if edges:
+            # Only the waves that hold children are joined, which keeps a deep tree linear.
+            sources, source = wave_of_child[span].unique(return_inverse=True)
+            joined_starts = node_counts[sources].cumsum(0) - node_counts[sources]
+            index = (children[span] - forest.node_starts[sources][source] + joined_starts[source]).to(empty[0].device)
+            states = [torch.cat(parts).index_select(0, index) for parts in zip(*(done[s] for s in sources.tolist()))]
+        wave = Wave(nodes, edges, everything.parents[span] - node_starts[number])
+        outputs, new_states = step([piece[number] for piece in pieces], states, wave)
+        by_wave.append(outputs)
+        done.append(new_states)
+    return by_wave
+
+
+def differentiate(job: Job, operands: Tensors, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
+    """What `Backend.backward` gives, by running forward again. The result is itself differentiable."""
+    given = [gradient is not None for gradient in gradients]
+
+    def results(*sources: Tensor) -> list[Tensor | None]:
+        supply = iter(sources)
+        everything = run(job, [next(supply) if need else operand for operand, need in zip(operands, needed)])
+        return [result for result, use in zip(everything, given) if use]
+
+    if not any(given):
+        return [None] * len(operands)
+    # `vjp` takes partial derivatives, as it must when one operand was computed from another.
+    pull_back = torch.func.vjp(results, *(operand for operand, need in zip(operands, needed) if need))[1]
+    found = iter(pull_back([gradient for gradient in gradients if gradient is not None]))
+    return [next(found) if need else None for need in needed]
+
+
+class TorchBackend:
+    """The same behind the back ends' interface, so that torch.compile sees one operator and not a loop."""
+
+    def saved_bytes(self, job: Job) -> int:
+        return 0
+
+    def forward(self, job: Job, operands: Tensors, save: bool) -> tuple[Tensors, Sequence[Any], Tensor | None]:
+        results, count = run(job, operands), len(job.wanted)
+        return results[:count], results[count:], torch.empty(0, dtype=torch.uint8, device=job.device) if save else None
+
+    def backward(
+        self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]
+    ) -> Tensors:
+        found = differentiate(job, operands, gradients, needed)
+        return [g if g is None else g.clone(memory_format=torch.contiguous_format) for g in found]

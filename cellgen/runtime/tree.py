@@ -1,0 +1,60 @@
+"""The layer for trees and other directed acyclic graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .forest import Forest
+from .job import Waves
+from .layer import Call, Layer
+
+
+class TreeLayer(Layer):
+    """A stack of layers that each run from the leaves of a forest to its roots."""
+
+    def forward(self, x: Tensor, forest: Forest, *, collect: Sequence[str] = (), **inputs: Any) -> Any:
+        """Returns `(output, the roots' states)`, and with `collect` also a dict of those values at every node."""
+        # Not `isinstance`: each emitted package has its own copy of the class.
+        if not hasattr(forest, "_waves"):
+            raise TypeError(f"forest must be a Forest, not {type(forest).__name__}. Build one with Forest.from_parents")
+        cells = self._current_cells()
+        values = self._read_parameters(cells)
+        compiled, device = cells[0].compiled, checks.tensor("x", x).device
+        precision, names = self._precision(x, values), checks.collected_names(collect)
+        forest = forest.to(device)
+        waves = Waves(*forest._waves)
+        nodes, edges = waves.node_rows.shape[0], waves.edge_rows.shape[0]
+        checks.shaped("x", x, (nodes, cells[0].dims[0]), "[forest.num_nodes, input_size]", device)
+        checks.floating("x", x, precision)
+        if compiled.children_read is not None and forest._most_children > compiled.children_read:
+            raise ValueError(
+                f"node {forest._widest_node} of the forest has {forest._most_children} children, "
+                f"but {compiled.name} reads only {compiled.children_read} with child()"
+            )
+        leading = {"Input": ((nodes,), "nodes, "), "Edge": ((edges,), "edges, ")}
+        further = checks.further_inputs(cells[0].signature.arguments, inputs, leading, precision, device)
+        supplied = {"counts": forest._child_counts[:, None], "ranks": forest._sibling_ranks[:, None]}
+        call = Call(waves, nodes, edges, device, precision, further, supplied)
+
+        state_names = [state.name for state in cells[0].signature.states]
+        at_roots = []
+        outputs: Sequence[Any] = ()
+        for level, cell in enumerate(cells):
+            x = self._between_levels(outputs[0]) if level else x
+            wanted = self._wanted(cell, [*state_names, *(names if level == len(cells) - 1 else ())])
+            outputs = self._run(call, cell, x, [(values[level], (), ())], (False,), wanted)
+            states = [outputs[compiled.collectable[name]] for name in state_names]
+            at_roots.append([state.index_select(0, forest._roots).to(precision.parameters) for state in states])
+        joined = [
+            torch.stack(parts) if all(part.shape == parts[0].shape for part in parts) else list(parts)
+            for parts in zip(*at_roots)
+        ]
+        result = outputs[0].to(precision.output), joined[0] if len(joined) == 1 else tuple(joined)
+        if not names:
+            return result
+        return *result, {name: outputs[compiled.collectable[name]].to(precision.output) for name in names}
