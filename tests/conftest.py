@@ -1,0 +1,79 @@
+"""Fixtures for all tests: a private cache, the back ends, and fresh processes."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # an xdist worker inherits the environment, and so the cache
+        return
+    os.environ.pop("CELLGEN_BACKEND", None)
+    folder = os.environ.get("CELLGEN_TEST_CACHE")  # set it to keep the cache warm between runs
+    if not folder:
+        folder = tempfile.mkdtemp(prefix="cellgen-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["CELLGEN_CACHE_DIR"] = folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "cpu", "triton"])
+def backend(request):
+    if request.param == "triton" and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where a test of `backend` puts its tensors. Without a GPU, Triton's kernels run in its interpreter."""
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def threads():
+    """Call it to set torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Call it with a script, and environment variables by keyword, to get what a fresh process prints."""
+
+    def run(source, timeout=240, **environment):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source), encoding="utf-8")
+        search = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        done = subprocess.run(
+            [sys.executable, script],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": search} | {name: str(value) for name, value in environment.items()},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
