@@ -1,0 +1,17 @@
+"""Checks a layer against its cell's own function, run directly under float64 autograd."""
+
+from .comparison import TOLERANCES, Comparison, compare, compare_layer
+from .examples import Call, example_forest, example_inputs, example_layer
+from .oracle import Oracle
+
+__all__ = [
+    "TOLERANCES",
+    "Call",
+    "Comparison",
+    "Oracle",
+    "compare",
+    "compare_layer",
+    "example_forest",
+    "example_inputs",
+    "example_layer",
+]
