@@ -1,1 +1,143 @@
-class CBackend: ...
+"""The C back end: a job is one call into the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import c_build, c_memory
+from .errors import BackendError
+from .job import Job, Steps, Tensors
+
+if TYPE_CHECKING:
+    from .signature import SizedCell
+
+_SAVED_HEADER_BYTES = 64
+_NO_FOREST = (0,) * 8
+_CPU = torch.device("cpu")
+
+_workspace = c_memory.Workspace()
+_forked = False
+
+
+def _note_fork() -> None:
+    """OpenMP's threads do not survive a fork, and a child that waited for them would hang."""
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+class _Built(NamedTuple):
+    run: Any
+    forward: int  # the address of a `Program`
+    backward: int
+    node_bytes: int  # saved for each
+    edge_bytes: int
+
+
+class CBackend:
+    def __init__(
+        self, cell: SizedCell, source: bytes, dims: Mapping[str, int], without_gradient: Sequence[int]
+    ) -> None:
+        self._signature, self._source, self._dims = cell.signature, source, dims
+        self._without_gradient = frozenset(without_gradient)
+        self._state_widths = [] if cell.compiled.tree else [state.width for state in cell.signature.states]
+        self._operand_count = len(cell.signature.weights) + len(cell.signature.inputs) + len(self._state_widths)
+        self._built: dict[torch.dtype, _Built] = {}
+
+    def build(self, dtype: torch.dtype) -> None:
+        if dtype not in self._built:
+            driver, kernels = c_build.build(self._source, self._dims, dtype == torch.float64)
+            run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)(("run_program", driver))
+            saved = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int)(("saved_row_bytes", driver))
+            forward, backward = (
+                ctypes.addressof(ctypes.c_char.in_dll(kernels, f"{name}_program")) for name in ("forward", "backward")
+            )
+            self._built[dtype] = _Built(run, forward, backward, saved(forward, 0), saved(forward, 1))
+
+    def saved_bytes(self, job: Job) -> int:
+        built = self._built[job.dtype]
+        return _SAVED_HEADER_BYTES + len(job.reverse) * job.rows * built.node_bytes + job.edges * built.edge_bytes
+
+    def forward(self, job: Job, operands: Tensors, save: bool) -> tuple[Tensors, Sequence[Tensor], Tensor | None]:
+        dtype, directions, empty = job.dtype, len(job.reverse), torch.empty
+        batch = job.layout[1] if self._state_widths else 0
+        outputs = [
+            empty(job.rows, directions * width, dtype=dtype, device=_CPU) if wanted else None
+            for width, wanted in zip(self._signature.outputs, job.wanted)
+        ]
+        finals = [empty(directions, batch, width, dtype=dtype, device=_CPU) for width in self._state_widths]
+        saved = c_memory.borrow(self.saved_bytes(job)) if save else None
+        operands = _contiguous(operands)
+        if directions == 1:
+            tensors = [*operands, *outputs, *finals]
+        else:
+            tensors = [t for d in range(directions) for t in self._of_direction(d, operands, [*outputs, *finals])]
+        self._call(job, self._built[dtype].forward, saved, tensors)
+        return outputs, finals, saved
+
+    def backward(
+        self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]
+    ) -> Tensors:
+        found: list[Tensor | None] = []
+        for index, (operand, need) in enumerate(zip(operands, needed)):
+            new = torch.zeros if index % self._operand_count in self._without_gradient else torch.empty
+            found.append(new(operand.shape, dtype=job.dtype, device=_CPU) if need and operand is not None else None)
+        operands, gradients, unused = _contiguous(operands), _contiguous(gradients), [None] * len(gradients)
+        tensors: list[Tensor | None] = []
+        for direction in range(len(job.reverse)):
+            tensors += self._of_direction(direction, operands, unused) + self._of_direction(direction, found, gradients)
+        self._call(job, self._built[job.dtype].backward, saved, tensors)
+        return found
+
+    def _of_direction(self, direction: int, operands: Tensors, results: Tensors) -> list[Tensor | None]:
+        """Directions share an output, each with its own columns, but have separate final states."""
+        count, outputs = self._operand_count, len(self._signature.outputs)
+        finals = [final[direction] if direction and final is not None else final for final in results[outputs:]]
+        return [*operands[direction * count : (direction + 1) * count], *results[:outputs], *finals]
+
+    def _call(self, job: Job, program: int, saved: Tensor | None, tensors: Tensors) -> None:
+        """Fills in a `Call` of native/plan.h."""
+        layout = job.layout
+        if isinstance(layout, Steps):
+            indices = _contiguous(layout[2:])
+            sizes = (layout.steps, layout.batch, *_addresses(indices), *_NO_FOREST)
+        else:
+            indices = _contiguous(layout)
+            sizes = (len(layout.node_starts) - 1, 0, 0, 0, 0, *_addresses(indices))
+        threads = 1 if _forked else torch.get_num_threads()
+        head = (
+            threads,
+            len(job.reverse),
+            job.reverse[0],
+            job.rows,
+            job.edges,
+            0 if saved is None else saved.data_ptr(),
+        )
+        addresses, workspace = _addresses(tensors), _workspace
+        words = f"{len(head) + 2 + len(sizes) + len(addresses)}q"
+        run = self._built[job.dtype].run
+        while status := run(program, struct.pack(words, *head, workspace.address, workspace.size, *sizes, *addresses)):
+            if status == -1:
+                raise MemoryError("cellgen could not allocate the order of the rows")
+            if status < 0:
+                raise BackendError("a parameter has no memory of its own, so the cpu back end cannot read it")
+            workspace.grow(status)
+        workspace.release_if_large()
+
+
+def _contiguous(tensors: Tensors) -> list[Tensor | None]:
+    return [t if t is None or t.is_contiguous() else t.contiguous() for t in tensors]
+
+
+def _addresses(tensors: Tensors) -> list[int]:
+    return [0 if t is None else t.data_ptr() for t in tensors]

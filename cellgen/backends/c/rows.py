@@ -1,0 +1,150 @@
+"""Prints a fused phase as the body of a C function. Every value is a `vec`; a scalar fills all its lanes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ...ir.kernel import Compute, Constant, EdgeLoop, Fold, Load, Noise, Reduce, Statement, Store, Variable
+from ...ir.ops import POINTWISE
+from ...ir.program import Buffer, Role, Rows
+from ...ir.width import ONE, ZERO, Width
+from .passes import Edges, Item, Layout, Pass
+
+_START = {"sum": "splat(0)", "max": "splat(-INF)"}
+_COMBINE = {"sum": "{} + {}", "max": "vec_maximum({}, {})"}
+
+
+class RowsPrinter:
+    def __init__(self, phase: Rows, view_name: Callable[[Buffer, bool], str]) -> None:
+        """`view_name` gives the index of a buffer's view, for loading or for storing."""
+        self._view_name = view_name
+        self._layout = Layout(phase.body)
+        self._phase = phase
+
+    @property
+    def scratch(self) -> str:
+        """How many numbers of scratch memory it needs."""
+        counts = Counter(variable.width for variable in self._layout.spilled)
+        return " + ".join(f"{count} * PADDED({width.c()})" for width, count in counts.items()) or "0"
+
+    def setup(self) -> Iterator[str]:
+        place = "frame->scratch"
+        for variable in self._layout.spilled:
+            yield f"real *const {variable.name}_kept = {place};"
+            place = f"{variable.name}_kept + PADDED({variable.width.c()})"
+        weights = (b for b in self._phase.reads + self._phase.writes if b.role in (Role.WEIGHT, Role.WEIGHT_GRAD))
+        for buffer in weights:
+            yield f"real *const {buffer.name}_row = frame->views[{self._view_name(buffer, False)}].data;"
+
+    def body(self) -> Iterator[str]:
+        yield from self._pointers(self._phase.body, "row", "row")
+        yield from self._items(self._layout.items, edge=frozenset())
+
+    def _pointers(self, body: Iterable[Statement], row: str, carry_row: str) -> Iterator[str]:
+        accesses = (s for s in body if isinstance(s, Load | Store))
+        for buffer, storing in dict.fromkeys((s.buffer, isinstance(s, Store)) for s in accesses):
+            if buffer.role not in (Role.WEIGHT, Role.WEIGHT_GRAD):
+                at = carry_row if buffer.role is Role.CARRY and not storing else row
+                name = _pointer(buffer, storing, row == "edge")
+                yield f"real *const {name} = row_of(&frame->views[{self._view_name(buffer, storing)}], {at});"
+
+    def _items(self, items: Sequence[Item], edge: frozenset[int]) -> Iterator[str]:
+        """`edge` holds the ids of the statements that belong to the enclosing edge loop."""
+        for item in items:
+            if isinstance(item, Pass):
+                yield from self._pass(item, edge)
+            elif isinstance(item, Edges):
+                yield from self._edges(item)
+            else:
+                yield self._statement(item, id(item) in edge, wide=False)
+
+    def _edges(self, edges: Edges) -> Iterator[str]:
+        for fold in (s for s in edges.loop.body if isinstance(s, Fold)):
+            name, start = fold.target.name, _START[fold.op]
+            if fold.target.width == ONE:
+                yield f"vec {name} = {start};"
+            else:
+                yield f"{_columns(fold.target.width)} store({name}_kept + j, {start}, LANES);"
+        if edges.loop.over == "children":
+            yield "for (int64_t edge = frame->child_starts[row]; edge < frame->child_starts[row + 1]; edge++) {"
+            carry_row = "frame->children[edge]"
+        else:
+            yield "for (int64_t link = frame->parent_starts[row]; link < frame->parent_starts[row + 1]; link++) {"
+            yield "    const int64_t edge = frame->parent_edges[link];"
+            carry_row = "edge"
+        yield from _indented(self._pointers(edges.loop.body, "edge", carry_row))
+        yield from _indented(self._items(edges.body, frozenset(map(id, edges.loop.body))))
+        yield "}"
+
+    def _pass(self, loop: Pass, edge: frozenset[int]) -> Iterator[str]:
+        reductions = [s for s in loop.body if isinstance(s, Reduce)]
+        yield from (f"vec {s.target.name} = {_START[s.op]};" for s in reductions)
+        yield f"{_columns(loop.width)} {{"
+        yield f"    const int n = lanes_at(j, {loop.width.c()});"
+        yield from (
+            f"    const vec {variable.name} = load({variable.name}_kept + j, LANES);" for variable in loop.reloaded
+        )
+        for statement in loop.body:
+            yield f"    {self._statement(statement, id(statement) in edge, wide=True)}"
+            target = getattr(statement, "target", None)
+            if isinstance(target, Variable) and self._layout.spilled.get(target) is loop:
+                yield f"    store({target.name}_kept + j, {target.name}, LANES);"
+        yield "}"
+        yield from (f"{s.target.name} = {s.op}_of_lanes({s.target.name});" for s in reductions)
+
+    def _statement(self, s: Statement, on_edge: bool, wide: bool) -> str:
+        assert not isinstance(s, EdgeLoop)
+        if isinstance(s, Store):
+            address, adds = (
+                _address(_pointer(s.buffer, True, on_edge), s.offset, wide),
+                s.buffer.role is Role.WEIGHT_GRAD,
+            )
+            if wide:
+                return f"{'add_to' if adds else 'store'}({address}, {s.value.name}, n);"
+            return f"*({address}) {'+=' if adds else '='} {s.value.name}[0];"
+        name = s.target.name
+        match s:
+            case Reduce():
+                value = f"first_lanes({s.value.name}, n, {'0' if s.op == 'sum' else '-INF'})"
+                return f"{name} = {_COMBINE[s.op].format(name, value)};"
+            case Fold() if wide:
+                total = _COMBINE[s.op].format(f"load({name}_kept + j, LANES)", s.value.name)
+                return f"store({name}_kept + j, {total}, LANES);"
+            case Fold():
+                return f"{name} = {_COMBINE[s.op].format(name, s.value.name)};"
+            case Constant():
+                value = f"splat({_number(s.value)})"
+            case Load():
+                address = _address(_pointer(s.buffer, False, on_edge), s.offset, wide)
+                value = f"load({address}, n)" if wide else f"splat(*({address}))"
+            case Noise():
+                value = f"noise({s.keys[0].name}, {s.keys[1].name}, {s.salt}, {s.offset.c()}{' + j' * wide})"
+                value = value if wide else f"splat({value}[0])"
+            case Compute():
+                value = POINTWISE[s.op].c.format(*(arg.name for arg in s.args))
+        return f"const vec {name} = {value};"
+
+
+def _pointer(buffer: Buffer, storing: bool, on_edge: bool) -> str:
+    has_rows = buffer.role not in (Role.WEIGHT, Role.WEIGHT_GRAD)
+    return f"{buffer.name}_{'next' if storing and buffer.role is Role.CARRY else 'edge' if on_edge and has_rows else 'row'}"
+
+
+def _address(pointer: str, offset: Width, wide: bool) -> str:
+    return pointer + ("" if offset == ZERO else f" + ({offset.c()})") + " + j" * wide
+
+
+def _columns(width: Width) -> str:
+    return f"for (int64_t j = 0; j < {width.c()}; j += LANES)"
+
+
+def _number(value: float | Width) -> str:
+    if isinstance(value, Width):
+        return f"(real)({value.c()})"
+    return "NOT_A_NUMBER" if math.isnan(value) else repr(value).replace("inf", "INF")
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" for line in lines)

@@ -1,0 +1,285 @@
+// Runs a whole generated program, forward or backward, in one call. It is built once per machine and dtype.
+#include "memory.h"
+#include "threads.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { DONE = 0, OUT_OF_MEMORY = -1, MISSING_WEIGHT = -2 };
+
+INLINE int is_present(const View *view) { return view->stride != 0; }
+
+INLINE View moved(View view, int64_t columns) {
+    view.data += columns;
+    return view;
+}
+
+// The weight of one group, from the thread's first column on.
+static const real *matrix_of(const Worker *worker, const Phase *phase, const Share *share, int64_t group) {
+    const real *block = worker->views[phase->weight].data + group * share->depth * share->group_width;
+    return block + share->first * (phase->transposed ? 1 : share->depth);
+}
+
+static void pack_weight(const Run *run, const Worker *worker, const Phase *phase, real *packed) {
+    for (int64_t group = 0; group < phase->groups; group++) {
+        const Share share = share_of(run, phase, worker->rank, group);
+        const int64_t columns = share.last - share.first;
+        if (columns <= 0) continue;
+        const View matrix = {(real *)matrix_of(worker, phase, &share, group), share.group_width, 0, 0};
+        if (phase->transposed) pack_rows(packed, &matrix, 0, share.depth, columns);
+        else pack_columns(packed, matrix.data, share.depth, columns);
+        packed += share.depth * whole_vectors(columns);
+    }
+}
+
+typedef struct {
+    int64_t first[2], last[2];  // nodes and edges
+    int streamed;
+    uintptr_t soon, soon_end;  // saved rows that the next fused phase will touch
+} Span;
+
+static void run_product(const Run *run, const Worker *worker, const Phase *phase, const real *packed, Span *span) {
+    const int edges = run->program->buffers[phase->result].on_edges;
+    const int64_t leaves = phase->skip_leaves ? least(worker->team->starts[0][1], span->last[0]) : 0;
+    for (int64_t group = 0; group < phase->groups; group++) {
+        const Share share = share_of(run, phase, worker->rank, group);
+        if (share.last <= share.first) continue;
+        const Product product = {
+            .left = moved(worker->views[phase->operand.buffer], phase->operand.offset + group * share.depth),
+            .result = moved(worker->views[phase->result], group * share.group_width + share.first),
+            .first = most(span->first[edges], leaves),
+            .last = span->last[edges],
+            .depth = share.depth,
+            .columns = share.last - share.first,
+        };
+        for (int64_t row = span->first[edges]; row < leaves; row++)
+            memset(row_of(&product.result, row), 0, product.columns * sizeof(real));
+        if (product.first >= product.last) continue;
+        if (packed) {
+            multiply_packed(&product, packed, span->streamed, &span->soon, span->soon_end);
+            packed += share.depth * whole_vectors(product.columns);
+        } else if (phase->transposed) multiply_by_rows(&product, matrix_of(worker, phase, &share, group), share.group_width);
+        else multiply_by_columns(&product, matrix_of(worker, phase, &share, group));
+    }
+}
+
+// A thread always has the same rows of a matrix's gradient, so these phases need no barriers between them.
+static void run_weight_gradient(const Run *run, const Worker *worker, const Phase *phase, const Span *span) {
+    const Buffer *result = &run->program->buffers[phase->result];
+    const int edges = run->program->buffers[phase->gradient.buffer].on_edges;
+    const int64_t first = most(span->first[edges], phase->skip_leaves ? worker->team->starts[0][1] : 0);
+    if (first >= span->last[edges]) return;
+    const int64_t lines = parts_of(result->height, LINE), group_height = result->height / phase->groups;
+    const int64_t own_top = lines * worker->rank / run->plan.size * LINE;
+    const int64_t own_bottom = lines * (worker->rank + 1) / run->plan.size * LINE;
+    for (int64_t group = 0; group < phase->groups; group++) {
+        const int64_t top = most(own_top, group * group_height), bottom = least(own_bottom, (group + 1) * group_height);
+        if (top >= bottom) continue;
+        const View gradient = moved(worker->views[phase->gradient.buffer], phase->gradient.offset + top);
+        const View operand = moved(worker->views[phase->operand.buffer], phase->operand.offset + group * result->width);
+        multiply_gradient(worker->views[phase->result].data + top * result->width, bottom - top, result->width,
+                          worker->started[phase->result], &gradient, operand, first, span->last[edges], worker->scratch);
+    }
+    worker->started[phase->result] = 1;
+}
+
+static void run_phases(const Run *run, const Worker *worker, int first, int last, Span *span) {
+    const Call *call = run->call;
+    const Frame frame = {worker->views, worker->scratch, call->child_starts, call->children, call->parent_starts, call->parent_edges};
+    const int64_t rows = span->last[0] - span->first[0], size = run->plan.size;
+    int ran = 0;
+    for (int p = first; p < last; p++) {
+        const Phase *phase = &run->program->phases[p];
+        if (worker->runs[p]) {
+            if (phase->kind == PRODUCT) run_product(run, worker, phase, worker->packed[p], span);
+            else if (phase->kind == WEIGHT_GRADIENT) run_weight_gradient(run, worker, phase, span);
+            else phase->run(&frame, span->first[0] + rows * worker->rank / size, span->first[0] + rows * (worker->rank + 1) / size);
+            ran = 1;
+        }
+        if (phase->barrier && ran) wait_for_all(worker->team->barrier, size), ran = 0;
+    }
+}
+
+static Span span_of(const Run *run, const Team *team, int64_t first_wave, int64_t last_wave) {
+    Span span = {.streamed = 1};
+    for (int edges = 0; edges <= run->program->tree; edges++)
+        span.first[edges] = team->starts[edges][first_wave], span.last[edges] = team->starts[edges][last_wave];
+    return span;
+}
+
+static void run_wave(const Run *run, const Worker *worker, int64_t wave) {
+    const Program *program = run->program;
+    const Team *team = worker->team;
+    Span span = span_of(run, team, wave, wave + 1);
+    span.streamed = run->plan.streamed;
+    for (int b = 0; b < program->buffer_count; b++) {
+        const Buffer *buffer = &program->buffers[b];
+        if (buffer->role == WAVE) worker->views[b].origin = span.first[buffer->on_edges];
+        if ((buffer->role == CARRY_IN || buffer->role == CARRY_OUT) && !program->tree) {
+            const int64_t copy = (wave + (buffer->role == CARRY_OUT) + program->backward) % 2;
+            worker->views[b].origin = span.first[0] - copy * team->slots;
+        }
+    }
+    const int64_t next = wave - program->backward;  // a backward wave ends with its products
+    if (run->call->saved && next >= 0) {
+        const int64_t first = team->starts[0][next], rows = team->starts[0][next + 1] - first;
+        const int64_t record = saved_offset(program, 0, -1);
+        span.soon = (uintptr_t)(saved_rows(run, team, 0) + (first + rows * worker->rank / run->plan.size) * record);
+        span.soon_end = span.soon + least(parts_of(rows, run->plan.size) * record * sizeof(real), CACHED_WEIGHT_BYTES / 2);
+    }
+    run_phases(run, worker, program->loop_start, program->loop_end, &span);
+}
+
+static int fits_in_block(const Run *run, const Team *team, int64_t first_wave, int64_t last_wave) {
+    if (first_wave < 0 || last_wave > team->waves) return 0;
+    const Span span = span_of(run, team, first_wave, last_wave);
+    return span.last[0] - span.first[0] <= team->block[0] && span.last[1] - span.first[1] <= team->block[1];
+}
+
+static void run_blocks(const Run *run, const Worker *worker) {
+    const Program *program = run->program;
+    const Team *team = worker->team;
+    const int backward = program->backward;
+    for (int64_t done = 0; done < team->waves;) {
+        int64_t first = backward ? team->waves - done - 1 : done, last = first + 1;
+        while (fits_in_block(run, team, first - backward, last + !backward)) first -= backward, last += !backward;
+        Span span = span_of(run, team, first, last);
+        for (int b = 0; b < program->buffer_count; b++)
+            if (program->buffers[b].role == BLOCK) worker->views[b].origin = span.first[program->buffers[b].on_edges];
+        run_phases(run, worker, 0, program->loop_start, &span);
+        for (int64_t i = 0; i < last - first; i++) run_wave(run, worker, backward ? last - 1 - i : first + i);
+        run_phases(run, worker, program->loop_end, program->phase_count, &span);
+        done += last - first;
+    }
+}
+
+// A state's gradient may have several carries, which are listed together; the first stands for the state.
+static int is_first_carry(const Program *program, int b) {
+    return b < 2 || program->buffers[b - 2].index != program->buffers[b].index;
+}
+
+// Both copies of a carry start alike, so a sequence finds its value whichever wave it joins at.
+static void fill_carries(const Run *run, const Worker *worker) {
+    const Program *program = run->program;
+    const Team *team = worker->team;
+    for (int b = 0; b < program->buffer_count && program->buffers[b].role >= CARRY_IN; b += 2) {
+        const int64_t width = program->buffers[b].width;
+        const TensorKind kind = program->backward ? FINAL_STATES : INITIAL_STATES;
+        const real *given = tensor_of(run, team->direction, kind, program->backward, program->buffers[b].index);
+        for (int64_t row = worker->rank; row < 2 * team->slots; row += run->plan.size) {
+            const real *from = given && is_first_carry(program, b) ? given + team->sequences[row % team->slots] * width : worker->zeros;
+            memcpy(team->storage[b] + row * row_stride(width), from, width * sizeof(real));
+        }
+    }
+}
+
+static void empty_carries(const Run *run, const Worker *worker) {
+    const Program *program = run->program;
+    const Team *team = worker->team;
+    for (int b = 0; b < program->buffer_count && program->buffers[b].role >= CARRY_IN; b += 2) {
+        const int64_t width = program->buffers[b].width;
+        const TensorKind kind = program->backward ? INITIAL_STATES : FINAL_STATES;
+        real *wanted = tensor_of(run, team->direction, kind, program->backward, program->buffers[b].index);
+        for (int64_t slot = worker->rank; wanted && slot < team->slots; slot += run->plan.size) {
+            const int64_t copy = program->backward ? 0 : team->counts[slot] % 2;
+            const real *from = team->storage[b] + (copy * team->slots + slot) * row_stride(width);
+            real *to = wanted + team->sequences[slot] * width;
+            if (is_first_carry(program, b)) memcpy(to, from, width * sizeof(real));
+            else for (int64_t j = 0; j < width; j++) to[j] += from[j];
+        }
+    }
+}
+
+static void zero_skipped_rows(const Run *run, const Worker *worker, const View *view, int64_t width) {
+    const Call *call = run->call;
+    const Team *team = worker->team;
+    for (int64_t slot = worker->rank; !call->batch_sizes && slot < team->slots; slot += run->plan.size)
+        for (int64_t step = 0; team->counts[slot] < call->steps && step < call->steps; step++)
+            if (!step_runs(call, step, team->sequences[slot]))
+                memset(view->data + (step * call->batch + team->sequences[slot]) * view->stride, 0, width * sizeof(real));
+}
+
+static void get_ready(const Run *run, const Worker *worker) {
+    const Program *program = run->program;
+    for (int b = 0; b < program->buffer_count; b++) {
+        const Buffer *buffer = &program->buffers[b];
+        View *view = &worker->views[b];
+        const int is_read = buffer->role == INPUT || buffer->role == OUTPUT_GRAD;
+        worker->started[b] = 0;
+        if (!view->data) *view = (View){is_read ? worker->zeros : worker->rubbish, 0, 0, 0};
+        else if (buffer->role == WEIGHT_GRAD && !buffer->height) memset(view->data, 0, buffer->width * sizeof(real));
+        else if (buffer->role == OUTPUT || buffer->role == INPUT_GRAD) zero_skipped_rows(run, worker, view, buffer->width);
+    }
+    for (int p = 0; p < program->phase_count; p++) {
+        const Phase *phase = &program->phases[p];
+        worker->runs[p] = !phase->serves;
+        for (const int *b = phase->serves; b && *b >= 0; b++) worker->runs[p] |= is_present(&worker->views[*b]);
+        if (worker->runs[p] && worker->packed[p]) pack_weight(run, worker, phase, worker->packed[p]);
+    }
+}
+
+// Adds up the threads' sums for vectors and the teams' for matrices, always in the same order.
+static void gather_weight_gradients(const Run *run, int64_t thread, int64_t threads) {
+    const int64_t size = run->plan.size, per_direction = run->plan.shards * size;
+    for (int64_t direction = 0; direction < run->call->directions; direction++)
+        for (int b = 0; b < run->program->buffer_count; b++) {
+            const Buffer *buffer = &run->program->buffers[b];
+            real *total = buffer->role == WEIGHT_GRAD ? tensor_of(run, direction, WEIGHTS, 1, buffer->index) : 0;
+            if (!total) continue;
+            const int64_t count = buffer->width * most(buffer->height, 1);
+            const int64_t first = count * thread / threads, last = count * (thread + 1) / threads;
+            const Worker *workers = run->workers + direction * per_direction;
+            if (!workers->started[b]) memset(total + first, 0, (last - first) * sizeof(real));
+            for (int64_t w = buffer->height ? size : 0; w < per_direction; w += buffer->height ? size : 1)
+                for (int64_t j = first; j < last && (!buffer->height || workers[w].started[b]); j += LANES) {
+                    const int lanes = (int)least(last - j, LANES);
+                    add_to(total + j, load(workers[w].views[b].data + j, lanes), lanes);
+                }
+        }
+}
+
+static void work(void *shared, int64_t thread, int64_t threads) {
+    const Run *run = shared;
+    for (int64_t w = thread; w < run->call->directions * run->plan.shards * run->plan.size; w += threads) {
+        const Worker *worker = &run->workers[w];
+        get_ready(run, worker);
+        if (!run->program->tree) fill_carries(run, worker);
+        wait_for_all(worker->team->barrier, run->plan.size);
+        run_blocks(run, worker);
+        if (!run->program->tree) empty_carries(run, worker);
+    }
+    if (!run->program->backward) return;
+    wait_for_all(run->everyone, threads);
+    gather_weight_gradients(run, thread, threads);
+}
+
+static int64_t run_on(const Program *program, const Call *call, int64_t available) {
+    int64_t *shards = (int64_t *)call->saved;
+    Run run = {program, call, choose_teams(program, call, program->backward ? *shards : 0, available), 0, 0};
+    if (shards && !program->backward) *shards = run.plan.shards;
+    if (!make_teams(program, call, &run.plan)) return OUT_OF_MEMORY;
+    int64_t status = lay_out(&run, 0), started = 1;
+    if (status <= call->workspace_bytes) {
+        ASAN_POISON_MEMORY_REGION(call->workspace, status);
+        lay_out(&run, call->workspace);
+        const int64_t threads = least(available, call->directions * run.plan.shards * run.plan.size);
+        if (threads > 1) started = run_together(work, &run, threads, available);
+        else run_flushing_to_zero(work, &run, 0, 1);
+        ASAN_UNPOISON_MEMORY_REGION(call->workspace, status);
+        status = DONE;
+    }
+    free(run.plan.teams);
+    return started ? status : run_on(program, call, 1);
+}
+
+// Returns 0 when done, a negative error, or the bytes of workspace that it needs and was not given.
+EXPORT int64_t run_program(const Program *program, const Call *call) {
+    const Run run = {.program = program, .call = call};
+    for (int64_t direction = 0; direction < call->directions; direction++)
+        for (int w = 0; w < program->weights; w++)
+            if (!tensor_of(&run, direction, WEIGHTS, 0, w)) return MISSING_WEIGHT;
+    return run_on(program, call, call->threads);
+}
+
+EXPORT int64_t saved_row_bytes(const Program *program, int on_edges) {
+    return saved_offset(program, on_edges, -1) * (int64_t)sizeof(real);
+}

@@ -1,0 +1,173 @@
+// Functions on vectors. Each passes NaN on and is right at the infinities; tests/test_c_maths.py bounds their errors.
+#pragma once
+#include "vector.h"
+
+#define FRACTION_BITS BY_TYPE(23, 52)
+#define EXPONENT_BIAS BY_TYPE(127, 1023)
+#define ROUNDER ((real)BY_TYPE(0x1.8p23, 0x1.8p52))  // adding it leaves a rounded integer in the low bits
+// ln 2 in two parts; the first is short enough that its product with an exponent is exact.
+#define LN2_HIGH ((real)BY_TYPE(0x1.62e4p-1, 0x1.62e42fee00000p-1))
+#define LN2_LOW ((real)BY_TYPE(1.4286068203094172e-6, 1.9082149292705877e-10))
+#define PI 3.14159265358979323846
+
+#define LANE_BY_LANE(name, function)                                          \
+    static __attribute__((noinline, unused)) vec name(vec x) {                \
+        for (int i = 0; i < LANES; i++) x[i] = (real)function((double)x[i]);  \
+        return x;                                                             \
+    }
+
+INLINE vec vec_sqrt(vec x) {
+#if VECTOR_BYTES > 16  // the compilers' builtins differ, and <immintrin.h> doubles the build time
+    __asm__("vsqrtp" BY_TYPE("s", "d") " %1, %0" : "=v"(x) : "v"(x));
+#else
+    UNROLL for (int i = 0; i < LANES; i++) x[i] = BY_TYPE(__builtin_sqrtf, __builtin_sqrt)(x[i]);
+#endif
+    return x;
+}
+
+INLINE vec clamped(vec x, real low, real high) {
+#if VECTOR_BYTES > 16  // these give their second source when it is NaN
+    __asm__("vmaxp" BY_TYPE("s", "d") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(low)));
+    __asm__("vminp" BY_TYPE("s", "d") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(high)));
+    return x;
+#else
+    return choose(x < low, splat(low), choose(x > high, splat(high), x));
+#endif
+}
+
+// The sum of `coefficients[i] * x^i`.
+INLINE vec polynomial(vec x, const double *coefficients, int count) {
+    vec total = splat((real)coefficients[count - 1]);
+    UNROLL for (int i = count - 2; i >= 0; i--) total = total * x + (real)coefficients[i];
+    return total;
+}
+
+static const double INVERSE_FACTORIALS[] = {  // from 1 / 2!
+    1. / 2,     1. / 6,      1. / 24,      1. / 120,      1. / 720,       1. / 5040,
+    1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+static const double INVERSE_ODDS[] = {  // from 1 / 3
+    1. / 3, 1. / 5, 1. / 7, 1. / 9, 1. / 11, 1. / 13, 1. / 15, 1. / 17, 1. / 19, 1. / 21};
+
+// exp(x) = 2^n * (1 + result), with n in the low bits of `*power`.
+INLINE vec exp_fraction(vec x, uvec *power) {
+    vec shifted = x * (real)1.4426950408889634 + ROUNDER, n = shifted - ROUNDER;
+    vec rest = (x - n * LN2_HIGH) - n * LN2_LOW;
+    *power = (uvec)shifted;
+    return rest + rest * rest * polynomial(rest, INVERSE_FACTORIALS, BY_TYPE(6, 12));
+}
+
+INLINE vec two_to(uvec power) { return (vec)((power + EXPONENT_BIAS) << FRACTION_BITS); }
+
+INLINE vec vec_exp(vec x) {
+    uvec power;
+    vec fraction = exp_fraction(clamped(x, BY_TYPE(-104, -746), BY_TYPE(89, 710)), &power);
+    uvec half = (uvec)((ivec)(power - (uvec)splat(ROUNDER)) >> 1);  // two factors reach both ends of the range
+    return (fraction + 1) * two_to(half) * two_to(power - half);
+}
+
+INLINE vec moderate_expm1(vec x) {  // for |x| <= 40
+    uvec power;
+    vec fraction = exp_fraction(x, &power), scale = two_to(power);
+    return fraction * scale + (scale - 1);
+}
+
+INLINE vec vec_expm1(vec x) { return choose(x > 40, vec_exp(x), moderate_expm1(clamped(x, -40, 40))); }
+
+INLINE vec vec_tanh(vec x) {
+    vec grown = moderate_expm1(clamped(x + x, -40, 40));
+    return grown / (grown + 2);
+}
+
+INLINE vec vec_sigmoid(vec x) {
+    uvec power;  // at the upper bound it is that of infinity, which makes the result 0
+    vec fraction = exp_fraction(clamped(-x, -80, BY_TYPE(88.7f, 709.7)), &power);
+    return 1 / ((fraction + 1) * two_to(power) + 1);
+}
+
+INLINE vec vec_log(vec x) {
+    ivec subnormal = (ivec)(x < (real)BY_TYPE(0x1p-126, 0x1p-1022));
+    uvec bits = (uvec)choose(subnormal, x * (real)0x1p60, x);
+    // x = 2^n * m, with m between sqrt(1/2) and sqrt(2), and log(m) = 2 atanh(s).
+    uvec power = (uvec)((ivec)(bits - (uvec)splat((real)0.70710678118654752)) >> FRACTION_BITS);
+    vec m = (vec)(bits - (power << FRACTION_BITS));
+    vec n = (vec)(power + (uvec)splat(ROUNDER)) - ROUNDER - choose(subnormal, splat(60), splat(0));
+    vec s = (m - 1) / (m + 1), square = s * s;
+    vec log_m = (m - 1) - s * ((m - 1) - 2 * square * polynomial(square, INVERSE_ODDS, BY_TYPE(4, 10)));
+    vec special = choose(x == 0, splat(-INF), choose(x < 0, splat(NOT_A_NUMBER), x));
+    return choose((x > 0) & (x < INF), n * LN2_HIGH + (log_m + n * LN2_LOW), special);
+}
+
+INLINE vec vec_log1p(vec x) {
+    vec sum = x + 1, lost = (x - (sum - 1)) / sum;  // what rounding took from the sum, to first order
+    return vec_log(sum) + choose(lost == lost, lost, splat(0));
+}
+
+INLINE vec vec_softplus(vec x) { return choose(x < 0, splat(0), x) + vec_log1p(vec_exp(-vec_abs(x))); }
+
+INLINE vec with_sign_of(vec source, vec x) { return (vec)((ivec)x ^ ((ivec)source & (ivec)splat(-0.0))); }
+
+#ifdef DOUBLE
+LANE_BY_LANE(vec_erf, __builtin_erf)
+LANE_BY_LANE(vec_atan, __builtin_atan)
+LANE_BY_LANE(vec_sin, __builtin_sin)
+LANE_BY_LANE(vec_cos, __builtin_cos)
+#else
+INLINE vec vec_erf(vec x) {
+    // Its Taylor series near 0, and formula 7.1.26 of Abramowitz and Stegun elsewhere.
+    static const double series[] = {1, -1. / 3, 1. / 10, -1. / 42, 1. / 216, -1. / 1320, 1. / 9360, -1. / 75600};
+    static const double tail[] = {0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429};
+    vec size = vec_abs(x), square = x * x;
+    vec far = 1 - polynomial(1 / (1 + 0.3275911f * size), tail, 6) * vec_exp(-square);
+    return choose(size < 0.8f, x * 1.1283791671f * polynomial(square, series, 8), with_sign_of(x, far));
+}
+
+INLINE vec vec_atan(vec x) {
+    // Turning by an eighth or a quarter of a circle brings the argument within tan(pi / 8) of 0.
+    vec size = vec_abs(x);
+    ivec far = (ivec)(size > 2.41421356f), middle = (ivec)(size > 0.41421356f);
+    vec top = choose(far, splat(-1), choose(middle, size - 1, size));
+    vec t = top / choose(far, size, choose(middle, size + 1, splat(1))), square = t * t;
+    vec turned = choose(far, splat((real)(PI / 2)), choose(middle, splat((real)(PI / 4)), splat(0)));
+    return with_sign_of(x, turned + (t - t * square * polynomial(-square, INVERSE_ODDS, 8)));
+}
+
+LANE_BY_LANE(far_sin, __builtin_sin)
+LANE_BY_LANE(far_cos, __builtin_cos)
+
+// sin(x + quarters * pi / 2). The parts of pi / 2 are short enough for exact products while |x| < 1000.
+INLINE vec turned_sin(vec x, lane_bits quarters) {
+    static const double odd[] = {-1. / 6, 1. / 120, -1. / 5040, 1. / 362880};
+    static const double even[] = {1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800};
+    if (!(max_of_lanes(vec_abs(x))[0] < 1000)) return quarters ? far_cos(x) : far_sin(x);
+    vec shifted = x * (real)(2 / PI) + ROUNDER, n = shifted - ROUNDER;
+    vec rest = ((x - n * 0x1.922p0f) + n * 0x1.2afp-18f) - n * (real)(PI / 2 - 0x1.922p0 + 0x1.2afp-18);
+    vec square = rest * rest;
+    uvec quadrant = (uvec)shifted + quarters;
+    vec size = choose((quadrant & 1) != 0, polynomial(square, even, 6), rest + rest * square * polynomial(square, odd, 4));
+    return with_sign_of((vec)(quadrant << 30), size);
+}
+
+INLINE vec vec_sin(vec x) { return turned_sin(x, 0); }
+INLINE vec vec_cos(vec x) { return turned_sin(x, 1); }
+#endif
+
+static __attribute__((noinline, unused)) vec vec_pow(vec x, vec y) {
+    for (int i = 0; i < LANES; i++) x[i] = BY_TYPE(__builtin_powf, __builtin_pow)(x[i], y[i]);
+    return x;
+}
+
+// The hash of runtime/noise.py.
+typedef uint32_t hash_vec __attribute__((vector_size(LANES * 4)));
+typedef int32_t signed_hash_vec __attribute__((vector_size(LANES * 4)));
+
+#define MIX(bits) (bits ^= bits >> 16, bits *= 0x7FEB352Du, bits ^= bits >> 15, bits *= 0x846CA68Bu, bits ^= bits >> 16)
+
+INLINE vec noise(vec first_key, vec second_key, uint32_t salt, int64_t column) {
+    uint32_t first = (uint32_t)first_key[0] + salt * 0x85EBCA6Bu;
+    MIX(first);
+    uint32_t second = (uint32_t)second_key[0] ^ first;
+    MIX(second);
+    hash_vec bits = (((hash_vec){EACH_LANE(LANE_ITSELF)} + (uint32_t)column) * 0x9E3779B1u + first) ^ second;
+    MIX(bits);
+    return __builtin_convertvector((signed_hash_vec)(bits >> 8), vec) * (real)0x1p-24;
+}

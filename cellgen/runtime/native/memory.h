@@ -1,0 +1,184 @@
+// Finds each buffer a place: in the caller's tensors, among the saved rows, or in the call's workspace.
+#pragma once
+#include "plan.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define GUARD_BYTES 128
+#else
+#define GUARD_BYTES 0
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+#endif
+
+#define SAVED_HEADER_BYTES 64  // holds the number of shards
+#define FEWEST_ROWS_TO_PACK 4
+
+typedef enum { WEIGHTS, INPUTS, INITIAL_STATES, OUTPUTS, FINAL_STATES } TensorKind;
+
+typedef struct {
+    Team *team;
+    int64_t rank;
+    View *views;
+    real **packed;  // by phase: this thread's columns of the weight, unless there are too few rows to pack it
+    char *runs;     // by phase
+    char *started;  // by buffer: a matrix's gradient holds a sum
+    real *zeros, *rubbish, *scratch;
+} Worker;
+
+typedef struct {
+    const Program *program;
+    const Call *call;
+    Plan plan;
+    Worker *workers;
+    Barrier *everyone;
+} Run;
+
+static real *tensor_of(const Run *run, int64_t direction, TensorKind kind, int gradient, int index) {
+    const Program *p = run->program;
+    const int states = p->tree ? 0 : p->states, counts[] = {p->weights, p->inputs, states, p->outputs, states};
+    const int all = p->weights + p->inputs + 2 * states + p->outputs;
+    for (TensorKind before = WEIGHTS; before < kind; before++) index += counts[before];
+    return run->call->tensors[(direction * (1 + p->backward) + gradient) * all + index];
+}
+
+// What a row saves lies together, wide values first so that they start on cache lines. `index` -1 gives the total.
+static int64_t saved_offset(const Program *program, int on_edges, int index) {
+    int64_t offset = 0;
+    for (int wide = 1; wide >= 0; wide--)
+        for (int i = 0; i < program->saved_count; i++) {
+            const Buffer *saved = &program->saved[i];
+            if (saved->on_edges != on_edges || (saved->width >= LINE) != wide) continue;
+            if (i == index) return offset;
+            offset += wide ? parts_of(saved->width, LINE) * LINE : saved->width;
+        }
+    return parts_of(offset, LINE) * LINE;
+}
+
+static real *saved_rows(const Run *run, const Team *team, int on_edges) {
+    const int64_t rows_before = on_edges ? run->call->rows : team->first_saved_row;
+    return (real *)(run->call->saved + SAVED_HEADER_BYTES) + rows_before * saved_offset(run->program, 0, -1);
+}
+
+// An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+static int64_t row_stride(int64_t width) { return width < LINE ? most(width, 1) : (parts_of(width, LINE) | 1) * LINE; }
+
+// A thread's share of a product's result: whole vectors, counted through the groups.
+typedef struct {
+    int64_t depth, group_width, first, last;  // `first` and `last` are columns within the group
+} Share;
+
+static Share share_of(const Run *run, const Phase *phase, int64_t rank, int64_t group) {
+    const int64_t width = run->program->buffers[phase->result].width / phase->groups;
+    const int64_t vectors = parts_of(width, LANES), all = vectors * phase->groups, size = run->plan.size;
+    const int64_t first = all * rank / size - group * vectors, last = all * (rank + 1) / size - group * vectors;
+    return (Share){phase->operand.width / phase->groups, width, most(first, 0) * LANES, least(last * LANES, width)};
+}
+
+typedef struct {
+    char *base;  // null while only measuring
+    int64_t used;
+} Arena;
+
+static void *take(Arena *arena, int64_t bytes) {
+    char *start = arena->base ? arena->base + arena->used : 0;
+    arena->used += parts_of(bytes, 128) * 128 + GUARD_BYTES;
+    if (start) ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+    return start;
+}
+
+static real *take_reals(Arena *arena, int64_t count) { return take(arena, count * (int64_t)sizeof(real)); }
+
+static real *team_storage(const Run *run, const Team *team, const Buffer *buffer, Arena *arena) {
+    const int64_t stride = row_stride(buffer->width), edges = buffer->on_edges;
+    switch (buffer->role) {
+    case BLOCK: return take_reals(arena, team->block[edges] * stride);
+    case WAVE: return take_reals(arena, team->widest[edges] * stride);
+    case CARRY_IN: return take_reals(arena, (run->program->tree ? team->starts[edges][team->waves] : 2 * team->slots) * stride);
+    case WEIGHT_GRAD: {
+        real *gradient = tensor_of(run, team->direction, WEIGHTS, 1, buffer->index);
+        return gradient && buffer->height && team->shard ? take_reals(arena, buffer->height * buffer->width) : gradient;
+    }
+    default: return 0;
+    }
+}
+
+// A view with null data is of an absent buffer.
+static View view_of(const Run *run, const Team *team, int b, real *own) {
+    const Buffer *buffer = &run->program->buffers[b];
+    const int64_t *rows = team->rows[buffer->on_edges], width = buffer->width, direction = team->direction;
+    switch (buffer->role) {
+    case WEIGHT: return (View){tensor_of(run, direction, WEIGHTS, 0, buffer->index), width, 0, 0};
+    case WEIGHT_GRAD: return (View){buffer->height ? team->storage[b] : own, width, 0, 0};
+    case INPUT:
+    case INPUT_GRAD: return (View){tensor_of(run, direction, INPUTS, buffer->role == INPUT_GRAD, buffer->index), width, 0, rows};
+    case OUTPUT:
+    case OUTPUT_GRAD: {
+        real *all = tensor_of(run, direction, OUTPUTS, buffer->role == OUTPUT_GRAD, buffer->index);
+        return (View){all ? all + direction * width : 0, run->call->directions * width, 0, rows};
+    }
+    case SAVED: {
+        if (!run->call->saved) return (View){0};
+        real *first = saved_rows(run, team, buffer->on_edges) + saved_offset(run->program, buffer->on_edges, buffer->index);
+        return (View){first, saved_offset(run->program, buffer->on_edges, -1), 0, 0};
+    }
+    default: return (View){team->storage[b - (buffer->role == CARRY_OUT)], row_stride(width), 0, 0};
+    }
+}
+
+static Worker make_worker(const Run *run, Team *team, int64_t rank, Arena *arena) {
+    const Program *program = run->program;
+    const int64_t rows = team->starts[0][team->waves];
+    Worker worker = {.team = team, .rank = rank};
+    worker.views = take(arena, program->buffer_count * (int64_t)sizeof(View));
+    worker.packed = take(arena, program->phase_count * (int64_t)sizeof(real *));
+    worker.runs = take(arena, program->phase_count);
+    worker.started = take(arena, program->buffer_count);
+    int64_t widest = 1, scratch = 0;
+    for (int b = 0; b < program->buffer_count; b++) {
+        const Buffer *buffer = &program->buffers[b];
+        real *own = buffer->role == WEIGHT_GRAD && !buffer->height ? take_reals(arena, buffer->width) : 0;
+        widest = most(widest, buffer->width);
+        if (arena->base) worker.views[b] = view_of(run, team, b, own);
+    }
+    for (int p = 0; p < program->phase_count; p++) {
+        const Phase *phase = &program->phases[p];
+        int64_t packed = 0;
+        for (int64_t group = 0; phase->kind == PRODUCT && rows >= FEWEST_ROWS_TO_PACK && group < phase->groups; group++) {
+            const Share share = share_of(run, phase, rank, group);
+            packed += share.depth * whole_vectors(most(share.last - share.first, 0));
+        }
+        real *place = packed ? take_reals(arena, packed) : 0;
+        if (arena->base) worker.packed[p] = place;
+        const int64_t operand = GRADIENT_DEPTH * whole_vectors(least(phase->operand.width, GRADIENT_COLUMNS));
+        scratch = most(scratch, phase->kind == WEIGHT_GRADIENT ? operand : phase->scratch);
+    }
+    worker.zeros = take_reals(arena, widest), worker.rubbish = take_reals(arena, widest);
+    worker.scratch = take_reals(arena, scratch);
+    if (arena->base) memset(worker.zeros, 0, widest * sizeof(real));
+    return worker;
+}
+
+// Lays out the workspace at `base`, or with null only measures it. Returns its size.
+static int64_t lay_out(Run *run, char *base) {
+    const Program *program = run->program;
+    const int64_t teams = run->call->directions * run->plan.shards, size = run->plan.size;
+    Arena arena = {base, 0};
+    run->workers = take(&arena, teams * size * (int64_t)sizeof(Worker));
+    run->everyone = take(&arena, (1 + teams) * (int64_t)sizeof(Barrier));
+    if (base) memset(run->everyone, 0, (1 + teams) * sizeof(Barrier));
+    for (int64_t t = 0; t < teams; t++) {
+        Team *team = &run->plan.teams[t];
+        team->storage = take(&arena, program->buffer_count * (int64_t)sizeof(real *));
+        team->barrier = base ? run->everyone + 1 + t : 0;
+        for (int b = 0; b < program->buffer_count; b++) {
+            real *storage = team_storage(run, team, &program->buffers[b], &arena);
+            if (base) team->storage[b] = storage;
+        }
+        for (int64_t rank = 0; rank < size; rank++) {
+            const Worker worker = make_worker(run, team, rank, &arena);
+            if (base) run->workers[t * size + rank] = worker;
+        }
+    }
+    return arena.used;
+}

@@ -1,0 +1,146 @@
+// Shares a call's rows among teams of threads, and puts each team's rows in running order.
+//
+// A team takes one direction and some of the sequences through all their steps, and never waits for another team.
+// Within a team, products are split by columns and fused phases by rows.
+#pragma once
+#include <stdlib.h>
+
+#include "products.h"
+
+#define CACHED_WEIGHT_BYTES (640 * 1024)  // what stays in a core's second-level cache through a step
+#define ROWS_THAT_HIDE_STREAMING 32       // with fewer, a product waits for weights that are not cached
+#define WORK_PER_THREAD 150000            // multiply-adds in a call that pay for waking a thread
+#define WORK_PER_BARRIER 30000            // and in a wave that pay for waiting on one
+#define WORK_PER_FEATURE 16               // what a loaded or stored feature costs, in multiply-adds
+
+// Written by runtime/c_backend.py. `tensors` has, for each direction, the weights, inputs, initial states, outputs
+// and final states, and for a backward call their gradients after that.
+typedef struct {
+    int64_t threads, directions, first_reversed, rows, edges;
+    char *saved, *workspace;
+    int64_t workspace_bytes;
+    int64_t steps, batch;  // a forest has a step per wave
+    const int64_t *lengths;
+    const uint8_t *mask;
+    const int64_t *batch_sizes;
+    const int64_t *node_starts, *edge_starts, *node_rows, *edge_rows, *child_starts, *children, *parent_starts, *parent_edges;
+    real *tensors[];
+} Call;
+
+typedef struct {
+    int64_t arrived, generation;
+} __attribute__((aligned(128))) Barrier;
+
+typedef struct {
+    int64_t direction, shard;
+    int64_t waves, slots, first_saved_row;
+    const int64_t *starts[2];  // of each wave's nodes and edges
+    const int64_t *rows[2];    // the caller's, likewise
+    int64_t *sequences, *counts;  // by slot: which sequence, and how many of its steps run
+    int64_t widest[2], block[2];
+    real **storage;  // by buffer, what the team's threads share
+    Barrier *barrier;
+} Team;
+
+typedef struct {
+    int64_t shards;  // teams per direction
+    int64_t size;    // threads per team
+    int streamed;    // a thread's part of the loop's weights does not stay in cache
+    Team *teams;
+} Plan;
+
+static int64_t weights_between(const Program *program, int first, int last) {
+    int64_t total = 0;
+    for (const Phase *phase = program->phases + first; phase < program->phases + last; phase++)
+        if (phase->kind == PRODUCT) total += program->buffers[phase->weight].width * program->buffers[phase->weight].height;
+    return total;
+}
+
+// `shards` is 0 unless forward has chosen it, and laid out what it saved by it.
+static Plan choose_teams(const Program *program, const Call *call, int64_t shards, int64_t threads) {
+    const int64_t loop_weights = weights_between(program, program->loop_start, program->loop_end);
+    int64_t row_work = weights_between(program, 0, program->phase_count);
+    for (int b = 0; b < program->buffer_count; b++) row_work += WORK_PER_FEATURE * program->buffers[b].width;
+    const int64_t useful = most(call->rows * row_work / WORK_PER_THREAD, 1);
+    const int64_t each = least(most(threads / call->directions, 1), useful), wave = call->rows / most(call->steps, 1);
+    if (!shards) {
+        const int cached = loop_weights * (int64_t)sizeof(real) <= CACHED_WEIGHT_BYTES;
+        shards = program->tree ? 1 : most(least(each, cached ? call->batch : wave / ROWS_THAT_HIDE_STREAMING), 1);
+        while (!cached && each % shards) shards--;
+    }
+    const int64_t size = most(least(each / shards, most(wave, 1) * row_work / shards / WORK_PER_BARRIER), 1);
+    return (Plan){shards, size, loop_weights * (int64_t)sizeof(real) / size > CACHED_WEIGHT_BYTES, 0};
+}
+
+INLINE int step_runs(const Call *call, int64_t step, int64_t sequence) {
+    if (call->mask) return call->mask[step * call->batch + sequence];
+    if (call->batch_sizes) return sequence < call->batch_sizes[step];
+    return !call->lengths || step < call->lengths[sequence];
+}
+
+static int64_t steps_that_run(const Call *call, int64_t sequence) {
+    if (!call->mask && !call->batch_sizes) return call->lengths ? call->lengths[sequence] : call->steps;
+    int64_t count = 0;
+    for (int64_t step = 0; step < call->steps; step++) count += step_runs(call, step, sequence) != 0;
+    return count;
+}
+
+// Wave k holds the k-th running step of each sequence. Sequences are dealt to shards longest first, so that a wave
+// fills the first slots and the shards get about the same work.
+static void order_sequences(const Call *call, Plan *plan, int64_t *memory) {
+    const int64_t steps = call->steps, batch = call->batch;
+    int64_t *counts = memory, *sorted = counts + batch, *places = sorted + batch, *step_rows = places + steps + 2;
+    memory = step_rows + steps;
+    memset(places, 0, (steps + 2) * sizeof *places);
+    for (int64_t b = 0; b < batch; b++) places[steps - (counts[b] = steps_that_run(call, b)) + 1]++;
+    for (int64_t i = 1; i <= steps; i++) places[i] += places[i - 1];
+    for (int64_t b = 0; b < batch; b++) sorted[places[steps - counts[b]]++] = b;
+    for (int64_t t = 0, row = 0; t < steps; t++) step_rows[t] = row, row += call->batch_sizes ? call->batch_sizes[t] : batch;
+
+    int64_t saved_row = 0;
+    for (Team *team = plan->teams; team < plan->teams + call->directions * plan->shards; team++) {
+        team->slots = parts_of(batch - team->shard, plan->shards);
+        team->sequences = memory, team->counts = memory + team->slots;
+        for (int64_t slot = 0; slot < team->slots; slot++) {
+            team->sequences[slot] = sorted[slot * plan->shards + team->shard];
+            team->counts[slot] = counts[team->sequences[slot]];
+        }
+        team->waves = team->slots ? team->counts[0] : 0;
+        int64_t *starts = team->counts + team->slots, *rows = starts + team->waves + 1;
+        starts[0] = 0;
+        for (int64_t wave = 0, alive = team->slots; wave < team->waves; wave++) {
+            while (team->counts[alive - 1] <= wave) alive--;
+            starts[wave + 1] = starts[wave] + alive;
+        }
+        const int reversed = team->direction || call->first_reversed;
+        for (int64_t slot = 0; slot < team->slots; slot++)
+            for (int64_t i = 0, wave = 0; wave < team->counts[slot]; i++) {
+                const int64_t step = reversed ? steps - 1 - i : i, sequence = team->sequences[slot];
+                if (step_runs(call, step, sequence)) rows[starts[wave++] + slot] = step_rows[step] + sequence;
+            }
+        team->starts[0] = starts, team->rows[0] = rows, team->first_saved_row = saved_row;
+        saved_row += starts[team->waves], memory = rows + starts[team->waves];
+    }
+}
+
+// Fills in the teams, in one allocation that the caller frees. Returns 0 if there is no memory for it.
+static int make_teams(const Program *program, const Call *call, Plan *plan) {
+    const int64_t count = call->directions * plan->shards;
+    const int64_t indices = (2 + count) * (call->steps + 2) + 6 * call->batch + call->directions * call->rows;
+    plan->teams = malloc(count * sizeof(Team) + (program->tree ? 0 : indices) * sizeof(int64_t));
+    if (!plan->teams) return 0;
+    for (int64_t i = 0; i < count; i++) plan->teams[i] = (Team){.direction = i / plan->shards, .shard = i % plan->shards};
+    if (program->tree)
+        plan->teams[0] = (Team){.waves = call->steps, .starts = {call->node_starts, call->edge_starts}, .rows = {call->node_rows, call->edge_rows}};
+    else order_sequences(call, plan, (int64_t *)(plan->teams + count));
+    const int64_t all_weights = weights_between(program, 0, program->phase_count) * (int64_t)sizeof(real);
+    const int64_t block_rows = all_weights / plan->size > CACHED_WEIGHT_BYTES ? GRADIENT_DEPTH : GRADIENT_DEPTH / 4;
+    for (Team *team = plan->teams; team < plan->teams + count; team++)
+        for (int edges = 0; edges <= program->tree; edges++) {
+            const int64_t *starts = team->starts[edges];
+            for (int64_t wave = 0; wave < team->waves; wave++)
+                team->widest[edges] = most(team->widest[edges], starts[wave + 1] - starts[wave]);
+            team->block[edges] = least(most(team->widest[edges], block_rows), starts[team->waves]);
+        }
+    return 1;
+}

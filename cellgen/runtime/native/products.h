@@ -1,0 +1,248 @@
+// Matrix products by register tiles: a few rows of the left side against a packed panel of the right.
+#pragma once
+#include <string.h>
+
+#include "program.h"
+
+#if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 registers
+#define TILE_ROWS 8
+#define TILE_VECTORS 3
+#else
+#define TILE_ROWS 6
+#define TILE_VECTORS 2
+#endif
+#define PANEL (TILE_VECTORS * LANES)
+#define LINE (64 / (int64_t)sizeof(real))
+
+// Blocks that keep the side of a product that is used again in the second-level cache.
+#define DEPTH_BLOCK 512
+#define ROW_BLOCK 256
+#define GRADIENT_DEPTH 256
+#define GRADIENT_COLUMNS (PANEL * (576 / PANEL))
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+INLINE int64_t whole_vectors(int64_t width) { return parts_of(width, LANES) * LANES; }
+
+// Memory that will be needed soon. Tiles fetch a line of it at each step, which costs them next to nothing.
+typedef struct {
+    uintptr_t at;
+    int64_t step;  // bytes
+} Prefetch;
+
+typedef struct {
+    const real *left[TILE_ROWS];
+    real *result[TILE_ROWS];
+    const real *panel;
+    int64_t depth, left_step, result_offset;
+    int last_lanes, adds;
+    Prefetch prefetch;
+} Tile;
+
+INLINE void multiply_tile(const int rows, const int vectors, const Tile *tile) {
+    // With few rows, even and odd steps get sums of their own, so that no addition waits for the one before.
+    const int ways = rows <= 2 ? 2 : 1;
+    vec sums[2][TILE_ROWS][TILE_VECTORS];
+    const real *left[TILE_ROWS], *panel = tile->panel;
+    UNROLL for (int r = 0; r < rows; r++) {
+        left[r] = tile->left[r];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            sums[0][r][v] = sums[1][r][v] = splat(0);
+            if (v * LANES % LINE == 0) __builtin_prefetch(tile->result[r] + tile->result_offset + v * LANES, 1);
+        }
+    }
+    const int64_t step = tile->left_step, end = tile->depth * step, ahead_step = tile->prefetch.step;
+    uintptr_t ahead = tile->prefetch.at;
+    for (int64_t k = 0; k != end;) {
+        UNROLL for (int way = 0; way < ways; way++) {
+            if (way && k == end) break;
+            vec right[TILE_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) right[v] = *(const vec *)(panel + v * LANES);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec factor = splat(left[r][k]);
+                UNROLL for (int v = 0; v < vectors; v++) sums[way][r][v] += factor * right[v];
+            }
+            __builtin_prefetch((const void *)ahead, 0, 2);
+            ahead += ahead_step, panel += vectors * LANES, k += step;
+        }
+    }
+    const int adds = tile->adds, last_lanes = tile->last_lanes;
+    const int64_t offset = tile->result_offset;
+    UNROLL for (int r = 0; r < rows; r++) {
+        real *to = tile->result[r] + offset;
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const int count = v == vectors - 1 ? last_lanes : LANES;
+            vec sum = ways == 2 ? sums[0][r][v] + sums[1][r][v] : sums[0][r][v];
+            store(to + v * LANES, adds ? sum + load(to + v * LANES, count) : sum, count);
+        }
+    }
+}
+
+#if TILE_ROWS == 8
+#define EACH_TILE_OF(f, v) f(1, v) f(2, v) f(3, v) f(4, v) f(5, v) f(6, v) f(7, v) f(8, v)
+#define EACH_TILE(f) EACH_TILE_OF(f, 1) EACH_TILE_OF(f, 2) EACH_TILE_OF(f, 3)
+#else
+#define EACH_TILE_OF(f, v) f(1, v) f(2, v) f(3, v) f(4, v) f(5, v) f(6, v)
+#define EACH_TILE(f) EACH_TILE_OF(f, 1) EACH_TILE_OF(f, 2)
+#endif
+#define DEFINE_TILE(rows, vectors) \
+    static void tile_##rows##_##vectors(const Tile *tile) { multiply_tile(rows, vectors, tile); }
+#define NAME_TILE(rows, vectors) tile_##rows##_##vectors,
+EACH_TILE(DEFINE_TILE)
+static void (*const TILES[])(const Tile *) = {EACH_TILE(NAME_TILE)};
+
+INLINE void run_tile(Tile *tile, int64_t rows, int64_t columns) {
+    const int64_t vectors = parts_of(columns, LANES);
+    tile->last_lanes = (int)(columns - (vectors - 1) * LANES);
+    TILES[(vectors - 1) * TILE_ROWS + rows - 1](tile);
+}
+
+// The width of the panel that starts with `left` columns to go. A lone last vector would be slow, so it gets company.
+INLINE int64_t panel_width(int64_t left) {
+    return TILE_VECTORS > 2 && left > PANEL && left <= PANEL + LANES ? PANEL - LANES : least(left, PANEL);
+}
+
+// Packs `depth` rows of `columns` columns. Panel after panel, each holds its rows in whole vectors.
+static void pack_rows(real *packed, const View *from, int64_t first, int64_t depth, int64_t columns) {
+    for (int64_t k = 0; k < depth; k++) {
+        const real *row = row_of(from, first + k);
+        for (int64_t n = 0, width; n < columns; n += width) {
+            width = panel_width(columns - n);
+            real *to = packed + n * depth + k * whole_vectors(width);
+            for (int64_t v = 0; v < width; v += LANES) *(vec *)(to + v) = load(row + n + v, (int)least(width - v, LANES));
+        }
+    }
+}
+
+// The same from a matrix that holds each column as a row.
+static void pack_columns(real *packed, const real *matrix, int64_t depth, int64_t columns) {
+    for (int64_t n = 0, width; n < columns; n += width) {
+        width = panel_width(columns - n);
+        for (int64_t v = 0; v < width; v += LANES)
+            for (int64_t k = 0; k < depth; k += LANES) {
+                const int count = (int)least(depth - k, LANES);
+                vec square[LANES], zipped[LANES];
+                UNROLL for (int i = 0; i < LANES; i++) square[i] = load(matrix + (n + least(v + i, width - 1)) * depth + k, count);
+                UNROLL for (int round = 1; round < LANES; round *= 2) {
+                    UNROLL for (int i = 0; i < LANES / 2; i++) {
+                        zipped[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], LANE_ZIP_LOW);
+                        zipped[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], LANE_ZIP_HIGH);
+                    }
+                    UNROLL for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+                }
+                real *to = packed + n * depth + k * whole_vectors(width) + v;
+                UNROLL for (int i = 0; i < LANES; i++) if (i < count) *(vec *)(to + i * whole_vectors(width)) = square[i];
+            }
+    }
+}
+
+typedef struct {
+    View left, result;  // moved to their first column
+    int64_t first, last, depth, columns;
+} Product;
+
+// With `streamed` the packed matrix is too large to stay in cache, and each panel fetches the next.
+// Otherwise the tiles fetch the bytes from `*soon` to `soon_end`.
+static void multiply_packed(const Product *p, const real *packed, int streamed, uintptr_t *soon, uintptr_t soon_end) {
+    const int64_t depth_block = parts_of(p->depth, parts_of(p->depth, DEPTH_BLOCK));
+    const int64_t row_block = parts_of(parts_of(p->last - p->first, parts_of(p->last - p->first, ROW_BLOCK)), TILE_ROWS) * TILE_ROWS;
+    Tile tiles[ROW_BLOCK / TILE_ROWS + 1];
+    int64_t heights[ROW_BLOCK / TILE_ROWS + 1];
+    for (int64_t first = p->first; first < p->last; first += row_block) {
+        const int64_t rows = least(row_block, p->last - first), count = parts_of(rows, TILE_ROWS);
+        for (int64_t k = 0; k < p->depth; k += depth_block) {
+            const int64_t depth = least(depth_block, p->depth - k);
+            for (int64_t t = 0, row = first; t < count; row += heights[t++]) {
+                heights[t] = rows / count + (t < rows % count);
+                for (int64_t r = 0; r < heights[t]; r++) {
+                    tiles[t].left[r] = row_of(&p->left, row + r) + k;
+                    tiles[t].result[r] = row_of(&p->result, row + r);
+                }
+                tiles[t].depth = depth, tiles[t].left_step = 1, tiles[t].adds = k > 0;
+            }
+            const int64_t share = least(parts_of(PANEL * sizeof(real), count), 64);
+            const int64_t pace = least(64, parts_of(soon_end - *soon, count * depth * parts_of(p->columns, PANEL)));
+            for (int64_t n = 0, width; n < p->columns; n += width) {
+                width = panel_width(p->columns - n);
+                const real *panel = packed + n * p->depth + k * whole_vectors(width);
+                const real *next = n + width < p->columns ? packed + (n + width) * p->depth + k * PANEL
+                                                          : packed + (k + depth) % p->depth * PANEL;
+                for (int64_t t = 0; t < count; t++) {
+                    Tile *tile = &tiles[t];
+                    tile->panel = panel, tile->result_offset = n;
+                    if (streamed) tile->prefetch = (Prefetch){(uintptr_t)next + t * share * depth, share};
+                    else if (*soon >= soon_end) tile->prefetch = (Prefetch){(uintptr_t)panel, 0};
+                    else tile->prefetch = (Prefetch){*soon, pace}, *soon = least(*soon + pace * depth, soon_end);
+                    run_tile(tile, heights[t], width);
+                }
+            }
+        }
+    }
+}
+
+// For a call with so few rows that packing would cost more than the product. The matrix holds each column as a row.
+static void multiply_by_columns(const Product *p, const real *matrix) {
+    for (int64_t n = 0; n < p->columns; n += LANES)
+        for (int64_t row = p->first; row < p->last; row++) {
+            const real *left = row_of(&p->left, row);
+            const int width = (int)least(p->columns - n, LANES);
+            vec sums[LANES];
+            for (int i = 0; i < LANES; i += 2) {
+                const real *one = matrix + (n + least(i, width - 1)) * p->depth;
+                const real *other = matrix + (n + least(i + 1, width - 1)) * p->depth;
+                vec a = splat(0), b = splat(0);
+                for (int64_t k = 0; k < p->depth; k += LANES) {
+                    const int count = (int)least(p->depth - k, LANES);
+                    vec factor = load(left + k, count);
+                    a += factor * load(one + k, count), b += factor * load(other + k, count);
+                }
+                sums[i] = a, sums[i + 1] = b;
+            }
+            UNROLL for (int half = LANES / 2; half; half /= 2) {
+                UNROLL for (int i = 0; i < half; i++)
+                    sums[i] = SHUFFLE(sums[i], sums[i + half], LANE_ZIP_LOW) + SHUFFLE(sums[i], sums[i + half], LANE_ZIP_HIGH);
+            }
+            store(row_of(&p->result, row) + n, sums[0], width);
+        }
+}
+
+// Likewise, for a matrix with `stride` between its rows.
+static void multiply_by_rows(const Product *p, const real *matrix, int64_t stride) {
+    for (int64_t n = 0; n < p->columns; n += 4 * LANES)
+        for (int64_t row = p->first; row < p->last; row++) {
+            const real *left = row_of(&p->left, row);
+            vec sums[4];
+            int counts[4];
+            UNROLL for (int v = 0; v < 4; v++) sums[v] = splat(0), counts[v] = (int)most(least(p->columns - n - v * LANES, LANES), 0);
+            for (int64_t k = 0; k < p->depth; k++) {
+                UNROLL for (int v = 0; v < 4; v++) sums[v] += left[k] * load(matrix + k * stride + n + v * LANES, counts[v]);
+            }
+            UNROLL for (int v = 0; v < 4; v++) store(row_of(&p->result, row) + n + v * LANES, sums[v], counts[v]);
+        }
+}
+
+// result[height, width] (+)= gradient.T @ operand, over rows `first` to `last`. The gradient's rows are evenly spaced.
+static void multiply_gradient(real *result, int64_t height, int64_t width, int adds, const View *gradient, View operand,
+                              int64_t first, int64_t last, real *packed) {
+    const int64_t depth_block = parts_of(last - first, parts_of(last - first, GRADIENT_DEPTH));
+    for (int64_t start = 0; start < width; start += GRADIENT_COLUMNS, operand.data += GRADIENT_COLUMNS) {
+        const int64_t columns = least(width - start, GRADIENT_COLUMNS);
+        for (int64_t k = first; k < last; k += depth_block) {
+            Tile tile = {.depth = least(depth_block, last - k), .left_step = gradient->stride, .adds = adds || k > first};
+            pack_rows(packed, &operand, k, tile.depth, columns);
+            const real *left = row_of(gradient, k);
+            for (int64_t m = 0; m < height; m += TILE_ROWS) {
+                const int64_t rows = least(height - m, TILE_ROWS);
+                for (int64_t r = 0; r < rows; r++) tile.left[r] = left + m + r, tile.result[r] = result + (m + r) * width + start;
+                tile.prefetch = (Prefetch){(uintptr_t)(left + m) + 64, gradient->stride * (int64_t)sizeof(real)};
+                for (int64_t n = 0, size; n < columns; n += size) {
+                    size = panel_width(columns - n);
+                    tile.panel = packed + n * tile.depth, tile.result_offset = n;
+                    run_tile(&tile, rows, size);
+                    tile.prefetch.step = 0;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+// How generated code describes a program to the driver, and what the driver gives its fused phases.
+#pragma once
+#include "vector.h"
+
+#define FLOOR_DIVIDE(a, b) (((a) - ((a) % (b) + (b)) % (b)) / (b))
+#define PADDED(width) (((width) + 15) / 16 * 16)  // whole vectors on any machine
+
+// The roles of cellgen/ir/program.py. A carry appears twice: as a wave reads it and as a wave writes it.
+typedef enum {
+    WEIGHT, WEIGHT_GRAD, INPUT, INPUT_GRAD, OUTPUT, OUTPUT_GRAD, SAVED, BLOCK, WAVE, CARRY_IN, CARRY_OUT
+} Role;
+
+typedef struct {
+    Role role;
+    int on_edges;
+    int index;  // among the weights, inputs, outputs, saved values or states
+    int64_t width, height;  // only a matrix has a height
+} Buffer;
+
+// Where a buffer's rows are for one thread, now. An absent buffer has stride 0 and a row of zeros or of rubbish.
+typedef struct {
+    real *data;
+    int64_t stride, origin;
+    const int64_t *rows;  // the caller's row of each row in running order, if they differ
+} View;
+
+INLINE real *row_of(const View *view, int64_t row) {
+    return view->data + ((view->rows ? view->rows[row] : row) - view->origin) * view->stride;
+}
+
+typedef struct {
+    const View *views;  // by buffer
+    real *scratch;
+    const int64_t *child_starts, *children, *parent_starts, *parent_edges;
+} Frame;
+
+typedef enum { ROWS, PRODUCT, WEIGHT_GRADIENT } PhaseKind;
+
+typedef struct {
+    int buffer;
+    int64_t offset, width;
+} Columns;
+
+typedef struct {
+    PhaseKind kind;
+    void (*run)(const Frame *frame, int64_t first, int64_t last);
+    int64_t scratch;
+    int result, weight;
+    Columns operand, gradient;
+    int64_t groups;
+    int transposed, skip_leaves;
+    int barrier;  // the team must finish it before the next phase starts
+    const int *serves;  // the optional buffers that it is for, ending in -1; null if it is always needed
+} Phase;
+
+typedef struct {
+    int backward, tree;
+    int weights, inputs, states, outputs;
+    int buffer_count, saved_count;
+    const Buffer *buffers, *saved;
+    int loop_start, loop_end, phase_count;
+    const Phase *phases;
+} Program;

@@ -1,0 +1,128 @@
+// Vectors of the machine's width, in the extensions that gcc and clang share. Define DOUBLE for float64.
+#pragma once
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#else  // NEON, SSE2, or whatever the compiler makes of it
+#define VECTOR_BYTES 16
+#endif
+
+#ifdef DOUBLE
+typedef double real;
+typedef long long lane_int;
+typedef unsigned long long lane_bits;
+#define LANES (VECTOR_BYTES / 8)
+#define BY_TYPE(for_float, for_double) for_double
+#else
+typedef float real;
+typedef int lane_int;
+typedef unsigned lane_bits;
+#define LANES (VECTOR_BYTES / 4)
+#define BY_TYPE(for_float, for_double) for_float
+#endif
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef lane_int ivec __attribute__((vector_size(VECTOR_BYTES)));
+typedef lane_bits uvec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+
+#if LANES == 16
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif LANES == 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#elif LANES == 4
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#else
+#define EACH_LANE(f) f(0), f(1)
+#endif
+
+#ifdef __clang__
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#else
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){EACH_LANE(source)})
+#endif
+#define LANE_ITSELF(i) (i)
+#define LANE_ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
+#define LANE_ZIP_HIGH(i) (LANE_ZIP_LOW(i) + LANES / 2)
+#define LANE_ACROSS_1(i) ((i) ^ 1)
+#define LANE_ACROSS_2(i) (((i) ^ 2) % LANES)
+#define LANE_ACROSS_4(i) (((i) ^ 4) % LANES)
+#define LANE_ACROSS_8(i) (((i) ^ 8) % LANES)
+#define LANE_NUMBERS ((ivec){EACH_LANE(LANE_ITSELF)})
+
+#define INF ((real)__builtin_inf())
+#define NOT_A_NUMBER ((real)__builtin_nan(""))
+
+INLINE vec splat(real x) { return x - (vec){0}; }  // subtracting 0 keeps the sign of a zero
+
+#define choose(condition, a, b) choose_lanes((ivec)(condition), a, b)
+INLINE vec choose_lanes(ivec condition, vec a, vec b) { return (vec)((condition & (ivec)a) | (~condition & (ivec)b)); }
+#define truth(condition) choose(condition, splat(1), splat(0))
+
+INLINE vec vec_abs(vec x) { return (vec)((ivec)x & ~(ivec)splat(-0.0)); }
+INLINE vec vec_maximum(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
+INLINE vec vec_minimum(vec a, vec b) { return choose((a < b) | (a != a), a, b); }
+
+// How many of `width` columns the vector at `column` holds. It is a constant when LANES divides the width.
+INLINE int lanes_at(int64_t column, int64_t width) {
+    return width % LANES == 0 || width - column >= LANES ? LANES : (int)(width - column);
+}
+
+// Lanes from `count` on are replaced by `fill`.
+INLINE vec first_lanes(vec x, int count, real fill) {
+    if (__builtin_constant_p(count) && count == LANES) return x;
+    return choose(LANE_NUMBERS < (lane_int)count, x, splat(fill));
+}
+
+// Loads and stores touch the first `count` lanes only; a load leaves the others 0.
+INLINE vec load(const real *from, int count) {
+#if VECTOR_BYTES == 64
+    if (__builtin_constant_p(count) && count == LANES) return *(const unaligned_vec *)from;
+    return BY_TYPE(__builtin_ia32_loadups512_mask, __builtin_ia32_loadupd512_mask)(from, splat(0), (1u << count) - 1);
+#else
+    if (__builtin_expect(count == LANES, 1)) return *(const unaligned_vec *)from;
+#if VECTOR_BYTES == 32
+    ivec wanted = (ivec)(LANE_NUMBERS < (lane_int)count);
+    return BY_TYPE(__builtin_ia32_maskloadps256, __builtin_ia32_maskloadpd256)((const void *)from, wanted);
+#else
+#define LANE_LOADED(i) ((i) < count ? from[i] : 0)
+    return (vec){EACH_LANE(LANE_LOADED)};
+#endif
+#endif
+}
+
+INLINE void store(real *to, vec x, int count) {
+#if VECTOR_BYTES == 64
+    if (__builtin_constant_p(count) && count == LANES) *(unaligned_vec *)to = x;
+    else BY_TYPE(__builtin_ia32_storeups512_mask, __builtin_ia32_storeupd512_mask)(to, x, (1u << count) - 1);
+#else
+    if (__builtin_expect(count == LANES, 1)) {
+        *(unaligned_vec *)to = x;
+        return;
+    }
+#if VECTOR_BYTES == 32
+    ivec wanted = (ivec)(LANE_NUMBERS < (lane_int)count);
+    BY_TYPE(__builtin_ia32_maskstoreps256, __builtin_ia32_maskstorepd256)((void *)to, wanted, x);
+#else
+    UNROLL for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = x[i];
+#endif
+#endif
+}
+
+INLINE void add_to(real *to, vec x, int count) { store(to, load(to, count) + x, count); }
+
+// The result is in every lane.
+#define ACROSS_LANES(x, combine)                                       \
+    if (LANES > 8) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_8));       \
+    if (LANES > 4) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_4));       \
+    if (LANES > 2) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_2));       \
+    return combine(x, SHUFFLE(x, x, LANE_ACROSS_1))
+INLINE vec vec_add(vec a, vec b) { return a + b; }
+INLINE vec sum_of_lanes(vec x) { ACROSS_LANES(x, vec_add); }
+INLINE vec max_of_lanes(vec x) { ACROSS_LANES(x, vec_maximum); }
