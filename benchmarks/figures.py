@@ -1,0 +1,117 @@
+"""Measured figures beside their targets, printed and saved as they arrive."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Figure(NamedTuple):
+    group: str
+    work: str
+    measure: str
+    value: float
+    at_least: float | None
+    at_most: float | None
+    detail: str
+
+    @property
+    def met(self) -> bool | None:
+        """None for a figure that is only for information."""
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return None if self.at_most is None else self.value <= self.at_most
+
+    def __str__(self) -> str:
+        target = f">= {self.at_least:g}" if self.at_least else f"<= {self.at_most:g}" if self.at_most else ""
+        verdict = {True: "ok", False: "MISS", None: ""}[self.met]
+        return f"{self.work:<42} {self.measure:<30} {self.value:7.2f} {target:<8} {verdict:<4} {self.detail}"
+
+
+class Report:
+    def __init__(self, path: Path, about: Mapping[str, Any]) -> None:
+        self.path, self.about, self.group = path, dict(about), ""
+        self.figures: list[Figure] = []
+        self.notes: list[str] = []
+        self.failed = False
+        path.parent.mkdir(parents=True, exist_ok=True)
+        print(", ".join(f"{name}: {value}" for name, value in about.items()), flush=True)
+
+    def add(
+        self,
+        work: str,
+        measure: str,
+        value: float,
+        detail: str = "",
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+    ) -> None:
+        self.figures.append(Figure(self.group, work, measure, value, at_least, at_most, detail))
+        print(self.figures[-1], flush=True)
+        self.save()
+
+    def speed_up(self, work: str, ms: Mapping[str, float], rival: str, target: float | None, note: str = "") -> None:
+        """The rival's time over cellgen's."""
+        detail = f"{ms[rival]:.4g} ms / {ms['cellgen']:.4g} ms{note}"
+        self.add(work, f"speed over {rival}", ms[rival] / ms["cellgen"], detail, at_least=target)
+
+    def cost(self, work: str, ms: Mapping[str, float], name: str, base: str, target: float | None) -> None:
+        detail = f"{ms[name]:.4g} ms / {ms[base]:.4g} ms"
+        self.add(work, f"time, {name} / {base}", ms[name] / ms[base], detail, at_most=target)
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.group}: {text}")
+        print(text, flush=True)
+        self.save()
+
+    def run(self, group: str, measure: Callable[[], None]) -> None:
+        """A group that fails is recorded, and costs none of the others."""
+        self.group, start = group, time.monotonic()
+        print(f"\n== {group}", flush=True)
+        try:
+            measure()
+        except Exception as cause:
+            traceback.print_exc()
+            self.failed = True
+            self.note(f"FAILED with {type(cause).__name__}: {cause}")
+        print(f"({time.monotonic() - start:.0f} s)", flush=True)
+
+    def summarise(self) -> None:
+        judged = [figure for figure in self.figures if figure.met is not None]
+        missed = [figure for figure in judged if not figure.met]
+        print(f"\n{len(judged) - len(missed)} of {len(judged)} targets met. Figures are in {self.path}")
+        print(*missed, *self.notes, sep="\n")
+
+    def save(self) -> None:
+        figures = [figure._asdict() | {"met": figure.met} for figure in self.figures]
+        draft = self.path.with_name(self.path.name + ".part")
+        draft.write_text(json.dumps({**self.about, "figures": figures, "notes": self.notes}, indent=1) + "\n")
+        os.replace(draft, self.path)
+
+    def plot(self, path: Path) -> None:
+        """Every speed-up that has a target, on a logarithmic axis."""
+        import matplotlib.figure
+
+        shown = [figure for figure in self.figures if figure.at_least][::-1]
+        if not shown:
+            return
+        picture = matplotlib.figure.Figure(figsize=(9, 1.3 + 0.22 * len(shown)), layout="constrained")
+        axes = picture.subplots()
+        labels = [f"{figure.work}: {figure.measure.removeprefix('speed ')}" for figure in shown]
+        colours = ["tab:blue" if figure.met else "tab:orange" for figure in shown]
+        bars = axes.barh(labels, [figure.value for figure in shown], color=colours, log=True)
+        axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
+        axes.scatter([figure.at_least or 0 for figure in shown], labels, marker="|", color="black", label="target")
+        axes.set(xlabel="the rival's time over cellgen's (orange: below the target)", xlim=(0.3, None))
+        axes.set_title(f"{self.about['hardware']}, {self.about['threads']} threads", fontsize=10)
+        axes.tick_params(labelsize=8)
+        axes.margins(y=0.01)
+        axes.legend(loc="lower right")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture.savefig(path, dpi=110)
