@@ -20,7 +20,7 @@ from .values import Concrete, Rows
 Noise = Callable[[str, int, int], Tensor]
 
 _OF_TORCH = "sigmoid tanh relu exp expm1 log log1p sqrt rsqrt sin cos atan erf maximum minimum detach"
-_OF_FUNCTIONAL = "leaky_relu elu gelu silu softplus logsigmoid hardsigmoid hardtanh"
+_OF_FUNCTIONAL = "leaky_relu elu gelu silu softplus logsigmoid hardtanh"
 _POINTWISE = {name: getattr(torch, name) for name in _OF_TORCH.split()}
 _ACTIVATIONS = {name: getattr(F, name) for name in _OF_FUNCTIONAL.split()}
 
@@ -158,7 +158,7 @@ class Interpreter:
         return self.value(size)
 
     def where(self, cond: Any, a: Any, b: Any) -> Concrete:
-        return self.apply(lambda chosen, *both: torch.where(chosen != 0, *both), cond, a, b)
+        return self.apply(lambda chosen, first, second: torch.where(chosen != 0, first, second), cond, a, b)
 
     def clamp(self, v: Any, min: Any = None, max: Any = None) -> Concrete:
         rows = self.rows_of(v, min, max)
@@ -166,6 +166,10 @@ class Interpreter:
             return Concrete(self, self.tensor(v, rows).clamp(min, max), rows)
         bounds = (None if bound is None else self.tensor(bound, rows) for bound in (min, max))
         return Concrete(self, self.tensor(v, rows).clamp(*bounds), rows)
+
+    def hardsigmoid(self, v: Any) -> Concrete:
+        # F.hardsigmoid's slope is 1/6 rounded to float32, in float64 too.
+        return self.apply(lambda rows: F.hardtanh(rows, -3, 3) / 6 + 0.5, v)
 
     def softmax(self, v: Concrete, dim: int = -1) -> Concrete:
         return v.like(v.tensor.softmax(-1))
@@ -176,7 +180,8 @@ class Interpreter:
         return Concrete(self, torch.cat(parts, dim if parts[0].dim() == 2 else -1), rows)
 
     def custom_grad(self, value: Any, wrt: Concrete, grad: Any) -> Concrete:
-        return self.apply(lambda *three: _Surrogate.apply(*torch.broadcast_tensors(*three)), value, wrt, grad)
+        surrogate: Callable[..., Tensor] = _Surrogate.apply
+        return self.apply(lambda *three: surrogate(*torch.broadcast_tensors(*three)), value, wrt, grad)
 
     def emit(self, v: Concrete, name: str) -> Concrete:
         self.emitted[name] = self.spread(v, Rows.NODE)

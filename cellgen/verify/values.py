@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from enum import IntEnum
@@ -112,9 +111,12 @@ class Concrete:
             return run.where(*args, **kwargs)
         if name in ("cat", "concat", "concatenate"):
             return run.concat(args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
+        if name == "hardsigmoid":
+            return run.hardsigmoid(args[0])
         if name in _REDUCTIONS:
-            function, args = functools.partial(getattr(torch, name), dim=-1), args[:1]
-            kwargs |= {"dim": -1, "keepdim": True}
+            if values[0].tensor.numel() == 0:  # a leaf's edges, on which var and std would warn
+                return values[0].like(values[0].tensor[:, :1])
+            function, args, kwargs = getattr(torch, name), args[:1], kwargs | {"dim": -1, "keepdim": True}
         elif name == "softmax":
             function, args, kwargs = operator.methodcaller("softmax", -1), args[:1], {}
 

@@ -1,0 +1,130 @@
+"""Compares random cells, on random batches, with the oracle.
+
+python tests/fuzz.py 0 2000 --backend cpu
+python tests/fuzz.py 0 200 --backend triton --schedule persistent
+python tests/fuzz.py 17 18 --show
+"""
+
+import argparse
+import linecache
+import random
+import sys
+import traceback
+
+import torch
+from random_cells import random_cell
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_map
+
+from cellgen import Forest
+from cellgen.verify import Call, compare_layer, example_forest, example_inputs, example_layer
+
+
+def cell_from_source(source, name="fuzzed"):
+    file = f"<{name}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    namespace = {}
+    exec(compile(source, file, "exec"), namespace)
+    return namespace[name]
+
+
+def random_forest(rng, most_children, small):
+    if rng.random() < 0.6:
+        forest = example_forest(rng.randint(1, 3 if small else 9), rng.randint(1, 5), most_children, rng.random())
+        return forest.reversed() if most_children is None and rng.random() < 0.2 else forest
+    count = rng.randint(1, 6 if small else 10)
+    names = rng.sample(range(count), count)
+    edges = [
+        (names[rng.randrange(parent)], names[parent])
+        for parent in range(1, count)
+        for _ in range(rng.randint(0, most_children or 3))
+    ]
+    rng.shuffle(edges)
+    return Forest.from_edges(child=[c for c, _ in edges], parent=[p for _, p in edges], num_nodes=count)
+
+
+def random_batching(rng, layer, call, steps, batch):
+    """Adds some of lengths, mask, reset, reverse and packing to a dense call."""
+    (x, hx), kwargs = call.args, dict(call.kwargs)
+
+    def flags(chance):
+        return torch.tensor([rng.random() < chance for _ in range(steps * batch)], device=x.device).view(x.shape[:2])
+
+    def packed(value, lengths):
+        sequence = pack_padded_sequence(value.detach(), lengths, layer.batch_first, enforce_sorted=False)
+        sequence.data.requires_grad_(value.requires_grad)
+        return sequence
+
+    if not layer.bidirectional and rng.random() < 0.2:
+        kwargs["reverse"] = True
+    elif not layer.bidirectional and rng.random() < 0.4:
+        kwargs["reset"] = flags(0.35)
+        if rng.random() < 0.5:
+            kwargs["reset_state"] = tree_map(lambda state: (state.detach() - 0.4).requires_grad_(), hx)
+    if rng.random() < 0.3:
+        kwargs["mask"] = flags(0.7)
+    if rng.random() < 0.3:
+        kwargs["lengths"] = [rng.randint(0, steps) for _ in range(batch)]
+    elif rng.random() < 0.25:
+        lengths = rng.sample([steps] + [rng.randint(1, steps) for _ in range(batch - 1)], batch)
+        x = packed(x, lengths)
+        if "u" in kwargs:
+            kwargs["u"] = packed(kwargs["u"], lengths)
+    return Call((x, hx if rng.random() < 0.75 else None), kwargs)
+
+
+def random_case(seed, backend, schedule="auto", dtype=torch.float64, device="cpu", small=False):
+    """A cell, a layer and a call."""
+    rng, made = random.Random(f"call {seed}"), random_cell(seed, small)
+    cell = cell_from_source(made.source)
+    settings = made.settings | {"dropout": rng.choice([0.0, 0.3])}
+    layer = example_layer(cell, backend=backend, schedule=schedule, dtype=dtype, device=device, seed=seed, **settings)
+    layer.train(rng.random() < 0.7)
+    like = torch.zeros(0, dtype=dtype, device=device)
+    if made.is_tree:
+        call = example_inputs(layer, forest=random_forest(rng, made.most_children, small), seed=seed, like=like)
+    else:
+        steps, batch = rng.randint(1, 3 if small else 5), rng.choice([1, 2, 3] + ([] if small else [5, 7, 13]))
+        call = example_inputs(layer, steps=steps, batch=batch, seed=seed, like=like)
+        call = random_batching(rng, layer, call, steps, batch)
+    call.kwargs["collect"] = tuple(name for name in made.collectable if rng.random() < 0.5)
+    if rng.random() < 0.3:  # gradients that are not needed take other paths
+        for leaf in (call.args[0], *call.kwargs.values(), *layer.parameters()):
+            if isinstance(leaf, torch.Tensor) and rng.random() < 0.5:
+                leaf.requires_grad_(False)
+    return cell, layer, call
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("end", type=int, help="the seed after the last")
+    parser.add_argument("--backend", default="cpu")
+    parser.add_argument("--schedule", default="auto")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float64", choices=["float32", "float64"])
+    parser.add_argument("--small", action="store_true", help="small cells; always so in Triton's interpreter")
+    parser.add_argument("--show", action="store_true", help="print each cell, its call and any traceback")
+    given = parser.parse_args()
+    small = given.small or (given.backend, given.device) == ("triton", "cpu")
+    failed = []
+    for seed in range(given.first, given.end):
+        try:
+            if given.show:
+                print(random_cell(seed, small).source)
+            case = random_case(seed, given.backend, given.schedule, getattr(torch, given.dtype), given.device, small)
+            cell, layer, call = case
+            result = compare_layer(cell, layer, call, seed=seed)
+            passed, report = result.passed, f"{result.worst:.1e} in {result.worst_name}"
+            if given.show:
+                print(layer.extra_repr(), f"training={layer.training}", list(call.kwargs), result.errors, sep="\n")
+        except Exception as error:
+            passed, report = False, traceback.format_exc() if given.show else repr(error)[:300]
+        print(f"seed {seed}: {'ok' if passed else 'FAILED'} {report}", flush=True)
+        failed += [] if passed else [seed]
+    print(f"{given.end - given.first} cells, {len(failed)} failed: {failed}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
