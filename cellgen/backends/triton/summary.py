@@ -1,0 +1,44 @@
+"""What `cellgen explain` says about the GPU schedules."""
+
+from __future__ import annotations
+
+from ...ir.program import Programs
+from .barriers import grid_barriers
+from .stages import Stage, Staged, stage
+
+
+def describe(programs: Programs, tree: bool) -> list[str]:
+    lines = []
+    for staged in (stage(programs.forward, False, tree), stage(programs.backward, True, tree)):
+        barriers, unit = grid_barriers(staged), "wave" if tree else "step"
+        launches = _counted(len(staged.loop), "launch", "launches")
+        waits = _counted(len(barriers), "barrier", "barriers")
+        lines.append(f"{staged.name}: step schedule, {launches} per {unit}; persistent, {waits} per {unit}")
+        lines.append(f"  persistent form: {_form(staged, bool(barriers))}")
+        for place, one in enumerate(staged.loop):
+            lines.append(f"  {place + 1}. {_work(one)}" + ("; barrier" if place in barriers else ""))
+    return lines
+
+
+def _form(staged: Staged, has_barriers: bool) -> str:
+    if staged.tree:
+        return "all waves in one launch, each shared between all programs"
+    if any(one.dots for one in staged.loop):
+        return "split by columns; split by rows, with no barrier, when the weights fit one program"
+    if has_barriers or any(one.whole_rows for one in staged.loop):
+        return "split by rows, so no program waits for another"
+    return "a thread per column"
+
+
+def _work(one: Stage) -> str:
+    if not one.dots:
+        return "fused work on whole rows" if one.whole_rows else "fused pointwise work"
+    text = _counted(len(one.dots), "product", "products") + (" over edges" if one.edges else "")
+    if one.rows is None:
+        return text
+    accumulators = _counted(sum(dot.gates for dot in one.dots), "accumulator", "accumulators")
+    return f"{text} with the pointwise work as epilogue, {accumulators}"
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
