@@ -29,7 +29,7 @@ def dim_identifier(name: str) -> str:
 
 
 class Width:
-    """Immutable and canonical: equal polynomials compare equal. Its value is an integer whenever its conditions hold."""
+    """Immutable, and equal polynomials compare equal. Its value is an integer whenever its conditions hold."""
 
     __slots__ = ("_hash", "terms")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 from ..ir.graph import Location, Node, Space, parts
@@ -53,7 +54,7 @@ class _Segmenter:
 
     def segments(self, node: Node) -> list[Range]:
         bounds = (ZERO, *self.cuts[node], node.width)
-        return [(node, start, stop - start) for start, stop in zip(bounds, bounds[1:])]
+        return [(node, start, stop - start) for start, stop in pairwise(bounds)]
 
     def make(
         self, op: str, args: Sequence[_Piece], attrs: tuple[Any, ...], width: Width, node: Node, edge: bool = False

@@ -70,7 +70,7 @@ class CBackend:
 
     def forward(self, job: Job, operands: Tensors, save: bool) -> tuple[Tensors, Sequence[Tensor], Tensor | None]:
         dtype, directions, empty = job.dtype, len(job.reverse), torch.empty
-        batch = job.layout[1] if self._state_widths else 0
+        batch = job.layout.batch if isinstance(job.layout, Steps) else 0
         outputs = [
             empty(job.rows, directions * width, dtype=dtype, device=_CPU) if wanted else None
             for width, wanted in zip(self._signature.outputs, job.wanted)

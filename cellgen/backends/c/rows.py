@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ...ir.graph import Space
 from ...ir.kernel import Compute, Constant, EdgeLoop, Fold, Load, Noise, Reduce, Statement, Store, Variable
 from ...ir.ops import POINTWISE
 from ...ir.program import Buffer, Role, Rows
@@ -34,7 +35,7 @@ class RowsPrinter:
         for variable in self._layout.spilled:
             yield f"real *const {variable.name}_kept = {place};"
             place = f"{variable.name}_kept + PADDED({variable.width.c()})"
-        weights = (b for b in self._phase.reads + self._phase.writes if b.role in (Role.WEIGHT, Role.WEIGHT_GRAD))
+        weights = (b for b in self._phase.reads + self._phase.writes if b.space == Space.PARAM)
         for buffer in weights:
             yield f"real *const {buffer.name}_row = frame->views[{self._view_name(buffer, False)}].data;"
 
@@ -45,7 +46,7 @@ class RowsPrinter:
     def _pointers(self, body: Iterable[Statement], row: str, carry_row: str) -> Iterator[str]:
         accesses = (s for s in body if isinstance(s, Load | Store))
         for buffer, storing in dict.fromkeys((s.buffer, isinstance(s, Store)) for s in accesses):
-            if buffer.role not in (Role.WEIGHT, Role.WEIGHT_GRAD):
+            if buffer.space != Space.PARAM:
                 at = carry_row if buffer.role is Role.CARRY and not storing else row
                 name = _pointer(buffer, storing, row == "edge")
                 yield f"real *const {name} = row_of(&frame->views[{self._view_name(buffer, storing)}], {at});"
@@ -128,8 +129,9 @@ class RowsPrinter:
 
 
 def _pointer(buffer: Buffer, storing: bool, on_edge: bool) -> str:
-    has_rows = buffer.role not in (Role.WEIGHT, Role.WEIGHT_GRAD)
-    return f"{buffer.name}_{'next' if storing and buffer.role is Role.CARRY else 'edge' if on_edge and has_rows else 'row'}"
+    if storing and buffer.role is Role.CARRY:
+        return f"{buffer.name}_next"
+    return f"{buffer.name}_{'edge' if on_edge and buffer.space != Space.PARAM else 'row'}"
 
 
 def _address(pointer: str, offset: Width, wide: bool) -> str:
