@@ -24,6 +24,8 @@ from .runtime import CompiledCell, cache
 
 _MANIFEST = ".cellgen-files"
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child would wait for ever for a lock that another thread held at the fork
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load(cell: TracedCell) -> CompiledCell:
@@ -35,9 +37,10 @@ def load_stored(stored: dict[str, Any]) -> CompiledCell:
     name = "cellgen_" + hashlib.sha256(json.dumps([_compiler_digest(), stored]).encode()).hexdigest()[:24]
     with _lock:
         if name not in sys.modules:
-            _import(name, cache.entry(name, functools.partial(_fill_entry, stored)))
+            _import(name, _entry(name, stored))
         compiled: CompiledCell = sys.modules[f"{name}.cell"].CELL
-    compiled.recipe = load_stored, (stored,)
+        compiled.recipe = load_stored, (stored,)
+        compiled.restore_files = functools.partial(_restore_files, name, stored)
     return compiled
 
 
@@ -96,10 +99,20 @@ def _generate(stored: dict[str, Any]) -> dict[str, str]:
     return generate(restore(stored))
 
 
-def _fill_entry(stored: dict[str, Any], folder: Path) -> None:
-    for name, text in _generate(stored).items():
-        (folder / name).write_bytes(text.encode())
-    (folder / "__pycache__").touch()  # a file of this name keeps out bytecode, which the checksum would not cover
+def _entry(name: str, stored: dict[str, Any]) -> Path:
+    def fill(folder: Path) -> None:
+        for file, text in _generate(stored).items():
+            (folder / file).write_bytes(text.encode())
+        (folder / "__pycache__").touch()  # a file of this name keeps out bytecode, which the checksum would not cover
+
+    return cache.entry(name, fill)
+
+
+def _restore_files(name: str, stored: dict[str, Any]) -> None:
+    """Before a late import: the entry may have been cleared or damaged since the package was loaded."""
+    folder = str(_entry(name, stored))
+    sys.modules[name].__path__ = [folder]
+    sys.path_importer_cache.pop(folder, None)
 
 
 def _import(name: str, folder: Path) -> None:
@@ -110,9 +123,9 @@ def _import(name: str, folder: Path) -> None:
     sys.modules[f"{name}._runtime"] = module._runtime = runtime  # type: ignore[attr-defined]
     try:
         spec.loader.exec_module(module)
-        importlib.import_module(f"{name}.c_kernels")  # now, in case the cache is cleared before the first call
     except BaseException:
-        del sys.modules[name]
+        for loaded in [key for key in list(sys.modules) if key.partition(".")[0] == name]:
+            del sys.modules[loaded]
         raise
 
 

@@ -137,9 +137,10 @@ def _read_result(trace: Trace, result: object) -> tuple[object, Sequence[object]
         )
     # Variables named after the states, in another order, are far more often a slip than a delay line.
     code_names = [_state_variable(trace, value, names) for value in states]
-    if sorted(code_names) == sorted(names) and code_names != names:
+    if any(name in code_names and found != name for found, name in zip(code_names, names)):
+        returned = ", ".join(found or "..." for found in code_names)
         raise error(
-            f"the states are returned as {', '.join(code_names)}, but the arguments are {', '.join(names)}. "
+            f"the states are returned as {returned}, but the arguments are {', '.join(names)}. "
             "Return them in the order of the arguments; if the swap is meant, give the new values other names"
         )
     return output, states

@@ -245,6 +245,9 @@ class Value:
             return self._slice(index[0], 0)._slice(index[1], -1)
         raise error("a value is one row, so only its features can be indexed: v[a:b]")
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise error("a value cannot be changed in place. Build a new one with concat or where")
+
     def _slice(self, index: object, dim: int) -> Value:
         trace, extent = current(), self._extent(dim)
         if not isinstance(index, slice) or index.step is not None:

@@ -13,15 +13,24 @@ from . import custom_op, torch_backend
 from .errors import BackendError
 from .job import Backend, Job, Tensors
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
     """The job's outputs, None where not wanted, and then its final states."""
-    if torch.compiler.is_compiling():
+    # Tracers and dispatch modes cannot see what kernels do to memory, so they get an operator.
+    if torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() and not _is_transformed()):
         return custom_op.execute(job, backend, operands)
     if backend == "torch" or job.rows == 0:
         return torch_backend.run(job, operands)
+    needs_grad = False
+    for operand in operands:
+        if operand is not None:
+            if type(operand) not in _PLAIN_TYPES or operand.is_neg():  # its memory may not hold its values
+                return custom_op.execute(job, backend, operands)
+            needs_grad = needs_grad or operand.requires_grad
     kernels = job.cell.backends[backend]
-    if torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands):
+    if needs_grad and torch.is_grad_enabled():
         results: Sequence[Any] = _Recurrence.apply(job, kernels, *operands)
         return results
     outputs, finals, _ = kernels.forward(job, operands, False)
@@ -30,7 +39,11 @@ def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
 
 def backend_under_transforms(backend: str) -> str:
     """Kernels know nothing of vmap or dual numbers, so those need torch operations."""
-    if torch.compiler.is_compiling() or not (torch._C._are_functorch_transforms_active() or _has_dual_level()):
+    if torch.compiler.is_compiling():
+        return backend
+    if torch._C._is_tracing():  # type: ignore[attr-defined]
+        raise BackendError("torch.jit.trace cannot record a cellgen layer. Use torch.compile or torch.export")
+    if not _is_transformed():
         return backend
     if backend not in ("auto", "torch"):
         raise BackendError(
@@ -40,8 +53,8 @@ def backend_under_transforms(backend: str) -> str:
     return "torch"
 
 
-def _has_dual_level() -> bool:
-    return forward_ad._current_level >= 0
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class _Recurrence(torch.autograd.Function):
@@ -60,10 +73,15 @@ class _Recurrence(torch.autograd.Function):
         if _layouts(operands) != ctx.layouts:  # assigning to `.data` escapes autograd's own check
             raise RuntimeError("a parameter or input of the layer changed shape, dtype or device before backward")
         needed = ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() or any(g is not None and not torch._C._has_storage(g) for g in gradients):
+        if torch.is_grad_enabled() or not all(g is None or _is_plain(g) for g in gradients):
             # A second derivative, or a batch of gradients under vmap.
             return None, None, *torch_backend.differentiate(ctx.job, operands, gradients, needed)
         return None, None, *ctx.kernels.backward(ctx.job, operands, saved, gradients, needed)
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    stored = type(gradient) in _PLAIN_TYPES and torch._C._has_storage(gradient)
+    return stored and not gradient.is_neg() and not gradient._is_zerotensor()
 
 
 def _layouts(operands: Tensors) -> list[Any]:

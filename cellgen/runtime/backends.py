@@ -12,7 +12,6 @@ import torch
 from .errors import BackendError
 from .job import Backend
 from .signature import SIZED_CELLS, SizedCell
-from .torch_backend import TorchBackend
 
 BACKENDS = ("auto", "triton", "cpu", "torch")
 SCHEDULES = ("auto", "step", "persistent")
@@ -22,7 +21,7 @@ _warned: set[str] = set()
 
 
 def choose(key: str, backend: str, schedule: str, device_type: str, dtype: torch.dtype) -> str:
-    """The name of the back end that will run the cell with this key, which is then ready in its `backends`."""
+    """The name of the back end that will run the cell with this key. Any kernels are then in its `backends`."""
     if backend == "auto":
         backend = os.environ.get("CELLGEN_BACKEND") or backend
     cell, request = SIZED_CELLS[key], (backend, schedule, device_type, dtype)
@@ -42,7 +41,7 @@ def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str,
     if schedule != "auto" and name != "triton":
         raise BackendError(f"schedule={schedule!r} is the Triton back end's, but this call would run on {name!r}")
     try:
-        cell.backends[name] = _load(cell, name, device_type, dtype)
+        _load(cell, name, device_type, dtype)
     except BackendError as cause:
         if backend != "auto" or schedule != "auto":
             raise
@@ -50,20 +49,18 @@ def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str,
             _warned.add(str(cause))
             warnings.warn(f"cellgen is using its slow torch back end, because {cause}", RuntimeWarning, stacklevel=2)
         name = "torch"
-        cell.backends[name] = TorchBackend()
     _log.info("%s%s on %s in %s: back end %r", cell.compiled.name, cell.dims, device_type, dtype, name)
     return name
 
 
-def _load(cell: SizedCell, name: str, device_type: str, dtype: torch.dtype) -> Backend:
+def _load(cell: SizedCell, name: str, device_type: str, dtype: torch.dtype) -> None:
     if name == "torch":
-        return TorchBackend()
+        return
     if device_type not in (("cpu",) if name == "cpu" else ("cpu", "cuda")):
         raise BackendError(f"the {name} back end cannot run on {device_type} tensors")
     if name == "triton" and importlib.util.find_spec("triton") is None:
         raise BackendError("Triton is not installed. On Linux, `pip install triton` provides it")
     module = cell.compiled.module("c_kernels" if name == "cpu" else "triton_kernels")
-    backend: Backend = cell.backends.get(name) or module.backend(cell)
+    backend: Backend = cell.backends.get(name) or cell.backends.setdefault(name, module.backend(cell))
     if name == "cpu":
         backend.build(torch.promote_types(dtype, torch.float32))  # type: ignore[attr-defined]
-    return backend

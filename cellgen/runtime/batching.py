@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,8 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import checks
 from .job import Steps
-from .layer import packed_positions
-from .ordering import running_steps
+from .ordering import packed_positions, running_steps
 
 
 class Padded:
@@ -63,17 +63,13 @@ class Packed:
 
     batched = True
 
-    def __init__(self, x: PackedSequence, batch_first: bool, pad: bool) -> None:
+    def __init__(self, x: PackedSequence, batch_first: bool, inputs: Mapping[str, Any], pad: bool) -> None:
         self.x, self.data, self.swapped = x, checks.tensor("x.data", x.data), batch_first
         if x.data.dim() != 2:
             raise ValueError(f"a packed x must hold [rows, D], not {list(x.data.shape)}")
-        sizes = x.batch_sizes
-        if torch.compiler.is_compiling() and x.sorted_indices is not None:
-            self.batch = x.sorted_indices.shape[0]
-        else:
-            self.batch = _check_packing(x)
-        self.steps, self.rows = sizes.shape[0], x.data.shape[0]
-        self.layout = Steps(self.steps, self.batch, batch_sizes=sizes.clone())
+        self.batch, self.steps, self.rows = _count_sequences(x), x.batch_sizes.shape[0], x.data.shape[0]
+        sizes = checks.batch_sizes(x.batch_sizes, self.rows, self.batch, _packings(x, inputs))
+        self.layout = Steps(self.steps, self.batch, batch_sizes=sizes)
         self.input_axes = (self.rows,), "rows, "
         self.flag_axes = ((self.batch, self.steps), "B, T, ") if batch_first else ((self.steps, self.batch), "T, B, ")
         self.positions = packed_positions(self.layout, self.rows).to(x.data.device) if pad else None
@@ -88,9 +84,6 @@ class Packed:
     def unwrap(self, name: str, value: Any) -> Any:
         if not isinstance(value, PackedSequence):
             raise TypeError(f"x is packed, so {name} must be a PackedSequence too, not {type(value).__name__}")
-        for ours, theirs in zip(self.x[1:3], value[1:3]):
-            if (ours is None) != (theirs is None) or (ours is not None and not torch.equal(ours, theirs)):
-                raise ValueError(f"{name} must be packed like x, with the same lengths and order")
         return value.data
 
     def to_rows(self, value: Tensor) -> Tensor:
@@ -100,7 +93,7 @@ class Packed:
 
     def from_rows(self, rows: Tensor) -> Any:
         data = rows if self.positions is None else rows.index_select(0, self.positions)
-        return PackedSequence(data, *self.x[1:])
+        return PackedSequence(data, self.x.batch_sizes, self.x.sorted_indices, self.x.unsorted_indices)
 
     def to_slots(self, value: Tensor) -> Tensor:
         return value if self.x.sorted_indices is None else value.index_select(-2, self.x.sorted_indices)
@@ -109,15 +102,30 @@ class Packed:
         return value if self.x.unsorted_indices is None else value.index_select(-2, self.x.unsorted_indices)
 
 
-def _check_packing(x: PackedSequence) -> int:
-    """The number of sequences."""
-    sizes = x.batch_sizes
-    valid = sizes.dtype == torch.int64 and sizes.dim() == 1 and len(sizes) > 0 and int(sizes.sum()) == len(x.data)
-    if not valid or sizes[-1] < 1 or sizes[0] > len(x.data) or bool((sizes[1:] > sizes[:-1]).any()):
-        raise ValueError("x.batch_sizes must be positive, must never rise, and must add up to the rows of x.data")
-    if any(indices is not None and indices.shape != (int(sizes[0]),) for indices in x[2:]):
-        raise ValueError("x.sorted_indices and x.unsorted_indices must have an entry for each sequence")
-    return int(sizes[0])
+def _count_sequences(x: PackedSequence) -> int:
+    sizes = checks.tensor("x.batch_sizes", x.batch_sizes)
+    if sizes.dtype != torch.int64 or sizes.dim() != 1 or sizes.shape[0] == 0 or not sizes.is_cpu:
+        raise ValueError("x.batch_sizes must be int64, on the CPU, with an entry for each step")
+    if x.sorted_indices is None and x.unsorted_indices is None:
+        batch = cast(int, sizes[0].item())
+        if torch.compiler.is_compiling():
+            torch._check(batch >= 1)
+        return batch
+    batch = checks.tensor("x.sorted_indices", x.sorted_indices).numel()
+    for name, indices in (("x.sorted_indices", x.sorted_indices), ("x.unsorted_indices", x.unsorted_indices)):
+        checks.shaped(name, indices, (batch,), "[B]", x.data.device)
+    return batch
+
+
+def _packings(x: PackedSequence, inputs: Mapping[str, Any]) -> list[Tensor]:
+    """Pairs of tensors that are equal if the packed ones among `inputs` are packed like `x`."""
+    pairs = []
+    for name, value in inputs.items():
+        if isinstance(value, PackedSequence):
+            if (x.sorted_indices is None) != (value.sorted_indices is None):
+                raise ValueError(f"{name} must be packed like x, with the same enforce_sorted")
+            pairs += [x.batch_sizes, value.batch_sizes, x.sorted_indices, value.sorted_indices]
+    return [tensor for tensor in pairs if tensor is not None]
 
 
 def with_mask(layout: Steps, mask: Tensor) -> Steps:
@@ -129,7 +137,7 @@ def with_mask(layout: Steps, mask: Tensor) -> Steps:
 
 
 def split_resets(layout: Steps, reset: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each sequence's first running step is reset, `[B, 1]`; and the running step after each row, `[rows, 1]`."""
+    """Whether each sequence's first running step is reset, `[B, 1]`; and the next one after each row, `[rows, 1]`."""
     never = reset.new_zeros(1, layout.batch)
     if layout.mask is not None:
         times = torch.arange(layout.steps, device=reset.device)[:, None]

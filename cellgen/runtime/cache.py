@@ -18,6 +18,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .errors import BackendError
+
 _CHECKSUM = "checksum"
 _UNFINISHED = ".building-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
@@ -37,7 +39,14 @@ def entry(name: str, build: Callable[[Path], None]) -> Path:
         _make_private(root)
         return _publish(root, name, build)
     except OSError as cause:
-        return _publish(_stand_in(f"{root} ({cause.strerror or cause})"), name, build)
+        problem = f"{root} ({cause.strerror or cause})"
+    try:
+        return _publish(_stand_in(problem), name, build)
+    except OSError as cause:
+        raise BackendError(
+            f"cellgen can write neither to its cache at {problem} nor to a temporary folder "
+            f"({cause.strerror or cause}). Set CELLGEN_CACHE_DIR to a folder with room"
+        ) from cause
 
 
 def entries() -> Iterator[tuple[Path, int]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .custom_op import check_lengths, compiled_check_lengths
+from .custom_op import NAMESPACE, is_false
 from .layer import Precision
 from .signature import Argument
 
@@ -23,11 +23,15 @@ def tensor(name: str, value: Any) -> Tensor:
 
 def shaped(name: str, value: Any, shape: tuple[int, ...], axes: str, device: torch.device) -> Tensor:
     checked = tensor(name, value)
-    if checked.shape != shape:
+    if _differs(checked.shape, shape) if torch.compiler.is_compiling() else checked.shape != shape:
         raise ValueError(f"{name} must be {axes} = {list(shape)}, not {list(checked.shape)}")
     if checked.device != device:
         raise ValueError(f"{name} is on {checked.device}, but x is on {device}. Move it with .to")
     return checked
+
+
+def _differs(found: Sequence[int], wanted: Sequence[int]) -> bool:
+    return len(found) != len(wanted) or any(is_false(a == b) for a, b in zip(found, wanted))
 
 
 def floating(name: str, value: Tensor, precision: Precision) -> None:
@@ -59,7 +63,7 @@ def further_inputs(
         value = shaped(name, value, (*sizes, width), f"[{axes}width]", device)
         if value.dtype != torch.bool:
             floating(name, value, precision)
-        values.append(value.to(precision.parameters) if kind == "Static" or value.dtype == torch.bool else value)
+        values.append(value.to(precision.exact) if kind == "Static" or value.dtype == torch.bool else value)
     return values
 
 
@@ -75,21 +79,57 @@ def lengths(value: Any, steps: int, batch: int, batch_first: bool) -> Tensor:
     """As int64 on the CPU; while a CUDA graph is captured, which allows no look at them, where they are."""
     if not isinstance(value, Tensor):
         try:
-            value = torch.as_tensor(value, device="cpu") if len(value) else torch.zeros(0, dtype=torch.int64)
+            value = torch.tensor(value, device="cpu", dtype=None if len(value) else torch.int64)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"lengths must be a list or tensor of integers, not {type(value).__name__}") from None
-    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+    if tensor("lengths", value).is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"lengths must hold integers, not {value.dtype}")
     if value.shape != (batch,):
         raise ValueError(
             f"lengths must be [B] = [{batch}], not {list(value.shape)}. Is batch_first={batch_first} right?"
         )
     if torch.compiler.is_compiling():
-        checked: Tensor = compiled_check_lengths(value, steps, batch_first)
+        checked: Tensor = _lengths_operator(value, steps, batch_first)
         return checked
     if value.is_cuda and torch.cuda.is_current_stream_capturing():
         return torch.clamp(value.long(), 0, steps)
-    return check_lengths(value, steps, batch_first)
+    return _copy_of_lengths(value, steps, batch_first)
+
+
+def batch_sizes(sizes: Tensor, rows: int, batch: int, others: list[Tensor]) -> Tensor:
+    """A private copy of a packed x's. `others` holds, in pairs, tensors of its packing and a further input's."""
+    checked: Tensor = (_packing_operator if torch.compiler.is_compiling() else _copy_of_packing)(sizes, rows, batch, others)
+    return checked
+
+
+def _copy_of_lengths(lengths: Tensor, steps: int, batch_first: bool) -> Tensor:
+    checked = lengths.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+    shortest, longest = map(int, checked.aminmax()) if checked.numel() else (0, 0)
+    if shortest < 0:
+        raise ValueError(f"lengths must not be negative, but one is {shortest}")
+    if longest > steps:
+        raise ValueError(
+            f"lengths has a length of {longest}, but x has T={steps} steps. Is batch_first={batch_first} right?"
+        )
+    return checked
+
+
+def _copy_of_packing(sizes: Tensor, rows: int, batch: int, others: list[Tensor]) -> Tensor:
+    sizes = sizes.clone(memory_format=torch.contiguous_format)
+    if sizes[-1] < 1 or sizes[0] > rows or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != rows:
+        raise ValueError("x.batch_sizes must be positive, must never rise, and must add up to the rows of x.data")
+    if sizes[0] != batch:
+        raise ValueError("x.sorted_indices and x.unsorted_indices must have an entry for each sequence")
+    if not all(torch.equal(ours, theirs) for ours, theirs in zip(others[::2], others[1::2])):
+        raise ValueError("further inputs must be packed like x, with the same lengths and order")
+    return sizes
+
+
+# Under torch.compile, what looks at a tensor's contents has to be an operator.
+_lengths_operator = torch.library.custom_op(f"{NAMESPACE}::check_lengths", _copy_of_lengths, mutates_args=())
+_lengths_operator.register_fake(lambda lengths, *_: torch.empty(lengths.shape, dtype=torch.int64, device="cpu"))
+_packing_operator = torch.library.custom_op(f"{NAMESPACE}::check_packing", _copy_of_packing, mutates_args=())
+_packing_operator.register_fake(lambda sizes, *_: sizes.new_empty(sizes.shape))
 
 
 def collected_names(collect: Any) -> tuple[str, ...]:

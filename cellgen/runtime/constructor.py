@@ -48,6 +48,12 @@ def build_layer(
     for _ in range(_count("num_layers", num_layers)):
         below = directions * sized[-1].signature.outputs[0] if sized else input_size
         sized += [size_cell(compiled, {**keywords, "input_size": below, "hidden_size": hidden_size})] * directions
+    for first, *above in zip(*(cell.signature.arguments[1:] for cell in sized)):
+        if other := next((argument for argument in above if argument != first), None):
+            raise ValueError(
+                f"further inputs go to every layer, but {first.name!r} would be {first.width} wide in the first and "
+                f"{other.width} above it. Give it a width that does not depend on D, or stack single layers"
+            )
     holders = [parameters.create(c.signature.parameters, keywords.get("device"), keywords.get("dtype")) for c in sized]
     chosen = {name: keywords[name] for name in settings if name in keywords}
     layer = (TreeLayer if compiled.tree else SequenceLayer)(sized, holders, custom_inits=custom_inits, **chosen)
@@ -71,7 +77,8 @@ def size_cell(compiled: CompiledCell, given: Mapping[str, Any]) -> SizedCell:
 
 def _count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < 1:
+        shown = repr(value) if value is None or isinstance(value, numbers.Number | str) else f"a {type(value).__name__}"
+        raise TypeError(f"{name} must be an integer, not {shown}")
+    if int(value) < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
     return int(value)

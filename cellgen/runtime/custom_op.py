@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import torch_backend
 from .job import Backend, Job, Steps, Tensors, Waves
 from .signature import SIZED_CELLS
 
 # Each emitted package has its own copy of this module.
-_NAMESPACE = "cellgen_" + re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):x}", __name__)
+NAMESPACE = "cellgen_" + re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):x}", __name__)
 
 
 def execute(job: Job, backend: str, operands: Tensors) -> list[Tensor | None]:
@@ -20,9 +21,20 @@ def execute(job: Job, backend: str, operands: Tensors) -> list[Tensor | None]:
     tensors = [*operands, *indices]
     save = torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands)
     flags = [_bits(job.reverse), _bits(job.wanted), _bits([t is not None for t in tensors]), _bits([save])]
-    recipe = "|".join([job.cell.key, backend, job.schedule, *flags])
-    results = _forward(recipe, [job.rows, job.edges, *sizes], job.dtype, _present(tensors))[1:]
-    return _spread(results, [*job.wanted, *[True] * (len(results) - sum(job.wanted))])
+    recipe = "|".join([job.cell.key, "torch" if is_false(job.rows != 0) else backend, job.schedule, *flags])
+    return _of_results(job, _forward(recipe, [job.rows, job.edges, *sizes], job.dtype, _present(tensors))[1:])
+
+
+def is_false(condition: bool) -> bool:
+    """Under torch.compile a size may be read from a tensor's contents; a condition on one is then asserted instead."""
+    if not torch.compiler.is_compiling():
+        return not condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
+        return True
+    torch._check(condition)
+    return False
 
 
 def _bits(flags: Iterable[bool]) -> str:
@@ -33,9 +45,20 @@ def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _spread(tensors: Sequence[Tensor], present: Iterable[bool]) -> list[Any]:
+def _spread(tensors: Tensors, present: Iterable[bool]) -> list[Any]:
     supply = iter(tensors)
     return [next(supply) if flag else None for flag in present]
+
+
+def _of_results(job: Job, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """With None in the place of each output that is not wanted."""
+    return _spread(tensors, [*job.wanted, *[True] * (len(tensors) - sum(job.wanted))])
+
+
+def _of_operands(operands: Tensors, bits: str) -> list[bool]:
+    """From a bit per tensor that is present to a flag per operand."""
+    supply = iter(bits)
+    return [operand is not None and next(supply) == "1" for operand in operands]
 
 
 def _unpack(
@@ -47,10 +70,11 @@ def _unpack(
     count = len(everything) - (len(Waves._fields) if cell.compiled.tree else len(Steps._fields) - 2)
     layout = Waves(*everything[count:]) if cell.compiled.tree else Steps(sizes[2], sizes[3], *everything[count:])
     job = Job(cell, layout, sizes[0], sizes[1], reverse, dtype, tensors[0].device, wanted, schedule)
-    return job, cell.backends[backend], everything[:count], save
+    kernels = cell.backends[backend] if backend != "torch" else torch_backend.TorchBackend()
+    return job, kernels, everything[:count], save
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::forward", mutates_args=())
+@torch.library.custom_op(f"{NAMESPACE}::forward", mutates_args=())
 def _forward(recipe: str, sizes: Sequence[int], dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:
     job, kernels, operands, save = _unpack(recipe, sizes, dtype, tensors)
     outputs, finals, saved = kernels.forward(job, operands, save)
@@ -69,7 +93,7 @@ def _forward_shapes(recipe: str, sizes: Sequence[int], dtype: torch.dtype, tenso
     return results
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+@torch.library.custom_op(f"{NAMESPACE}::backward", mutates_args=())
 def _backward(
     recipe: str,
     sizes: Sequence[int],
@@ -80,11 +104,7 @@ def _backward(
     needed: str,
 ) -> list[Tensor]:
     job, kernels, operands, _ = _unpack(recipe, sizes, dtype, tensors)
-    needs = iter(needed)
-    flags = [operand is not None and next(needs) == "1" for operand in operands]
-    spread = _spread(gradients, [*job.wanted, *[True] * (len(gradients) - sum(job.wanted))])
-    found = kernels.backward(job, operands, saved, spread, flags)
-    return _present(found)
+    return _present(kernels.backward(job, operands, saved, _of_results(job, gradients), _of_operands(operands, needed)))
 
 
 @_backward.register_fake
@@ -102,25 +122,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     saved, *tensors = ctx.saved_tensors
-    found = _backward(*ctx.description, tensors, saved, gradients[1:], _bits(ctx.needed))
-    return None, None, None, _spread(found, ctx.needed)
+    if not torch.is_grad_enabled():
+        found = _backward(*ctx.description, tensors, saved, gradients[1:], _bits(ctx.needed))
+        return None, None, None, _spread(found, ctx.needed)
+    recipe, sizes, dtype = ctx.description
+    job, _, operands, _ = _unpack(recipe, sizes, dtype, tensors)
+    flags = _of_operands(operands, _bits(ctx.needed))
+    again = torch_backend.differentiate(job, operands, _of_results(job, gradients[1:]), flags)
+    return None, None, None, _spread([gradient for gradient, need in zip(again, flags) if need], ctx.needed)
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
-
-
-def check_lengths(lengths: Tensor, steps: int, batch_first: bool) -> Tensor:
-    """A private copy on the CPU, as the kernels trust it."""
-    checked = lengths.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
-    shortest, longest = map(int, checked.aminmax()) if checked.numel() else (0, 0)
-    if shortest < 0:
-        raise ValueError(f"lengths must not be negative, but one is {shortest}")
-    if longest > steps:
-        raise ValueError(
-            f"lengths has a length of {longest}, but x has T={steps} steps. Is batch_first={batch_first} right?"
-        )
-    return checked
-
-
-compiled_check_lengths = torch.library.custom_op(f"{_NAMESPACE}::check_lengths", check_lengths, mutates_args=())
-compiled_check_lengths.register_fake(lambda lengths, *_: torch.empty(lengths.shape, dtype=torch.int64, device="cpu"))

@@ -13,8 +13,8 @@ from .autograd import backend_under_transforms, execute
 from .backends import BACKENDS, SCHEDULES, choose
 from .job import Job, Steps, Waves
 from .noise import draw_keys
-from .ordering import running_steps
-from .signature import SizedCell
+from .ordering import packed_positions
+from .signature import Parameter, SizedCell
 
 FORMAT = 1  # of a pickled layer's attributes
 FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -98,6 +98,9 @@ class Layer(nn.Module):
     def _current_cells(self) -> Sequence[SizedCell]:
         return self._sized
 
+    def _draws(self) -> bool:
+        return self.training
+
     def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
         holders: Any = self._modules["cells"]
         return [parameters.read(holder, cell.paths) for cell, holder in zip(cells, holders._modules.values())]
@@ -109,6 +112,8 @@ class Layer(nn.Module):
         if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
             kind = x.device.type
             if kind != "meta" and torch.is_autocast_enabled(kind):
+                # A parametrization that ran under autocast may have lowered the first parameter.
+                dtype = torch.float32 if any(value.dtype == torch.float32 for value in values[0]) else dtype
                 return Precision(dtype, torch.get_autocast_dtype(kind), torch.float32, True)
         return _PLAIN[dtype]
 
@@ -138,17 +143,17 @@ class Layer(nn.Module):
         dtype = precision.output if backend == "triton" else precision.exact
         arguments = (x, *call.further)
         batch = call.layout.batch if isinstance(call.layout, Steps) else 0
+        # Torch's share of the work is exact too, unless that would only widen weights to narrow them again.
+        working = precision.parameters if backend == "triton" and not cell.has_statics else precision.exact
         operands: list[Tensor | None] = []
         for values, initial, fresh in directions:
             for spec, value in zip(signature.parameters, values):
-                if value.shape != spec.shape or value.dtype != precision.parameters or value.device != device:
-                    values = _conform(signature.parameters, values, precision.parameters, device)
+                if value.shape != spec.shape or value.dtype != working or value.device != device:
+                    values = _conform(signature.parameters, values, working, device)
                     break
-            keys = self._draw_keys(call, cell, batch) if self.training and cell.compiled.random_spaces else {}
-            weights, statics = cell.prepare(
-                cell.dims, values, arguments, keys, batch, self.training, precision.parameters, device
-            )
-            plain = dtype == precision.parameters and not precision.autocast
+            keys = self._draw_keys(call, cell, batch) if cell.compiled.random_spaces and self._draws() else {}
+            weights, statics = cell.prepare(cell.dims, values, arguments, keys, batch, self.training, working, device)
+            plain = dtype == working and not precision.autocast
             operands += weights if plain else [weight.to(dtype) for weight in weights]
             for source, position, on_edges, _, exact in signature.inputs:
                 row: Tensor | None
@@ -180,7 +185,7 @@ class Layer(nn.Module):
         return nn.functional.dropout(x, self.dropout, self.training) if self.dropout else x
 
 
-def _conform(specs: Sequence[Any], values: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+def _conform(specs: Sequence[Parameter], values: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Explains a parameter that the kernels cannot use; one that only has another dtype is converted."""
     for spec, value in zip(specs, values):
         if value.device != device:
@@ -200,8 +205,3 @@ def _at_every_step(value: Tensor | None, call: Call) -> Tensor | None:
     if layout.batch_sizes is None:
         return everywhere.reshape(call.rows, value.shape[1])
     return everywhere.flatten(0, 1)[packed_positions(layout, call.rows).to(value.device)]
-
-
-def packed_positions(layout: Steps, rows: int) -> Tensor:
-    """Where each packed row would be in the padded batch."""
-    return running_steps(layout).flatten().nonzero_static(size=rows)[:, 0]

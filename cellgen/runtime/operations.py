@@ -14,6 +14,8 @@ def grouped_linear(rows: Tensor, weight: Tensor, groups: int) -> Tensor:
 
 
 class _CustomGradient(torch.autograd.Function):
+    """`value` may be narrower than `wrt` (a variance) or wider (a scalar that is broadcast)."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -22,13 +24,22 @@ class _CustomGradient(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.shape = inputs[1].shape
+        ctx.value_shape, ctx.wrt_shape = output.shape, inputs[1].shape
         ctx.save_for_backward(inputs[2])
+        ctx.save_for_forward(inputs[2])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
-        product = gradient * ctx.saved_tensors[0]
-        return None, product.expand(torch.broadcast_shapes(product.shape, ctx.shape)).sum_to_size(ctx.shape), None
+        return None, _fit(gradient * ctx.saved_tensors[0], ctx.wrt_shape), None
+
+    @staticmethod
+    def jvp(ctx: Any, _value: Tensor, tangent: Tensor, _grad: Tensor) -> Tensor:
+        return _fit(tangent * ctx.saved_tensors[0], ctx.value_shape)
+
+
+def _fit(product: Tensor, shape: torch.Size) -> Tensor:
+    """Broadcasts the axes that are too short, and sums those that are too long."""
+    return (product + product.new_zeros(shape)).sum_to_size(shape)
 
 
 def custom_grad(value: Tensor, wrt: Tensor, grad: Tensor) -> Tensor:

@@ -23,20 +23,25 @@ def running_steps(layout: Steps) -> Tensor:
     if layout.mask is not None:
         return layout.mask
     if layout.batch_sizes is not None:
-        return torch.arange(layout.batch) < layout.batch_sizes[:, None]
+        return torch.arange(layout.batch, device="cpu") < layout.batch_sizes[:, None]
     if layout.lengths is not None:
         return torch.arange(layout.steps, device=layout.lengths.device)[:, None] < layout.lengths
-    return torch.ones(layout.steps, layout.batch, dtype=torch.bool)
+    return torch.ones(layout.steps, layout.batch, dtype=torch.bool, device="cpu")
+
+
+def packed_positions(layout: Steps, rows: int) -> Tensor:
+    """Where each packed row would be in the padded batch."""
+    return running_steps(layout).flatten().nonzero_static(size=rows)[:, 0]
 
 
 def order_steps(layout: Steps, reverse: bool) -> Order:
     """Reads the mask or the lengths on the host."""
     runs = running_steps(layout).cpu()
     counts, sequences = runs.sum(0).sort(descending=True, stable=True)
-    numbers = runs.flatten().cumsum(0) - 1 if layout.batch_sizes is not None else torch.arange(runs.numel())
+    numbers = (torch.ones_like(runs) if layout.batch_sizes is None else runs).flatten().cumsum(0) - 1
     numbers, runs = numbers.view(runs.shape)[:, sequences], runs[:, sequences]
     if reverse:
         numbers, runs = numbers.flip(0), runs.flip(0)
-    alive = torch.arange(layout.steps)[:, None] < counts
+    alive = torch.arange(layout.steps, device="cpu")[:, None] < counts
     rows = numbers.gather(0, (~runs).argsort(dim=0, stable=True))[alive]
     return Order([size for size in alive.sum(1).tolist() if size], rows, sequences)

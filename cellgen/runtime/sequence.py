@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class SequenceLayer(Layer):
         x: Tensor | PackedSequence,
         hx: Any = None,
         *,
-        lengths: Tensor | Sequence[int] | None = None,
+        lengths: Tensor | Sequence[int] | int | None = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
         reset_state: Any = None,
@@ -43,7 +44,7 @@ class SequenceLayer(Layer):
         if isinstance(x, PackedSequence):
             if lengths is not None:
                 raise ValueError("lengths cannot be given with a packed x, which has its own")
-            batch = Packed(x, self.batch_first, pad=mask is not None or reset is not None)
+            batch = Packed(x, self.batch_first, inputs, pad=mask is not None or reset is not None)
         else:
             batch = Padded(x, self.batch_first)
         names = checks.collected_names(collect)
@@ -52,7 +53,9 @@ class SequenceLayer(Layer):
         precision, device, layout = self._check_input("x", batch.data, values), batch.data.device, batch.layout
 
         if lengths is not None:
-            lengths = [lengths] if isinstance(lengths, int) and not batch.batched else lengths
+            if not batch.batched:
+                lengths = lengths.reshape(-1) if isinstance(lengths, Tensor) else lengths
+                lengths = [int(lengths)] if isinstance(lengths, Integral) else lengths
             layout = Steps(
                 batch.steps, batch.batch, checks.lengths(lengths, batch.steps, batch.batch, self.batch_first)
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -85,9 +86,13 @@ class CompiledCell:
         self._signature = signature
         self._sized: dict[tuple[int, ...], SizedCell] = {}
         self.recipe: tuple[Callable[..., CompiledCell], tuple[Any, ...]] = (cell_of_package, (package,))
+        self.restore_files: Callable[[], None] = lambda: None  # for a package in a cache, which may be cleared
 
     def module(self, name: str) -> Any:
-        return importlib.import_module(f"{self.package}.{name}")
+        path = f"{self.package}.{name}"
+        if path not in sys.modules:
+            self.restore_files()
+        return importlib.import_module(path)
 
     def sized(self, dims: tuple[int, ...]) -> SizedCell:
         if dims not in self._sized:
@@ -110,6 +115,7 @@ class SizedCell:
         self.key = f"{compiled.package}:{compiled.fingerprint}:{dims}"
         self.prepare = compiled.module("torch_ops").prepare
         self.paths = paths_of(signature.parameters)
+        self.has_statics = any(argument.kind == "Static" for argument in signature.arguments)
         self.first_only = (True,) + (False,) * (len(signature.outputs) - 1)  # the outputs that a plain call wants
         self.backends: dict[str, Backend] = {}
         self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`

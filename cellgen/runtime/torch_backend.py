@@ -118,19 +118,17 @@ def _run_forest(
 
 
 def differentiate(job: Job, operands: Tensors, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-    """What `Backend.backward` gives, by running forward again. The result is itself differentiable."""
-    given = [gradient is not None for gradient in gradients]
-
-    def results(*sources: Tensor) -> list[Tensor | None]:
-        supply = iter(sources)
-        everything = run(job, [next(supply) if need else operand for operand, need in zip(operands, needed)])
-        return [result for result, use in zip(everything, given) if use]
-
-    if not any(given):
+    """What `Backend.backward` gives, by running forward again. With grad enabled, it is itself differentiable."""
+    with torch.enable_grad():
+        # Aliases make these partial derivatives, as they must be when one operand was computed from another.
+        aliases = [o.view_as(o) if o is not None and need else o for o, need in zip(operands, needed)]
+        results = run(job, aliases)
+    pairs = [(r, g) for r, g in zip(results, gradients) if r is not None and g is not None and r.requires_grad]
+    if not pairs:
         return [None] * len(operands)
-    # `vjp` takes partial derivatives, as it must when one operand was computed from another.
-    pull_back = torch.func.vjp(results, *(operand for operand, need in zip(operands, needed) if need))[1]
-    found = iter(pull_back([gradient for gradient in gradients if gradient is not None]))
+    sources = [alias for alias, need in zip(aliases, needed) if alias is not None and need]
+    ends, incoming = zip(*pairs)
+    found = iter(torch.autograd.grad(ends, sources, incoming, create_graph=torch.is_grad_enabled(), allow_unused=True))
     return [next(found) if need else None for need in needed]
 
 
@@ -147,5 +145,12 @@ class TorchBackend:
     def backward(
         self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]
     ) -> Tensors:
-        found = differentiate(job, operands, gradients, needed)
-        return [g if g is None else g.clone(memory_format=torch.contiguous_format) for g in found]
+        def results(*sources: Tensor) -> list[Tensor | None]:
+            supply = iter(sources)
+            everything = run(job, [next(supply) if need else operand for operand, need in zip(operands, needed)])
+            return [result for result, gradient in zip(everything, gradients) if gradient is not None]
+
+        # Autograd is off inside an operator, but `vjp` works there.
+        pull_back = torch.func.vjp(results, *(operand for operand, need in zip(operands, needed) if need))[1]
+        found = iter(pull_back([gradient for gradient in gradients if gradient is not None]))
+        return [next(found).clone(memory_format=torch.contiguous_format) if need else None for need in needed]
