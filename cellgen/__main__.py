@@ -1,0 +1,5 @@
+"""`python -m cellgen`."""
+
+from .cli import main
+
+main()
