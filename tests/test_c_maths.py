@@ -29,7 +29,8 @@ BOUNDS = {
 }
 SOURCE = '#include "maths.h"\n' + "".join(
     f'__attribute__((visibility("default"))) void apply_{name}(real *x, int64_t n) {{\n'
-    f"    for (int64_t j = 0; j < n; j += LANES) store(x + j, vec_{name}(load(x + j, lanes_at(j, n))), lanes_at(j, n));\n"
+    f"    for (int64_t j = 0; j < n; j += LANES) "
+    f"store(x + j, vec_{name}(load(x + j, lanes_at(j, n))), lanes_at(j, n));\n"
     "}\n"
     for name in BOUNDS
 )

@@ -35,28 +35,29 @@ typedef struct {
     const real *left[TILE_ROWS];
     real *result[TILE_ROWS];
     const real *panel;
-    int64_t depth, left_step, result_offset;
+    int64_t depth, result_offset;
     int last_lanes, adds;
     Prefetch prefetch;
 } Tile;
 
-INLINE void multiply_tile(const int rows, const int vectors, const Tile *tile) {
+// With `interleaved`, the left side is packed too: `left[0]` has TILE_ROWS numbers for each step.
+INLINE void multiply_tile(const int rows, const int vectors, const int interleaved, const Tile *tile) {
     // With few rows, even and odd steps get sums of their own, so that no addition waits for the one before.
     const int ways = rows <= 2 ? 2 : 1;
     vec sums[2][TILE_ROWS][TILE_VECTORS];
     const real *left[TILE_ROWS], *panel = tile->panel;
     UNROLL for (int r = 0; r < rows; r++) {
-        left[r] = tile->left[r];
+        left[r] = interleaved ? tile->left[0] + tile->depth * TILE_ROWS + r : tile->left[r] + tile->depth;
         UNROLL for (int v = 0; v < vectors; v++) {
             sums[0][r][v] = sums[1][r][v] = splat(0);
             if (v * LANES % LINE == 0) __builtin_prefetch(tile->result[r] + tile->result_offset + v * LANES, 1);
         }
     }
-    const int64_t step = tile->left_step, end = tile->depth * step, ahead_step = tile->prefetch.step;
+    const int64_t step = interleaved ? TILE_ROWS : 1, ahead_step = tile->prefetch.step;
     uintptr_t ahead = tile->prefetch.at;
-    for (int64_t k = 0; k != end;) {
+    for (int64_t k = -tile->depth * step; k;) {  // counting up to 0 saves a register
         UNROLL for (int way = 0; way < ways; way++) {
-            if (way && k == end) break;
+            if (way && !k) break;
             vec right[TILE_VECTORS];
             UNROLL for (int v = 0; v < vectors; v++) right[v] = *(const vec *)(panel + v * LANES);
             UNROLL for (int r = 0; r < rows; r++) {
@@ -87,15 +88,23 @@ INLINE void multiply_tile(const int rows, const int vectors, const Tile *tile) {
 #define EACH_TILE(f) EACH_TILE_OF(f, 1) EACH_TILE_OF(f, 2)
 #endif
 #define DEFINE_TILE(rows, vectors) \
-    static void tile_##rows##_##vectors(const Tile *tile) { multiply_tile(rows, vectors, tile); }
+    static void tile_##rows##_##vectors(const Tile *tile) { multiply_tile(rows, vectors, 0, tile); }
 #define NAME_TILE(rows, vectors) tile_##rows##_##vectors,
 EACH_TILE(DEFINE_TILE)
 static void (*const TILES[])(const Tile *) = {EACH_TILE(NAME_TILE)};
 
-INLINE void run_tile(Tile *tile, int64_t rows, int64_t columns) {
+#define DEFINE_INTERLEAVED(vectors) \
+    static void interleaved_##vectors(const Tile *tile) { multiply_tile(TILE_ROWS, vectors, 1, tile); }
+DEFINE_INTERLEAVED(1)
+DEFINE_INTERLEAVED(2)
+DEFINE_INTERLEAVED(TILE_VECTORS)
+static void (*const INTERLEAVED_TILES[])(const Tile *) = {interleaved_1, interleaved_2, interleaved_TILE_VECTORS};
+
+// Points the tile at the panel for `columns` columns from `offset`, and returns how many vectors wide that is.
+INLINE int64_t aim(Tile *tile, const real *panel, int64_t offset, int64_t columns) {
     const int64_t vectors = parts_of(columns, LANES);
-    tile->last_lanes = (int)(columns - (vectors - 1) * LANES);
-    TILES[(vectors - 1) * TILE_ROWS + rows - 1](tile);
+    tile->panel = panel, tile->result_offset = offset, tile->last_lanes = (int)(columns - (vectors - 1) * LANES);
+    return vectors;
 }
 
 // The width of the panel that starts with `left` columns to go. A lone last vector would be slow, so it gets company.
@@ -159,7 +168,7 @@ static void multiply_packed(const Product *p, const real *packed, int streamed, 
                     tiles[t].left[r] = row_of(&p->left, row + r) + k;
                     tiles[t].result[r] = row_of(&p->result, row + r);
                 }
-                tiles[t].depth = depth, tiles[t].left_step = 1, tiles[t].adds = k > 0;
+                tiles[t].depth = depth, tiles[t].adds = k > 0;
             }
             const int64_t share = least(parts_of(PANEL * sizeof(real), count), 64);
             const int64_t pace = least(64, parts_of(soon_end - *soon, count * depth * parts_of(p->columns, PANEL)));
@@ -170,11 +179,11 @@ static void multiply_packed(const Product *p, const real *packed, int streamed, 
                                                           : packed + (k + depth) % p->depth * PANEL;
                 for (int64_t t = 0; t < count; t++) {
                     Tile *tile = &tiles[t];
-                    tile->panel = panel, tile->result_offset = n;
+                    const int64_t vectors = aim(tile, panel, n, width);
                     if (streamed) tile->prefetch = (Prefetch){(uintptr_t)next + t * share * depth, share};
                     else if (*soon >= soon_end) tile->prefetch = (Prefetch){(uintptr_t)panel, 0};
                     else tile->prefetch = (Prefetch){*soon, pace}, *soon = least(*soon + pace * depth, soon_end);
-                    run_tile(tile, heights[t], width);
+                    TILES[(vectors - 1) * TILE_ROWS + heights[t] - 1](tile);
                 }
             }
         }
@@ -225,21 +234,29 @@ static void multiply_by_rows(const Product *p, const real *matrix, int64_t strid
 // result[height, width] (+)= gradient.T @ operand, over rows `first` to `last`. The gradient's rows are evenly spaced.
 static void multiply_gradient(real *result, int64_t height, int64_t width, int adds, const View *gradient, View operand,
                               int64_t first, int64_t last, real *packed) {
-    const int64_t depth_block = parts_of(last - first, parts_of(last - first, GRADIENT_DEPTH));
+    const int64_t depth_block = parts_of(last - first, parts_of(last - first, GRADIENT_DEPTH)), stride = gradient->stride;
+    real left[GRADIENT_DEPTH * TILE_ROWS] __attribute__((aligned(64))), unwanted[GRADIENT_COLUMNS];
     for (int64_t start = 0; start < width; start += GRADIENT_COLUMNS, operand.data += GRADIENT_COLUMNS) {
         const int64_t columns = least(width - start, GRADIENT_COLUMNS);
         for (int64_t k = first; k < last; k += depth_block) {
-            Tile tile = {.depth = least(depth_block, last - k), .left_step = gradient->stride, .adds = adds || k > first};
-            pack_rows(packed, &operand, k, tile.depth, columns);
-            const real *left = row_of(gradient, k);
+            const int64_t depth = least(depth_block, last - k);
+            Tile tile = {.left = {left}, .depth = depth, .adds = adds || k > first};
+            pack_rows(packed, &operand, k, depth, columns);
             for (int64_t m = 0; m < height; m += TILE_ROWS) {
+                const real *from = row_of(gradient, k) + m;
                 const int64_t rows = least(height - m, TILE_ROWS);
-                for (int64_t r = 0; r < rows; r++) tile.left[r] = left + m + r, tile.result[r] = result + (m + r) * width + start;
-                tile.prefetch = (Prefetch){(uintptr_t)(left + m) + 64, gradient->stride * (int64_t)sizeof(real)};
+                if (rows == TILE_ROWS)
+                    for (int64_t i = 0; i < depth; i++) memcpy(left + i * TILE_ROWS, from + i * stride, TILE_ROWS * sizeof(real));
+                else {
+                    memset(unwanted, 0, columns * sizeof(real));
+                    for (int64_t i = 0; i < depth * TILE_ROWS; i++)
+                        left[i] = i % TILE_ROWS < rows ? from[i / TILE_ROWS * stride + i % TILE_ROWS] : 0;
+                }
+                for (int64_t r = 0; r < TILE_ROWS; r++) tile.result[r] = r < rows ? result + (m + r) * width + start : unwanted;
+                tile.prefetch = (Prefetch){(uintptr_t)(from + 2 * TILE_ROWS - 1), stride * (int64_t)sizeof(real)};
                 for (int64_t n = 0, size; n < columns; n += size) {
                     size = panel_width(columns - n);
-                    tile.panel = packed + n * tile.depth, tile.result_offset = n;
-                    run_tile(&tile, rows, size);
+                    INTERLEAVED_TILES[aim(&tile, packed + n * depth, n, size) - 1](&tile);
                     tile.prefetch.step = 0;
                 }
             }
