@@ -23,6 +23,7 @@ class RowsPrinter:
         self._view_name = view_name
         self._layout = Layout(phase.body)
         self._phase = phase
+        self._fetched: set[tuple[Buffer, Width]] = set()
 
     @property
     def scratch(self) -> str:
@@ -38,6 +39,9 @@ class RowsPrinter:
         weights = (b for b in self._phase.reads + self._phase.writes if b.space == Space.PARAM)
         for buffer in weights:
             yield f"real *const {buffer.name}_row = frame->views[{self._view_name(buffer, False)}].data;"
+        for buffer in self._phase.reads + self._phase.writes:
+            if buffer.role is Role.SAVED and buffer.width != ONE:
+                yield f"const int64_t {buffer.name}_stride = frame->views[{self._view_name(buffer, False)}].stride;"
 
     def body(self) -> Iterator[str]:
         yield from self._pointers(self._phase.body, "row", "row")
@@ -89,11 +93,19 @@ class RowsPrinter:
         )
         for statement in loop.body:
             yield f"    {self._statement(statement, id(statement) in edge, wide=True)}"
+            if isinstance(statement, Load | Store):
+                yield from _indented(self._fetch_ahead(statement, id(statement) in edge))
             target = getattr(statement, "target", None)
             if isinstance(target, Variable) and self._layout.spilled.get(target) is loop:
                 yield f"    store({target.name}_kept + j, {target.name}, LANES);"
         yield "}"
         yield from (f"{s.target.name} = {s.op}_of_lanes({s.target.name});" for s in reductions)
+
+    def _fetch_ahead(self, s: Load | Store, on_edge: bool) -> Iterator[str]:
+        if s.buffer.role is Role.SAVED and s.buffer.width != ONE and (s.buffer, s.offset) not in self._fetched:
+            self._fetched.add((s.buffer, s.offset))
+            address = _address(_pointer(s.buffer, isinstance(s, Store), on_edge), s.offset, wide=True)
+            yield f"fetch_ahead({address}, {s.buffer.name}_stride);"
 
     def _statement(self, s: Statement, on_edge: bool, wide: bool) -> str:
         assert not isinstance(s, EdgeLoop)
