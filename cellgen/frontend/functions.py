@@ -151,8 +151,13 @@ def clamp(v: Like, min: Like | None = None, max: Like | None = None) -> Value:
         raise error("clamp needs a min, a max or both")
     v = as_value(v)
     if min is not None:
-        v = where(v < min, min, v)
-    return v if max is None else where(v > max, max, v)
+        v = where(_or_nan(v < min, min), min, v)
+    return v if max is None else where(_or_nan(v > max, max), max, v)
+
+
+def _or_nan(beyond: Value, bound: Like) -> Value:
+    """A bound that is NaN is passed on, as in torch."""
+    return beyond | (bound != bound) if isinstance(bound, Value) else beyond
 
 
 @operation

@@ -19,6 +19,8 @@ def verify(program: Program) -> None:
                 _check(in_loop or buffer.role not in (Role.WAVE, Role.CARRY), f"{buffer.name} is used outside the loop")
             for buffer in phase.reads:
                 _check(buffer in written or buffer.role not in (Role.WAVE, Role.BLOCK), f"{buffer.name} is read early")
+            for buffer in phase.writes:
+                _check(buffer not in written or buffer.role is Role.WEIGHT_GRAD, f"{buffer.name} is written twice")
             written.update(phase.writes)
             if isinstance(phase, Rows):
                 _verify_kernel(phase.body, set(), in_edge_loop=False)

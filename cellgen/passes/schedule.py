@@ -155,10 +155,11 @@ class _Scheduler:
         if position is None:
             position = next((position for position in existing if position.stage >= LOOP), None)
             position = position or next(iter(existing), first)
-        self.stores[position].append((value, buffer))
         self.computes[position].update(ancestors([value], stop=_is_in_memory))
         if buffer is None:
-            self.kept[value] = position
+            self._keep(value, position)
+        else:
+            self.stores[position].append((value, buffer))
 
     def _adds_reduction(self, value: Node) -> bool:
         def known(node: Node) -> bool:
