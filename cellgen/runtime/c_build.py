@@ -28,7 +28,7 @@ _drivers: dict[str, ctypes.CDLL] = {}
 
 def build(source: bytes, defines: Mapping[str, int], double: bool) -> tuple[ctypes.CDLL, ctypes.CDLL]:
     """The driver and a cell's kernels. On a cold cache they are built side by side."""
-    compiler = _find_compiler()
+    compiler = find_compiler()
     flags = [*_FLAGS, *_target_flags(), *["-DDOUBLE"] * double, *shlex.split(os.environ.get("CELLGEN_CFLAGS", ""))]
     sizes = [f"-D{name}=INT64_C({size})" for name, size in defines.items()]
     driver_key = repr((compiler, flags))
@@ -41,7 +41,7 @@ def build(source: bytes, defines: Mapping[str, int], double: bool) -> tuple[ctyp
         return _drivers.setdefault(driver_key, driver.result()), kernels
 
 
-def _find_compiler() -> tuple[str, ...]:
+def find_compiler() -> tuple[str, ...]:
     asked = shlex.split(os.environ.get("CC", ""))
     for command, *arguments in [asked] if asked else [["gcc"], ["cc"], ["clang"]]:
         if os.name == "posix" and (path := shutil.which(command)):
