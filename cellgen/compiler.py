@@ -41,5 +41,5 @@ def generate(cell: TracedCell) -> dict[str, str]:
         **signature.render(cell, step),
         **torch_ops.render(cell, step),
         **c.render(for_cpu, step, dims),
-        **(triton.render(for_gpu, dims, cell.tree) if hasattr(triton, "render") else {}),
+        **triton.render(for_gpu, dims, cell.tree),
     }
