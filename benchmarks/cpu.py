@@ -21,10 +21,11 @@ from typing import Any
 import torch
 from figures import Report
 from torch import Tensor, nn
+from treebank import read_trees
 
 import cellgen
 from cellgen import H, Input, State, Value, cell, linear, sigmoid, specs, tanh
-from cellgen.bench import Batch, Task, Workload, interleave, plain, shipped, syntax_trees
+from cellgen.bench import Batch, Task, Workload, interleave, plain, shipped
 from cellgen.bench.contenders import of_layer, of_rnn
 from cellgen.bench.fresh import run_fresh
 from cellgen.bench.suite import checked_tasks, machine
@@ -81,7 +82,7 @@ class Groups:
         """TreeLSTM against recursion, batching by level and the pytorch-tree-lstm package."""
         for count, hidden in ((50, 300), (25, 150)):
             workload = self._workload("tree_lstm", (1, count, hidden), input_size=self._width(300))
-            workload = workload._replace(trees=self._trees(workload.batch))
+            workload = workload._replace(trees=read_trees(self._options.treebank, workload.batch))
             layer = workload.layer()
             tasks, batch = self._checked(workload, ["recursion", "levels"], layer), workload.batch_for(layer)
             if importlib.util.find_spec("treelstm"):
@@ -178,7 +179,7 @@ class Groups:
     def scaling(self) -> None:
         """Ten times the steps, or the nodes."""
         sequences, forest = self._workload("ln_lstm", (200, 16, 128)), self._workload("tree_lstm", (1, 100, 128))
-        trees = self._trees(forest.batch)
+        trees = read_trees(self._options.treebank, forest.batch)
         pairs = {
             "ln_lstm B=16 H=128, T=200 to 2000": (sequences, sequences._replace(steps=10 * sequences.steps)),
             "tree_lstm H=128, 100 to 1000 trees": (forest._replace(trees=trees), forest._replace(trees=trees * 10)),
@@ -205,7 +206,10 @@ class Groups:
             workload, rival = self._workload(name, (100, 16, 128)), "eager"
             layer, work = workload.layer(), f"{name} (100, 16, 128)"
             if layer._sized[0].compiled.tree:
-                workload, rival = workload._replace(trees=self._trees(5 * workload.batch)), "levels"
+                workload, rival = (
+                    workload._replace(trees=read_trees(self._options.treebank, 5 * workload.batch)),
+                    "levels",
+                )
                 work = f"{name}, 80 trees, H=128"
             ms = self._train(self._checked(workload, [rival], layer), share=0.5)
             note = "" if rival == "levels" else f"; floor {self._floor_ms(workload, layer):.3g} ms"
@@ -267,14 +271,6 @@ class Groups:
     def _ragged(self, name: str, shape: Shape, **settings: Any) -> Workload:
         workload = self._workload(name, shape, **settings)
         return workload._replace(lengths=spread_lengths(workload.steps, workload.batch))
-
-    def _trees(self, count: int) -> list[list[int]]:
-        if self._options.treebank is None:
-            return syntax_trees(count)
-        import conllu
-
-        sentences = conllu.parse(self._options.treebank.read_text(encoding="utf-8-sig"))[:count]
-        return [[word["head"] - 1 for word in words if isinstance(word["id"], int)] for words in sentences]
 
     def _chosen(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if not self._options.only or name in self._options.only]
@@ -339,14 +335,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"there is no file {options.treebank}")
 
     trees = options.treebank.name if options.treebank else "syntax trees of the standard library"
-    report = Report(options.json, machine("cpu") | {"backend": options.backend, "trees": trees, "tiny": options.tiny})
+    report = Report(options.json)
+    report.describe(machine("cpu") | {"backend": options.backend, "trees": trees, "tiny": options.tiny})
     measurer = Groups(report, options)
     for name in options.groups or groups:
         report.run(name, getattr(measurer, name))
     report.summarise()
     if importlib.util.find_spec("matplotlib"):
         report.plot(options.plot)
-    return int(report.failed)
+    return int(bool(report.failures))
 
 
 if __name__ == "__main__":

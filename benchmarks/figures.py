@@ -34,13 +34,20 @@ class Figure(NamedTuple):
 
 
 class Report:
-    def __init__(self, path: Path, about: Mapping[str, Any]) -> None:
-        self.path, self.about, self.group = path, dict(about), ""
-        self.figures: list[Figure] = []
-        self.notes: list[str] = []
-        self.failed = False
+    def __init__(self, path: Path, *, resume: bool = False) -> None:
+        """With `resume` it goes on from what another process has saved."""
+        saved = json.loads(path.read_text()) if resume else {}
+        self.path, self.group = path, ""
+        self.about: dict[str, Any] = saved.get("about", {})
+        self.figures = [Figure(*(figure[field] for field in Figure._fields)) for figure in saved.get("figures", ())]
+        self.notes: list[str] = saved.get("notes", [])
+        self.failures: list[str] = saved.get("failures", [])
         path.parent.mkdir(parents=True, exist_ok=True)
+
+    def describe(self, about: Mapping[str, Any]) -> None:
+        self.about |= about
         print(", ".join(f"{name}: {value}" for name, value in about.items()), flush=True)
+        self.save()
 
     def add(
         self,
@@ -52,6 +59,7 @@ class Report:
         at_least: float | None = None,
         at_most: float | None = None,
     ) -> None:
+        work = f"tiny stand-in for {work}" if self.about.get("tiny") else work
         self.figures.append(Figure(self.group, work, measure, value, at_least, at_most, detail))
         print(self.figures[-1], flush=True)
         self.save()
@@ -70,6 +78,11 @@ class Report:
         print(text, flush=True)
         self.save()
 
+    def fail(self, text: str) -> None:
+        self.failures.append(f"{self.group} FAILED: {text}")
+        print(self.failures[-1], flush=True)
+        self.save()
+
     def run(self, group: str, measure: Callable[[], None]) -> None:
         """A group that fails is recorded, and costs none of the others."""
         self.group, start = group, time.monotonic()
@@ -78,20 +91,20 @@ class Report:
             measure()
         except Exception as cause:
             traceback.print_exc()
-            self.failed = True
-            self.note(f"FAILED with {type(cause).__name__}: {cause}")
+            self.fail(f"{type(cause).__name__}: {cause}")
         print(f"({time.monotonic() - start:.0f} s)", flush=True)
 
     def summarise(self) -> None:
         judged = [figure for figure in self.figures if figure.met is not None]
         missed = [figure for figure in judged if not figure.met]
         print(f"\n{len(judged) - len(missed)} of {len(judged)} targets met. Figures are in {self.path}")
-        print(*missed, *self.notes, sep="\n")
+        print(*missed, *self.notes, *self.failures, sep="\n")
 
     def save(self) -> None:
         figures = [figure._asdict() | {"met": figure.met} for figure in self.figures]
         draft = self.path.with_name(self.path.name + ".part")
-        draft.write_text(json.dumps({**self.about, "figures": figures, "notes": self.notes}, indent=1) + "\n")
+        record = {"about": self.about, "figures": figures, "notes": self.notes, "failures": self.failures}
+        draft.write_text(json.dumps(record, indent=1) + "\n")
         os.replace(draft, self.path)
 
     def plot(self, path: Path) -> None:

@@ -1,0 +1,28 @@
+# `make demo` and `make test` set everything up in .venv first.
+PYTHON ?= python3
+# What pip installs first. For another build: make demo TORCH="torch --index-url ..."
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint gpu
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n 2
+
+lint: .venv/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# This installs nothing. It uses .venv if that is set up, and else the torch and Triton that $(PYTHON) has.
+gpu:
+	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
