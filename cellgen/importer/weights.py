@@ -1,0 +1,95 @@
+"""From a module's tensors to a cell's parameters, on every call. Pickled layers name these classes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+# Forward pre-hooks that only compute a weight. They run on every call; any other hook is traced with the module.
+WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+
+Path = tuple[tuple[str, ...], str]  # submodules, then an attribute of the last
+
+
+class Slot(NamedTuple):
+    """Stands for a tensor among the arguments of an `Instruction`."""
+
+    number: int
+
+
+class Instruction(NamedTuple):
+    operator: tuple[str, str, str]  # namespace, name and overload, under `torch.ops`
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[int | None, ...]  # slots
+
+
+class WeightProgram(NamedTuple):
+    """What the module computes from its parameters and constants alone."""
+
+    paths: tuple[Path, ...]
+    leaves: tuple[int, ...]  # the slot of each path
+    literals: dict[int, Tensor]
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]  # the slot of each of the cell's parameters
+
+    def run(self, module: nn.Module) -> list[Tensor]:
+        tensors = read_attributes(module, self.paths)
+        slots = dict(zip(self.leaves, tensors))
+        if self.instructions or self.literals:
+            # Tensors that are plain attributes do not follow `.to`, so they follow the parameters here.
+            like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+            slots = {slot: _moved(tensor, like).contiguous() for slot, tensor in slots.items()}
+            slots.update({slot: _moved(tensor, like).clone() for slot, tensor in self.literals.items()})
+            for (namespace, name, overload), args, kwargs, results in self.instructions:
+                operator = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+                keywords = {key: _fill(value, slots, like) for key, value in kwargs.items()}
+                made = operator(*[_fill(value, slots, like) for value in args], **keywords)
+                for slot, value in zip(results, made if isinstance(made, list | tuple) else (made,)):
+                    if slot is not None:
+                        slots[slot] = value
+        return [slots[slot] for slot in self.results]
+
+
+def read_attributes(root: nn.Module, paths: Sequence[Path]) -> list[Tensor]:
+    """The tensors as they are now, after the hooks through which pruning and weight norm set them."""
+    tensors = []
+    refreshed = []
+    for parents, name in paths:
+        holder: Any = root
+        for part in parents:
+            holder = holder._modules[part]
+        if holder._forward_pre_hooks and parents not in refreshed:
+            refreshed.append(parents)
+            for hook in holder._forward_pre_hooks.values():
+                if isinstance(hook, WEIGHT_HOOKS):
+                    hook(holder, ())
+        plain = holder._parameters  # a module's `getattr` takes ten times as long
+        value = plain[name] if name in plain else None  # noqa: SIM401 - TorchScript's table has no `get`
+        tensors.append(getattr(holder, name) if value is None else value)
+    return tensors
+
+
+def _moved(tensor: Tensor, like: Tensor | None) -> Tensor:
+    if like is None:
+        return tensor
+    dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
+    return tensor if tensor.dtype == dtype and tensor.device == like.device else tensor.to(like.device, dtype)
+
+
+def _fill(value: Any, slots: dict[int, Tensor], like: Tensor | None) -> Any:
+    if isinstance(value, Slot):
+        return slots[value.number]
+    if isinstance(value, list):
+        return [_fill(item, slots, like) for item in value]
+    if like is not None and isinstance(value, torch.device):
+        return like.device
+    if like is not None and isinstance(value, torch.dtype) and value.is_floating_point:
+        return like.dtype
+    return value
