@@ -73,26 +73,41 @@ def random_batching(rng, layer, call, steps, batch):
     return Call((x, hx if rng.random() < 0.75 else None), kwargs)
 
 
-def random_case(seed, backend, schedule="auto", dtype=torch.float64, device="cpu", small=False):
-    """A cell, a layer and a call."""
-    rng, made = random.Random(f"call {seed}"), random_cell(seed, small)
-    cell = cell_from_source(made.source)
-    settings = made.settings | {"dropout": rng.choice([0.0, 0.3])}
-    layer = example_layer(cell, backend=backend, schedule=schedule, dtype=dtype, device=device, seed=seed, **settings)
-    layer.train(rng.random() < 0.7)
-    like = torch.zeros(0, dtype=dtype, device=device)
+def random_call(rng, made, layer, like, small):
+    seed, many = rng.randrange(1 << 30), rng.random() < 0.15
     if made.is_tree:
-        call = example_inputs(layer, forest=random_forest(rng, made.most_children, small), seed=seed, like=like)
+        forest = Forest.batch([random_forest(rng, made.most_children, small) for _ in range(6 if many else 1)])
+        call = example_inputs(layer, forest=forest, seed=seed, like=like)
     else:
-        steps, batch = rng.randint(1, 3 if small else 5), rng.choice([1, 2, 3] + ([] if small else [5, 7, 13]))
+        steps = rng.randint(1, 3 if small else 5)
+        batch = rng.choice([17, 34] if many else [1, 2, 3] if small else [1, 2, 3, 5, 7, 13])
         call = example_inputs(layer, steps=steps, batch=batch, seed=seed, like=like)
         call = random_batching(rng, layer, call, steps, batch)
     call.kwargs["collect"] = tuple(name for name in made.collectable if rng.random() < 0.5)
-    if rng.random() < 0.3:  # gradients that are not needed take other paths
-        for leaf in (call.args[0], *call.kwargs.values(), *layer.parameters()):
-            if isinstance(leaf, torch.Tensor) and rng.random() < 0.5:
-                leaf.requires_grad_(False)
-    return cell, layer, call
+    some_frozen = rng.random() < 0.3  # gradients that are not needed take other paths
+    for leaf in (call.args[0], *call.kwargs.values(), *layer.parameters()):
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            leaf.requires_grad_(not some_frozen or rng.random() < 0.5)
+    return call
+
+
+def worst_comparison(seed, backend, schedule="auto", dtype=torch.float64, device="cpu", small=False, show=False):
+    """Runs one random cell on two random batches: the first with gradients, the second perhaps without."""
+    rng, made = random.Random(f"calls {seed}"), random_cell(seed, small)
+    if show:
+        print(made.source)
+    cell = cell_from_source(made.source)
+    settings = made.settings | {"dropout": rng.choice([0.0, 0.3])}
+    layer = example_layer(cell, backend=backend, schedule=schedule, dtype=dtype, device=device, seed=seed, **settings)
+    results = []
+    for with_gradients in (True, rng.random() < 0.5):
+        layer.train(rng.random() < 0.7)
+        call = random_call(rng, made, layer, torch.zeros(0, dtype=dtype, device=device), small)
+        with torch.set_grad_enabled(with_gradients):
+            results.append(compare_layer(cell, layer, call, seed=seed))
+        if show:
+            print(layer.extra_repr(), f"training={layer.training}", list(call.kwargs), results[-1].errors)
+    return max(results, key=lambda result: result.worst)
 
 
 def main():
@@ -103,21 +118,17 @@ def main():
     parser.add_argument("--schedule", default="auto")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float64", choices=["float32", "float64"])
+    parser.add_argument("--threads", type=int, default=3, help="seeds take turns at using 1 up to this many")
     parser.add_argument("--small", action="store_true", help="small cells; always so in Triton's interpreter")
     parser.add_argument("--show", action="store_true", help="print each cell, its call and any traceback")
     given = parser.parse_args()
     small = given.small or (given.backend, given.device) == ("triton", "cpu")
-    failed = []
+    dtype, failed = getattr(torch, given.dtype), []
     for seed in range(given.first, given.end):
+        torch.set_num_threads(1 + seed % given.threads)
         try:
-            if given.show:
-                print(random_cell(seed, small).source)
-            case = random_case(seed, given.backend, given.schedule, getattr(torch, given.dtype), given.device, small)
-            cell, layer, call = case
-            result = compare_layer(cell, layer, call, seed=seed)
+            result = worst_comparison(seed, given.backend, given.schedule, dtype, given.device, small, given.show)
             passed, report = result.passed, f"{result.worst:.1e} in {result.worst_name}"
-            if given.show:
-                print(layer.extra_repr(), f"training={layer.training}", list(call.kwargs), result.errors, sep="\n")
         except Exception as error:
             passed, report = False, traceback.format_exc() if given.show else repr(error)[:300]
         print(f"seed {seed}: {'ok' if passed else 'FAILED'} {report}", flush=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sympy
 
-D, H, P = sympy.symbols("D H P", integer=True, positive=True)
+D, H, P, HALF = sympy.symbols("D H P HALF", integer=True, positive=True)
 ONE = sympy.Integer(1)
 
 UNARY = [
@@ -41,6 +41,7 @@ from cellgen import child, max_children, mean_children, num_children, softmax_ch
 from cellgen import custom_grad, detach, dropout, emit, zoneout
 
 P = Dim("extra_size", default={extra})
+HALF = (H + 1) // 2
 
 
 @cell
@@ -74,11 +75,18 @@ class _Writer:
         self.rng, self.small = rng, small
         self.is_tree = self.chance(0.4)
         self.hidden = rng.choice([1, 2, 3, 4, 6, 7, 12, 17] + ([] if small else [8, 16, 24, 33, 40]))
+        if self.chance(0.1):  # wide enough for several threads or programs
+            self.hidden = rng.choice([35, 48, 70] if small else [64, 70, 96, 131])
         self.extra = rng.choice([1, 2, 5, 9])
         self.settings = {"input_size": rng.choice([1, 2, 3, 5, 8, 19]), "hidden_size": self.hidden}
         self.settings["num_layers"] = 2 if self.chance(0.2) else 1
         if not self.is_tree:
             self.settings |= {"bidirectional": self.chance(0.3), "batch_first": self.chance(0.2)}
+        # Widths that are equal only at these sizes meet directly, and become conditions of the cell.
+        self.coincidences = self.chance(0.3)
+        if self.coincidences:
+            self.extra = rng.choice([self.hidden, self.hidden, self.extra])
+            self.settings["input_size"] = rng.choice([self.hidden, self.hidden, 2 * self.hidden, self.hidden + 1])
         self.input_sizes = [self.settings["input_size"]]
         self.lines, self.terms, self.unused, self.emitted = [], [], [], []
         self.matrices = {}
@@ -95,10 +103,13 @@ class _Writer:
 
     def sizes(self, width):
         """What a width comes to in each layer."""
-        return [int(width.subs({H: self.hidden, P: self.extra, D: size})) for size in self.input_sizes]
+        return [
+            int(width.subs({H: self.hidden, HALF: (self.hidden + 1) // 2, P: self.extra, D: size}))
+            for size in self.input_sizes
+        ]
 
     def any_width(self):
-        return sympy.sympify(self.rng.choice([H, H, H, H, 2 * H, 3 * H, P, H + 1, H + P, 1, 3, 4]))
+        return sympy.sympify(self.rng.choice([H, H, H, H, 2 * H, 3 * H, P, HALF, H + 1, H + P, 1, 3, 4]))
 
     def let(self, text, width, *operands, on_edges=None):
         on_edges = any(term.on_edges for term in operands) if on_edges is None else on_edges
@@ -120,6 +131,10 @@ class _Writer:
         if term.width == width or (broadcast and term.width == ONE):
             return term
         spare = self.sizes(term.width - width)
+        if self.coincidences and not any(spare) and ONE not in (term.width, width):
+            return self.let(term.text, width, term)
+        if min(spare) > 0 and width in (H, P) and self.chance(0.2):
+            return self.let(f"{term.text}[-{width}:]", width, term)
         if min(spare) >= 0 and self.chance(0.75):
             start = self.rng.choice([0, self.rng.randint(0, min(spare)), term.width - width])
             return self.let(f"{term.text}[{start}:{start + width}]", width, term)
@@ -135,7 +150,9 @@ class _Writer:
         return self.fit(self.pick(), term.width, broadcast=True)
 
     def product(self, term=None, width=None):
-        term, width = term or self.pick_row(), width or self.any_width()
+        operands = [other for other in self.terms if any(f"linear({other.text}," in line for line in self.lines)]
+        term = term or (self.rng.choice(operands) if operands and self.chance(0.3) else self.pick_row())
+        width = width or self.any_width()
         if self.chance(0.2):
             return self.let(f"{term.text} @ {self.matrix(term.width, width)}", width, term)
         shape = (term.width, width)
@@ -144,6 +161,10 @@ class _Writer:
             groups = f", groups={self.rng.choice(divisors)}" if divisors and self.chance(0.35) else ""
             self.matrices[shape] = f"{self.name('w')!r}{', bias=False' if self.chance(0.3) else ''}{groups}"
         return self.let(f"linear({term.text}, {width}, {self.matrices[shape]})", width, term)
+
+    def joined_product(self):
+        self.join()
+        self.product(self.terms[-1])
 
     def matrix(self, rows, columns):
         name = self.name("m")
@@ -192,8 +213,11 @@ class _Writer:
     def cut(self):
         term = self.pick()
         least = min(self.sizes(term.width))
-        counts = [n for n in (2, 3) if sympy.expand(term.width / n).is_integer]
-        if counts and self.chance(0.7):
+        counts = [n for n in (2, 3) if sympy.expand(term.width / n).is_integer and term.width != n]
+        if self.coincidences and term.width == H and self.hidden % 2 == 0:
+            for index in range(2):
+                self.let(f"{term.text}.chunk(2)[{index}]", HALF, term)
+        elif counts and self.chance(0.7):
             count = self.rng.choice(counts)
             for index in range(count):
                 self.let(f"{term.text}.chunk({count})[{index}]", sympy.expand(term.width / count), term)
@@ -202,8 +226,9 @@ class _Writer:
             if self.chance(0.3):
                 self.let(f"concat([{term.text}[{-at}:], {term.text}[:{-at}]])", term.width, term)
             else:
+                rest = term.width - at if self.coincidences else f"{term.text}.width - {at}"
                 for index, width in enumerate([at, term.width - at]):
-                    self.let(f"{term.text}.split([{at}, {term.text}.width - {at}])[{index}]", width, term)
+                    self.let(f"{term.text}.split([{at}, {rest}])[{index}]", width, term)
 
     def join(self):
         parts = [self.pick() for _ in range(self.rng.choice([2, 2, 3]))]
@@ -236,7 +261,7 @@ class _Writer:
         return self.let(self.rng.choice(choices).format(term.text), term.width, term, on_edges=False)
 
     def emit(self):
-        term = self.on_nodes(self.pick_row())
+        term = self.on_nodes(self.pick())
         self.emitted.append(self.name("e"))
         self.let(f"emit({term.text}, {self.emitted[-1]!r})", term.width, term)
 
@@ -245,8 +270,8 @@ class _Writer:
 
     def result(self, width, share):
         """A value of `width` made from up to `share` of those that nothing has used yet."""
-        if self.chance(0.08):
-            return self.on_nodes(self.fit(self.rng.choice([term for term in self.terms if term.varies]), width)).text
+        if self.chance(0.12):  # as it stands: an argument, a parameter, or what another result is too
+            return self.on_nodes(self.fit(self.rng.choice(self.terms), width)).text
         taken = self.rng.sample(self.unused, min(share, len(self.unused))) or [self.pick()]
         if not any(term.varies for term in taken):
             taken.append(self.pick_row())
@@ -278,6 +303,7 @@ class _Writer:
 
         moves = {self.unary: 5, self.binary: 6, self.product: 4, self.vector: 1.5, self.reduce: 2, self.normalise: 1.5}
         moves |= {self.cut: 2, self.join: 1.5, self.noise: 1, self.emit: 0.7, self.over_children: 3 * self.is_tree}
+        moves |= {self.joined_product: 1.5}
         for move in self.rng.choices(list(moves), list(moves.values()), k=self.rng.randint(2, 7 if self.small else 14)):
             move()
         widths = state_widths + ([output_width] if output_width else [])

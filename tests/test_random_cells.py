@@ -1,15 +1,16 @@
-"""A quick run of the fuzzer; `tests/fuzz.py` runs any number of seeds."""
+"""A quick run of the fuzzer, and the cells that it has caught out, reduced. `tests/fuzz.py` runs any seeds."""
 
 import pytest
 import torch
 from conftest import HAS_TRITON
-from fuzz import random_case
+from fuzz import worst_comparison
 
-from cellgen.verify import compare_layer
+from cellgen import H, Input, State, cell, linear, param, tanh, where
+from cellgen.verify import compare
 
 
 def assert_matches_the_oracle(seed, **settings):
-    result = compare_layer(*random_case(seed, **settings), seed=seed)
+    result = worst_comparison(seed, **settings)
     assert result.passed, f"{result.worst:.1e} in {result.worst_name}"
 
 
@@ -25,3 +26,32 @@ def test_random_cell(name, seed):
 def test_random_cell_on_triton(schedule, seed):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     assert_matches_the_oracle(seed, backend="triton", schedule=schedule, device=device, small=True)
+
+
+@cell
+def gradient_wanted_by_two_products_after_the_loop(x: Input, h: State):
+    total = x.sum()
+    return tanh(where(h > 0.5, total, 0.5) + linear(x * total, H, "w"))
+
+
+@cell
+def variance_of_a_parameter(x: Input, h: State):
+    return tanh(linear(x * param("p", H).var(), H, "w") + h.std())
+
+
+@cell
+def scalar_sliced_at_a_symbolic_width(x: Input, h: State):
+    return tanh(linear(x, 1, "w")[1 - H : 1] + h)
+
+
+REDUCED = [
+    (gradient_wanted_by_two_products_after_the_loop, {}),
+    (variance_of_a_parameter, {}),
+    (scalar_sliced_at_a_symbolic_width, {"hidden_size": 1}),
+]
+
+
+@pytest.mark.parametrize(("reduced", "sizes"), REDUCED, ids=[reduced.__name__ for reduced, _ in REDUCED])
+def test_reduced_failure(reduced, sizes, backend, device):
+    result = compare(reduced, backend, torch.float64, device=device, steps=2, **sizes)
+    assert result.passed, result.errors

@@ -169,6 +169,8 @@ class Graph:
     def slice(self, node: Node, offset: Width, width: Width) -> Node:
         if offset == ZERO and width == node.width:
             return node
+        if node.width == ONE:  # `width` is then 1 at run time, and a scalar has no columns to cut
+            return self.expand(node, width)
         if node.op == "slice":
             return self.slice(node.args[0], node.attrs[0] + offset, width)
         if node.op == "concat":
