@@ -19,7 +19,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
     """The job's outputs, None where not wanted, and then its final states."""
     # Tracers and dispatch modes cannot see what kernels do to memory, so they get an operator.
-    if torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() and not _is_transformed()):
+    if torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() and not is_transformed()):
         return custom_op.execute(job, backend, operands)
     if backend == "torch" or job.rows == 0:
         return torch_backend.run(job, operands)
@@ -31,10 +31,25 @@ def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
             needs_grad = needs_grad or operand.requires_grad
     kernels = job.cell.backends[backend]
     if needs_grad and torch.is_grad_enabled():
-        results: Sequence[Any] = _Recurrence.apply(job, kernels, *operands)
-        return results
+        return record(job, kernels, operands)
     outputs, finals, _ = kernels.forward(job, operands, False)
     return (*outputs, *finals)
+
+
+def record(job: Job, kernels: Backend, operands: Tensors) -> Sequence[Any]:
+    results: Sequence[Any] = Recurrence.apply(job, kernels, *operands)
+    return results
+
+
+def is_plain_eager() -> bool:
+    """Whether nothing is tracing, transforming or casting the call."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_any_autocast_enabled()
+        or is_transformed()
+    )
 
 
 def backend_under_transforms(backend: str) -> str:
@@ -43,7 +58,7 @@ def backend_under_transforms(backend: str) -> str:
         return backend
     if torch._C._is_tracing():  # type: ignore[attr-defined]
         raise BackendError("torch.jit.trace cannot record a cellgen layer. Use torch.compile or torch.export")
-    if not _is_transformed():
+    if not is_transformed():
         return backend
     if backend not in ("auto", "torch"):
         raise BackendError(
@@ -53,11 +68,11 @@ def backend_under_transforms(backend: str) -> str:
     return "torch"
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-class _Recurrence(torch.autograd.Function):
+class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, kernels: Backend, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs, finals, saved = kernels.forward(job, operands, True)
@@ -73,15 +88,16 @@ class _Recurrence(torch.autograd.Function):
         if _layouts(operands) != ctx.layouts:  # assigning to `.data` escapes autograd's own check
             raise RuntimeError("a parameter or input of the layer changed shape, dtype or device before backward")
         needed = ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() or not all(g is None or _is_plain(g) for g in gradients):
+        if torch.is_grad_enabled() or not all(g is None or is_plain(g) for g in gradients):
             # A second derivative, or a batch of gradients under vmap.
             return None, None, *torch_backend.differentiate(ctx.job, operands, gradients, needed)
         return None, None, *ctx.kernels.backward(ctx.job, operands, saved, gradients, needed)
 
 
-def _is_plain(gradient: Tensor) -> bool:
-    stored = type(gradient) in _PLAIN_TYPES and torch._C._has_storage(gradient)
-    return stored and not gradient.is_neg() and not gradient._is_zerotensor()
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are in its memory, where kernels look for them."""
+    stored = type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor)
+    return stored and not tensor.is_neg() and not tensor._is_zerotensor()
 
 
 def _layouts(operands: Tensors) -> list[Any]:

@@ -105,8 +105,12 @@ class CBackend:
         finals = [final[direction] if direction and final is not None else final for final in results[outputs:]]
         return [*operands[direction * count : (direction + 1) * count], *results[:outputs], *finals]
 
+    def step(self, dtype: torch.dtype, batch: int, addresses: Sequence[int]) -> None:
+        """One dense step in one direction that saves nothing, on contiguous tensors in the order of a call."""
+        built = self._built[dtype]
+        _invoke(built.run, built.forward, (1, 0, batch, 0, 0, 1, batch, 0, 0, 0, *_NO_FOREST, *addresses))
+
     def _call(self, job: Job, program: int, saved: Tensor | None, tensors: Tensors) -> None:
-        """Fills in a `Call` of native/plan.h."""
         layout = job.layout
         if isinstance(layout, Steps):
             indices = _contiguous(layout[2:])
@@ -114,25 +118,20 @@ class CBackend:
         else:
             indices = _contiguous(layout)
             sizes = (len(layout.node_starts) - 1, 0, 0, 0, 0, *_addresses(indices))
-        threads = 1 if _forked else torch.get_num_threads()
-        head = (
-            threads,
-            len(job.reverse),
-            job.reverse[0],
-            job.rows,
-            job.edges,
-            0 if saved is None else saved.data_ptr(),
-        )
-        addresses, workspace = _addresses(tensors), _workspace
-        words = f"{len(head) + 2 + len(sizes) + len(addresses)}q"
-        run = self._built[job.dtype].run
-        while status := run(program, struct.pack(words, *head, workspace.address, workspace.size, *sizes, *addresses)):
-            if status == -1:
-                raise MemoryError("cellgen could not allocate the order of the rows")
-            if status < 0:
-                raise BackendError("a parameter has no memory of its own, so the cpu back end cannot read it")
-            workspace.grow(status)
-        workspace.release_if_large()
+        head = (len(job.reverse), job.reverse[0], job.rows, job.edges, 0 if saved is None else saved.data_ptr())
+        _invoke(self._built[job.dtype].run, program, (*head, *sizes, *_addresses(tensors)))
+
+
+def _invoke(run: Any, program: int, words: Sequence[int]) -> None:
+    """`words` are the fields of a `Call` in native/plan.h, from `directions` on."""
+    threads, workspace, layout = 1 if _forked else torch.get_num_threads(), _workspace, f"{3 + len(words)}q"
+    while status := run(program, struct.pack(layout, threads, workspace.address, workspace.size, *words)):
+        if status == -1:
+            raise MemoryError("cellgen could not allocate the order of the rows")
+        if status < 0:
+            raise BackendError("a parameter has no memory of its own, so the cpu back end cannot read it")
+        workspace.grow(status)
+    workspace.release_if_large()
 
 
 def _contiguous(tensors: Tensors) -> list[Tensor | None]:

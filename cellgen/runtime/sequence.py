@@ -14,6 +14,7 @@ from . import checks
 from .batching import Packed, Padded, split_resets, with_mask
 from .job import Steps
 from .layer import Call, Layer, Precision
+from .quick_step import quick_step
 from .signature import SizedCell
 
 States = list[list[Tensor]]  # by layer and direction, then by state: `[B, width]`
@@ -107,7 +108,8 @@ class SequenceLayer(Layer):
         cells = self._current_cells()
         if self.bidirectional:
             raise ValueError("step cannot run a bidirectional layer, which needs the whole sequence")
-        if self.training and any("sequence" in cell.compiled.random_spaces for cell in cells):
+        random = [space for cell in cells for space in cell.compiled.random_spaces]
+        if self.training and "sequence" in random:
             raise ValueError("step would redraw the cell's per-sequence dropout mask. Call the layer, or use eval()")
         if checks.tensor("x_t", x_t).dim() != 2:
             raise ValueError(f"x_t must be [B, D], not {list(x_t.shape)}")

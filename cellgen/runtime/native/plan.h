@@ -16,9 +16,10 @@
 // Written by runtime/c_backend.py. `tensors` has, for each direction, the weights, inputs, initial states, outputs
 // and final states, and for a backward call their gradients after that.
 typedef struct {
-    int64_t threads, directions, first_reversed, rows, edges;
-    char *saved, *workspace;
-    int64_t workspace_bytes;
+    int64_t threads;
+    char *workspace;
+    int64_t workspace_bytes, directions, first_reversed, rows, edges;
+    char *saved;
     int64_t steps, batch;  // a forest has a step per wave
     const int64_t *lengths;
     const uint8_t *mask;

@@ -192,21 +192,25 @@ static void multiply_packed(const Product *p, const real *packed, int streamed, 
 
 // For a call with so few rows that packing would cost more than the product. The matrix holds each column as a row.
 static void multiply_by_columns(const Product *p, const real *matrix) {
+    enum { COLUMNS_AT_ONCE = LANES < 4 ? LANES : 4 };
+    const int rest = (int)(p->depth % LANES);
+    const int64_t whole = p->depth - rest;
     for (int64_t n = 0; n < p->columns; n += LANES)
         for (int64_t row = p->first; row < p->last; row++) {
             const real *left = row_of(&p->left, row);
             const int width = (int)least(p->columns - n, LANES);
             vec sums[LANES];
-            for (int i = 0; i < LANES; i += 2) {
-                const real *one = matrix + (n + least(i, width - 1)) * p->depth;
-                const real *other = matrix + (n + least(i + 1, width - 1)) * p->depth;
-                vec a = splat(0), b = splat(0);
-                for (int64_t k = 0; k < p->depth; k += LANES) {
-                    const int count = (int)least(p->depth - k, LANES);
-                    vec factor = load(left + k, count);
-                    a += factor * load(one + k, count), b += factor * load(other + k, count);
+            for (int i = 0; i < LANES; i += COLUMNS_AT_ONCE) {
+                const real *columns[COLUMNS_AT_ONCE];
+                vec some[COLUMNS_AT_ONCE];
+                UNROLL for (int c = 0; c < COLUMNS_AT_ONCE; c++) {
+                    columns[c] = matrix + (n + least(i + c, width - 1)) * p->depth;
+                    some[c] = rest ? load(left + whole, rest) * load(columns[c] + whole, rest) : splat(0);
                 }
-                sums[i] = a, sums[i + 1] = b;
+                for (int64_t k = 0; k < whole; k += LANES) {
+                    UNROLL for (int c = 0; c < COLUMNS_AT_ONCE; c++) some[c] += load(left + k, LANES) * load(columns[c] + k, LANES);
+                }
+                UNROLL for (int c = 0; c < COLUMNS_AT_ONCE; c++) sums[i + c] = some[c];
             }
             UNROLL for (int half = LANES / 2; half; half /= 2) {
                 UNROLL for (int i = 0; i < half; i++)
