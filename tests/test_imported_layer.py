@@ -155,6 +155,17 @@ def test_deepcopy_and_pickle():
         torch.testing.assert_close(other(x), expected)
 
 
+def test_a_pickle_loads_in_a_fresh_process(run_python, tmp_path):
+    layer, x = imported(nn.GRUCell(D, H)), torch.randn(4, 3, D)
+    torch.save((layer, x, layer(x)[0].detach()), tmp_path / "layer.pt")
+    script = """
+        import torch
+        layer, x, expected = torch.load("layer.pt", weights_only=False)
+        print(torch.allclose(layer(x)[0], expected, atol=1e-6))
+    """
+    assert run_python(script).strip() == "True"
+
+
 def test_torch_compile():
     first, second = MODULES["sru"].imported(D, H, backend="torch"), from_rnn(nn.GRU(H, 3), backend="torch")
     third = imported(Step(lambda m, x, h: m.drop(m.ih(x)) + h * m.gain.abs(), drop=nn.Dropout(0.5))).eval()

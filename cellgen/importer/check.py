@@ -52,9 +52,8 @@ def find_difference(sandbox: Sandbox, convention: Convention, variant: Variant, 
     # Some cells, such as those that take a log, give finite results only on positive numbers.
     for seed, positive in enumerate((False, False, True)):
         expected, found = _run_both(sandbox, convention, layer, batch, seed, positive)
-        tolerance = _TOLERANCES[sandbox.dtype]
         if positive or all(bool(value.isfinite().all()) for value in expected.values()):
-            wrong = [name for name in expected if not _is_close(found[name], expected[name], expected, tolerance)]
+            wrong = _differing(found, expected, _TOLERANCES[sandbox.dtype])
             if not wrong:
                 return None
             if difference is not None:
@@ -92,10 +91,15 @@ def _run_both(
     return [summary(expected), summary(found)]
 
 
-def _is_close(found: Tensor, expected: Tensor, everything: dict[str, Tensor], tolerance: float) -> bool:
-    finite = expected.isfinite()
-    if found.shape != expected.shape:
-        return False
+def _differing(found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> list[str]:
+    sizes = {name: float(value.nan_to_num(0, 0, 0).norm()) for name, value in expected.items()}
     # A gradient that should cancel to zero, like that of a bias before a norm, is only as small as rounding lets it be.
-    floor = 1e-3 * max(float(value.nan_to_num(0, 0, 0).norm()) for value in everything.values())
-    return bool((found - expected)[finite].norm() <= tolerance * (expected[finite].norm() + floor))
+    floor = 1e-3 * max(sizes.values())
+
+    def is_close(name: str) -> bool:
+        if found[name].shape != expected[name].shape:
+            return False
+        distance = torch.where(expected[name].isfinite(), found[name] - expected[name], 0).norm()
+        return float(distance) <= tolerance * (sizes[name] + floor)
+
+    return [name for name in expected if not is_close(name)]
