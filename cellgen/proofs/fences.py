@@ -18,9 +18,10 @@ _LETTERS = (
 )
 
 
-def fence_problems(kernel: KernelResources, barriers: int) -> list[str]:
-    """What is wrong with a persistent kernel that should have this many grid barriers; empty if nothing is."""
+def fence_problems(kernel: KernelResources, barriers: int | None = None) -> list[str]:
+    """What is wrong with a persistent kernel that should have this many grid barriers, or else at least one."""
     trace = "".join(map(_letter, instructions(kernel.binary)))
+    barriers = max(1, trace.count("A")) if barriers is None else barriers
     counts = {
         "arrivals": trace.count("A"),
         "arrivals that follow a meeting of the warps and then a fence": len(re.findall("BF+B*A", trace)),

@@ -38,6 +38,7 @@ class KernelResources:
     fits: bool  # in the shared memory of the target's card
     warps: int
     cooperative: bool  # it has grid barriers
+    constants: dict[str, object] = field(repr=False)  # its compile-time sizes and choices
     binary: Any = field(repr=False, compare=False)
 
 
@@ -96,7 +97,7 @@ class _Compiler(Machine):
         """No barrier has run."""
 
     def prepare(self, kernel: Kernel, arguments: Sequence[object], options: Options) -> Launcher:
-        binary = compile_for(self._target, kernel, arguments, options.keywords())
+        binary = compile_for(self._target, kernel, arguments, options.keywords(nvidia=isinstance(self._target, int)))
         name, shared = kernel.__name__.removesuffix("_kernel"), binary.metadata.shared
         fits = shared <= CARDS[self._target][2] * 1024
         if not fits and name.endswith("persistent"):
@@ -104,5 +105,7 @@ class _Compiler(Machine):
         if binary.hash not in self.records:
             target = self._target if isinstance(self._target, str) else f"sm_{self._target}"
             registers, spills = registers_and_spills(binary)
-            self.records[binary.hash] = KernelResources(name, target, registers, spills, shared, fits, *options, binary)
+            constants = {key: value for key, value in zip(kernel.arg_names, arguments) if key.isupper()}
+            sizes = registers, spills, shared, fits
+            self.records[binary.hash] = KernelResources(name, target, *sizes, *options, constants, binary)
         return lambda grid, values: None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from inspect import signature
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -98,7 +99,10 @@ def run_persistent(space: Workspace, waves: range, tiles: Tiles) -> Outcome:
     most_teams = processors // (tiles.team * space.directions) if meet or tiles.resident else _GRID_ROWS
     if any(stage.sums for stage in program.loop):
         most_teams = min(most_teams, 8 * processors)
-    share = _share(rows, max(1, most_teams), tiles.rows)
+    most_teams, unit = max(1, most_teams), tiles.rows
+    if ceil_div(rows, most_teams) < unit and any(stage.whole_rows for stage in program.loop):
+        unit = min(unit, tiles.whole_rows * tiles.team)  # spare processors take rows that would wait their turn
+    share = _share(rows, most_teams, unit)
     grid: Grid = (tiles.team, ceil_div(rows, share), space.directions)
     counters = torch.zeros(grid[1] * grid[2], _COUNTER_STRIDE, dtype=torch.int64, device=device) if meet else None
     values = _values(space, program.loop, tiles, grid[0] * grid[1]) | {
@@ -123,7 +127,7 @@ def _widest_wave(space: Workspace, edges: bool) -> int:
     if not space.tree:
         return space.layout.slots
     starts = space.layout.bounds(edges)
-    return max((stop - start for start, stop in zip(starts, starts[1:])), default=0)
+    return max((stop - start for start, stop in pairwise(starts)), default=0)
 
 
 def _values(space: Workspace, stages: Sequence[Stage], tiles: Tiles, lanes: int) -> dict[str, object]:

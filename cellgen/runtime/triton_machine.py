@@ -32,8 +32,11 @@ class Options(NamedTuple):
     warps: int
     cooperative: bool = False  # the programs wait for one another, so all must run at once
 
-    def keywords(self) -> dict[str, object]:
+    def keywords(self, nvidia: bool) -> dict[str, object]:
+        # Left to itself, ptxas spills a few registers so that more programs fit, which are not there to be run.
+        registers = {"maxnreg": min(255, 2048 // self.warps)} if nvidia else {}
         return {
+            **registers,
             "num_warps": self.warps,
             "launch_cooperative_grid": self.cooperative,
             "num_stages": 1,  # a pipelined time loop would load a state before it has been stored
@@ -87,7 +90,7 @@ class Gpu(Machine):
 
     def prepare(self, kernel: Kernel, arguments: Sequence[object], options: Options) -> Launcher:
         with language_lock:
-            compiled = kernel.warmup(*arguments, grid=(1,), **options.keywords())
+            compiled = kernel.warmup(*arguments, grid=(1,), **options.keywords(nvidia=not torch.version.hip))
             try:
                 compiled[1, 1, 1]  # loads the binary, which a graph capture must not see
             except triton.OutOfResources as error:

@@ -11,6 +11,8 @@ _SMALLEST_DOT = 16  # each side of a tensor-core instruction
 _WARP_GROUP_ROWS = 64  # Hopper's wide instructions need this many rows of weights
 _COMFORTABLE_BYTES = 100 * 1024  # of weights per program; more programs with less each finish a step sooner
 _SPARE_BYTES = 6 * 1024  # of shared memory, for reductions and changes of layout
+_LARGEST_TENSOR = 1 << 20  # elements; Triton's limit
+_COARSE_COLUMNS = 512
 
 
 class Card(NamedTuple):
@@ -53,7 +55,7 @@ def stage_tiles(stage: Stage, card: Card) -> Tiles:
         rows = _rows_in_registers([stage], warps, card)
         return Tiles(rows, 0, rows, warps, 1)
     if card.coarse:
-        rows, columns, warps = 64, 512, 4
+        rows, columns, warps = 64, _COARSE_COLUMNS, 4
     elif stage.dots:
         rows, columns, warps = (32 if card.tensor_cores else 16), _streamed_columns(stage.dots), 4
     else:
@@ -98,7 +100,8 @@ def persistent_tiles(program: Program, card: Card, directions: int, tree: bool) 
             found += filter(fits, (best, candidate(2 * _SMALLEST_DOT, best.columns, resident=True)))
     columns = _streamed_columns(dots)
     if card.coarse:
-        columns = max(columns, _power_above(max(span.width for span in _tiled_spans(stages)) // processors))
+        widest = max(span.width for span in _tiled_spans(stages))
+        columns = max(columns, min(_COARSE_COLUMNS, _power_above(widest // processors)))
     weights = sum(dot.gates * dot.span.width * dot.depth for dot in dots)
     if not found and not tree and weights <= 4096:
         found.append(candidate(_SMALLEST_DOT, columns, resident=False, team=1))
@@ -131,8 +134,8 @@ def _without_products(program: Program, card: Card, processors: int, tree: bool)
     if any(stage.whole_rows for stage in stages):
         warps = _warps_for_rows(stages)
         rows = _rows_in_registers(stages, warps, card) if tree or card.coarse else 1
-        return Tiles(rows, 512 if card.coarse else 32 * warps, rows, warps, 1)
-    rows, columns = (16, 512) if card.coarse else (4 if tree else 1, 128)
+        return Tiles(rows, _COARSE_COLUMNS if card.coarse else 32 * warps, rows, warps, 1)
+    rows, columns = (16, _COARSE_COLUMNS) if card.coarse else (4 if tree else 1, 128)
     team = _tile_count(stages, columns)
     if program.barriers:  # columns feed one another: one program per row avoids the barriers, but not in a forest
         team = min(team, processors) if tree else 1
@@ -152,11 +155,15 @@ def _slab(dot: Dot, tiles: Tiles, card: Card) -> tuple[int, int]:
         return _SMALLEST_DOT, 1
     height = dot.gates * _block(dot.span, tiles.columns)
     # Without the split, every warp would repeat the same few instructions on a tile this small.
-    split = tiles.warps if height < _WARP_GROUP_ROWS and dot.depth >= _SMALLEST_DOT * tiles.warps else 1
+    split = tiles.warps if height < _SMALLEST_DOT * tiles.warps and dot.depth >= _SMALLEST_DOT * tiles.warps else 1
     if tiles.resident:
-        slab = 64 * 32 * tiles.warps // (tiles.rows * max(2, card.itemsize // 2) * 2)
+        slab = 16 * 32 * tiles.warps // tiles.rows  # 16 values of the operand per thread
     else:
-        slab = 1024 if card.coarse else 16384 // ((height + tiles.rows) * card.itemsize)
+        slab = (
+            _LARGEST_TENSOR // max(height, tiles.rows)
+            if card.coarse
+            else 16384 // ((height + tiles.rows) * card.itemsize)
+        )
     least = _SMALLEST_DOT * split
     slab = max(least, min(_power_below(slab), _power_above(dot.depth)))
     while slab > least and -dot.depth % slab > dot.depth // 8 and (tiles.resident or not card.coarse):
@@ -189,7 +196,7 @@ def _warps_for_rows(stages: Iterable[Stage]) -> int:
 
 def _rows_in_registers(stages: Iterable[Stage], warps: int, card: Card) -> int:
     if card.coarse:
-        return max(1, min(64, _power_below(2**20 // max(1, _row_volume(stages)))))
+        return max(1, min(64, _power_below(_LARGEST_TENSOR // max(1, _row_volume(stages)))))
     values_per_thread = 48 if card.itemsize < 8 else 24
     return min(16, _power_below(32 * warps * values_per_thread // max(1, _row_volume(stages))))
 

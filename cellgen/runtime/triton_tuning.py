@@ -10,8 +10,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import torch
 import triton
@@ -47,7 +46,7 @@ def choose(space: Workspace) -> Tiles | None:
     if stopwatch is None:
         return None
     candidates = persistent_tiles(program, card, space.directions, space.tree)
-    identity = repr((_source_digest(program.persistent.fn.__code__.co_filename), program.name, shape, candidates))
+    identity = repr((space.job.cell.key, program.name, shape, candidates))
     name = hashlib.sha256(f"{identity} {triton.__version__} {torch.__version__}".encode()).hexdigest()[:32]
     place = _recall(name, len(candidates))
     if place is None:
@@ -76,7 +75,8 @@ class _Trial:
         written = dict.fromkeys(name for stage in space.program.loop for name in stage.writes)
         roles = {name: space.program.buffers[name].role for name in written}
         self._written = [name for name in written if roles[name] != "weight_grad" and space[name] is not None]
-        self._carries = {name: space.present(name).clone() for name in self._written if roles[name] == "carry"}
+        carries = [name for name in self._written if roles[name] == "carry" and not space.tree]
+        self._carries = {name: space.present(name).clone() for name in carries}
         self._tolerance = 5e-2 if card.itemsize == 2 else 1e-2 if card.precision == "tf32" else 1e-3
 
     def best(self, candidates: Sequence[Tiles], stopwatch: Callable[[Callable[[], object]], float]) -> tuple[int, bool]:
@@ -105,7 +105,8 @@ class _Trial:
 
     def _first(self, count: int) -> range:
         waves = range(self._space.layout.waves)
-        return waves[-count:] if self._space.program.backward else waves[:count]
+        # Sequences can start anywhere, and their first waves are the fullest. A forest's gradient starts at the roots.
+        return waves[-count:] if self._space.program.backward and self._space.tree else waves[:count]
 
     def _touched(self, name: str, waves: range) -> Tensor:
         space, buffer = self._space, self._space.program.buffers[name]
@@ -116,7 +117,7 @@ class _Trial:
 
     def _reset(self, waves: range) -> None:
         for name in self._written:
-            if name in self._carries and not self._space.tree:
+            if name in self._carries:
                 self._space.present(name).copy_(self._carries[name])
             else:
                 self._touched(name, waves).zero_()
@@ -124,6 +125,9 @@ class _Trial:
     def _results(self, run: Callable[[range], Outcome]) -> list[Tensor]:
         waves = self._first(_CHECKED_WAVES)
         self._reset(waves)
+        for name in self._carries if self._space.program.backward else ():
+            carry = self._space.present(name)  # the real gradient may be zero here, which would prove nothing
+            carry.copy_(torch.arange(carry.numel(), device=carry.device).view_as(carry).sin())
         outcome = run(waves)
         held = outcome.barriers_held()
         if held is not None and not held:
@@ -142,11 +146,6 @@ class _Trial:
 def _warn(space: Workspace, tiles: Tiles, reason: object) -> None:
     name, form = space.program.name, tiles.form(space.program)
     warnings.warn(f"cellgen dropped a persistent {name} kernel ({form}, {tiles}): {reason}", stacklevel=2)
-
-
-@cache
-def _source_digest(file: str) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
 def _recall(name: str, candidates: int) -> int | None:

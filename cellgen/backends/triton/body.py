@@ -119,7 +119,7 @@ class BodyPrinter:
         wanted = "wave > 0" if self._staged.tree and product.skip_leaves and not self._stage.edges else "True"
         parts = [f"product{number}"]
         yield f"{parts[0]} = lib.multiply("
-        yield f"    {start}, present, weight{number}, held{number}, tile, {wanted},"
+        yield f"    {start}, weight{number}, held{number}, tile, {wanted},"
         yield f"    {dot_shape(dot)}, {product.groups != ONE}, PRECISION, FLOAT,"
         yield ")"
         while len(parts) < dot.padded_gates:
@@ -216,7 +216,8 @@ class BodyPrinter:
     def _address(self, buffer: Buffer, offset: Width, span: int | None, over: str | None, writing: bool) -> str:
         start = self._row_start(buffer, over, writing)
         if span is not None:
-            return f"{start} + {self._columns(offset, span)}"
+            start += f" + columns{span}"
+        # The offset comes last, so that a row's segments share one address register.
         return start if offset == ZERO else f"{start} + {factor(offset)}"
 
     def _row_start(self, buffer: Buffer, over: str | None, writing: bool) -> str:

@@ -66,6 +66,7 @@ def _stage(staged: Staged, stage: Stage, sizes: Sequence[str]) -> dict[str, Any]
         "sources": source_lines(dict.fromkeys(source for phase in stage.phases for source in phase.sources)),
         "whole_rows": stage.whole_rows,
         "edges": stage.edges,
+        "products": bool(stage.dots),
         "copies": not staged.tree and any(buffer.role in (Role.CARRY, Role.WAVE) for buffer in buffers),
         "opening": list(printer.opening()),
         "tile": list(printer.tile()),
@@ -145,7 +146,8 @@ def _phase(staged: Staged, phase: Stage | Product | WeightGradient) -> list[str]
     )
     dots = (
         f"Dot({dot.number}, {_span(dot.span)}, gates={dot.padded_gates}, depth={dot.depth.python()}, "
-        f'weight="{dot.product.weight.name}", transposed={dot.product.transposed}, groups={dot.product.groups.python()})'
+        f'weight="{dot.product.weight.name}", transposed={dot.product.transposed}, '
+        f"groups={dot.product.groups.python()})"
         for dot in phase.dots
     )
     fields = {
