@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import runtime, templates
+from . import runtime
 from .errors import CellError
 from .ir.cell import TracedCell, restore, store
 from .ir.graph import ancestors
@@ -52,7 +52,7 @@ def write(cell: TracedCell, parent: Path) -> Path:
         if node.op == "param" and any(p.name == node.attrs[0] and p.init == ("custom",) for p in cell.parameters):
             raise CellError(
                 f"the init of {node.attrs[0]!r} is a tensor or a function of your own, which cannot be written into a "
-                "package. Use a number, a tuple or a function of torch.nn.init, or set the parameter after construction",
+                "package. Use a number, a tuple or a function of torch.nn.init, or set it after construction",
                 *(node.location or ()),
             )
     files = {name: text.encode() for name, text in _generate(store(cell)).items()}
@@ -138,6 +138,7 @@ def _sources(root: Path) -> Iterator[Path]:
 @functools.cache
 def _compiler_digest() -> str:
     package = Path(__file__).parent
-    folders = [package / name for name in ("ir", "passes", "backends", "runtime")] + [Path(templates.__file__).parent]
+    folders = [package / name for name in ("ir", "passes", "backends", "runtime")]
+    folders += map(Path, importlib.import_module(".templates", __package__).__path__)
     paths = [package / "compiler.py", *(path for folder in folders for path in _sources(folder))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from cellgen.specs import binary_tree_lstm, gru, ln_lstm, lstm, tree_lstm
 from plain import (
     BUSY,
     LN_LSTM,
@@ -21,7 +22,6 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from cellgen import Forest
-from cellgen.specs import binary_tree_lstm, gru, ln_lstm, lstm, tree_lstm
 
 WIDTH = 5
 LAYOUTS = ["dense", "unbatched", "lengths", "mask", "lengths and mask", "packed", "packed sorted", "packed and mask"]
@@ -120,14 +120,18 @@ def test_random_calls_on_several_threads(threads, count, layout):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.parametrize(("steps", "batch", "width"), [(150, 3, 37), (5, 700, 37), (40, 33, 37), (9, 2, 300), (7, 19, 300)])
+@pytest.mark.parametrize(
+    ("steps", "batch", "width"), [(150, 3, 37), (5, 700, 37), (40, 33, 37), (9, 2, 300), (7, 19, 300)]
+)
 def test_long_wide_and_large_batches_on_the_cpu(threads, count, steps, batch, width):
     rnn = randomised(ln_lstm(5, width, backend="cpu", dtype=torch.float64))
     x, hx = randn(steps, batch, 5).requires_grad_(), tuple(randn(1, batch, width).requires_grad_() for _ in "hc")
     lengths, mask = torch.randint(steps + 1, (batch,)), torch.rand(steps, batch) < 0.8
-    keywords, runs = [({}, None), ({"lengths": lengths}, torch.arange(steps)[:, None] < lengths), ({"mask": mask}, mask)][
-        (count + steps) % 3
-    ]
+    keywords, runs = [
+        ({}, None),
+        ({"lengths": lengths}, torch.arange(steps)[:, None] < lengths),
+        ({"mask": mask}, mask),
+    ][(count + steps) % 3]
     expected = dense_ln_lstm(rnn, x, hx, runs)
     threads(count)
     assert_same_with_gradients(rnn(x, hx, **keywords), expected, [x, *hx, *rnn.parameters()])

@@ -19,7 +19,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
     """The job's outputs, None where not wanted, and then its final states."""
     # Tracers and dispatch modes cannot see what kernels do to memory, so they get an operator.
-    if torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() and not is_transformed()):
+    if torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() and not _is_transformed()):
         return custom_op.execute(job, backend, operands)
     if backend == "torch" or job.rows == 0:
         return torch_backend.run(job, operands)
@@ -37,7 +37,7 @@ def execute(job: Job, backend: str, operands: Tensors) -> Sequence[Any]:
 
 
 def record(job: Job, kernels: Backend, operands: Tensors) -> Sequence[Any]:
-    results: Sequence[Any] = Recurrence.apply(job, kernels, *operands)
+    results: Sequence[Any] = _apply(job, kernels, *operands)
     return results
 
 
@@ -46,9 +46,9 @@ def is_plain_eager() -> bool:
     return not (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
         or torch._C._is_any_autocast_enabled()
-        or is_transformed()
+        or _is_transformed()
     )
 
 
@@ -56,9 +56,9 @@ def backend_under_transforms(backend: str) -> str:
     """Kernels know nothing of vmap or dual numbers, so those need torch operations."""
     if torch.compiler.is_compiling():
         return backend
-    if torch._C._is_tracing():  # type: ignore[attr-defined]
+    if torch._C._is_tracing():
         raise BackendError("torch.jit.trace cannot record a cellgen layer. Use torch.compile or torch.export")
-    if not is_transformed():
+    if not _is_transformed():
         return backend
     if backend not in ("auto", "torch"):
         raise BackendError(
@@ -68,11 +68,11 @@ def backend_under_transforms(backend: str) -> str:
     return "torch"
 
 
-def is_transformed() -> bool:
+def _is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-class Recurrence(torch.autograd.Function):
+class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, kernels: Backend, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs, finals, saved = kernels.forward(job, operands, True)
@@ -94,6 +94,10 @@ class Recurrence(torch.autograd.Function):
         return None, None, *ctx.kernels.backward(ctx.job, operands, saved, gradients, needed)
 
 
+# `Function.apply` without its Python wrapper, which only serves transforms and costs a tenth of a small step.
+_apply: Any = super(torch.autograd.Function, _Recurrence).apply
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are in its memory, where kernels look for them."""
     stored = type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor)
@@ -101,4 +105,4 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _layouts(operands: Tensors) -> list[Any]:
-    return [(operand.shape, operand.dtype, operand.is_cpu) for operand in operands if operand is not None]
+    return [(operand.nbytes, operand.is_cpu) for operand in operands if operand is not None]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+import sys
+import traceback
 import warnings
 
 import torch
@@ -47,10 +49,18 @@ def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str,
             raise
         if str(cause) not in _warned:
             _warned.add(str(cause))
-            warnings.warn(f"cellgen is using its slow torch back end, because {cause}", RuntimeWarning, stacklevel=2)
+            message = f"cellgen is using its slow torch back end, because {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=_users_level())
         name = "torch"
     _log.info("%s%s on %s in %s: back end %r", cell.compiled.name, cell.dims, device_type, dtype, name)
     return name
+
+
+def _users_level() -> int:
+    """The `stacklevel` at which the caller's warning blames the line that called the layer."""
+    libraries = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return next((level for level, file in enumerate(files, 1) if not file.startswith(libraries)), 1)
 
 
 def _load(cell: SizedCell, name: str, device_type: str, dtype: torch.dtype) -> None:

@@ -84,7 +84,12 @@ def _stand_in(problem: str) -> Path:
         stacklevel=2,
     )
     folder, owner = tempfile.mkdtemp(prefix="cellgen-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

@@ -98,7 +98,9 @@ def lengths(value: Any, steps: int, batch: int, batch_first: bool) -> Tensor:
 
 def batch_sizes(sizes: Tensor, rows: int, batch: int, others: list[Tensor]) -> Tensor:
     """A private copy of a packed x's. `others` holds, in pairs, tensors of its packing and a further input's."""
-    checked: Tensor = (_packing_operator if torch.compiler.is_compiling() else _copy_of_packing)(sizes, rows, batch, others)
+    checked: Tensor = (_packing_operator if torch.compiler.is_compiling() else _copy_of_packing)(
+        sizes, rows, batch, others
+    )
     return checked
 
 

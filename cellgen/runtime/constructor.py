@@ -13,6 +13,7 @@ from .signature import CompiledCell, SizedCell
 from .tree import TreeLayer
 
 MOST_FEATURES = 1 << 18
+MOST_LAYERS = 10_000
 
 _SETTINGS = ("dropout", "backend", "schedule")
 _SEQUENCE_SETTINGS = ("batch_first", "bidirectional")
@@ -45,7 +46,9 @@ def build_layer(
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, not {keywords['dtype']}")
     directions = 2 if keywords.get("bidirectional") else 1
     sized: list[SizedCell] = []
-    for _ in range(_count("num_layers", num_layers)):
+    if _count("num_layers", num_layers) > MOST_LAYERS:
+        raise ValueError(f"num_layers is {num_layers}; the limit is {MOST_LAYERS}")
+    for _ in range(num_layers):
         below = directions * sized[-1].signature.outputs[0] if sized else input_size
         sized += [size_cell(compiled, {**keywords, "input_size": below, "hidden_size": hidden_size})] * directions
     for first, *above in zip(*(cell.signature.arguments[1:] for cell in sized)):

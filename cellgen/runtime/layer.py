@@ -79,7 +79,7 @@ class Layer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_format"] > FORMAT:
             raise ValueError(f"this layer was saved in format {state['_format']} by a newer cellgen; upgrade cellgen")
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         defaults = {"num_layers": 1, "batch_first": False, "dropout": 0, "bidirectional": False}
@@ -185,7 +185,9 @@ class Layer(nn.Module):
         return nn.functional.dropout(x, self.dropout, self.training) if self.dropout else x
 
 
-def _conform(specs: Sequence[Parameter], values: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+def _conform(
+    specs: Sequence[Parameter], values: Sequence[Tensor], dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
     """Explains a parameter that the kernels cannot use; one that only has another dtype is converted."""
     for spec, value in zip(specs, values):
         if value.device != device:

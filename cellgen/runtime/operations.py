@@ -43,5 +43,5 @@ def _fit(product: Tensor, shape: torch.Size) -> Tensor:
 
 
 def custom_grad(value: Tensor, wrt: Tensor, grad: Tensor) -> Tensor:
-    result: Tensor = _CustomGradient.apply(value.detach(), wrt, grad)
+    result: Tensor = _CustomGradient.apply(value.detach(), wrt, grad)  # type: ignore[no-untyped-call]
     return result

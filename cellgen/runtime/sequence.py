@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import checks
+from . import checks, shortcut
+from .autograd import is_plain_eager
 from .batching import Packed, Padded, split_resets, with_mask
 from .job import Steps
 from .layer import Call, Layer, Precision
-from .quick_step import quick_step
 from .signature import SizedCell
 
 States = list[list[Tensor]]  # by layer and direction, then by state: `[B, width]`
@@ -108,12 +108,15 @@ class SequenceLayer(Layer):
         cells = self._current_cells()
         if self.bidirectional:
             raise ValueError("step cannot run a bidirectional layer, which needs the whole sequence")
+        values = self._read_parameters(cells)
+        simple = mask is None and reset is None and reset_state is None and is_plain_eager()
+        if simple and (result := shortcut.try_step(self, cells, values, x_t, state, inputs)):
+            return result
         random = [space for cell in cells for space in cell.compiled.random_spaces]
         if self.training and "sequence" in random:
             raise ValueError("step would redraw the cell's per-sequence dropout mask. Call the layer, or use eval()")
         if checks.tensor("x_t", x_t).dim() != 2:
             raise ValueError(f"x_t must be [B, D], not {list(x_t.shape)}")
-        values = self._read_parameters(cells)
         precision, device, batch = self._check_input("x_t", x_t, values), x_t.device, x_t.shape[0]
         layout, rows = Steps(1, batch), (batch,)
         if mask is not None:
@@ -128,6 +131,8 @@ class SequenceLayer(Layer):
         fresh = _read_states("reset_state", reset_state, cells, rows, precision, device)
         call = Call(layout, batch, 0, device, precision, further, {})
         outputs, finals = self._run_stack(call, cells, values, x_t, initial, reset, fresh, False, cells[-1].first_only)
+        if simple:
+            shortcut.remember_step(self, cells, values, x_t, state, inputs)
         y = outputs[0]
         return y if y.dtype == precision.output else y.to(precision.output), _join_states(finals, precision, None)
 

@@ -119,6 +119,7 @@ class SizedCell:
         self.first_only = (True,) + (False,) * (len(signature.outputs) - 1)  # the outputs that a plain call wants
         self.backends: dict[str, Backend] = {}
         self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`
+        self.shortcuts: tuple[Any, ...] = ()  # see `shortcut.try_step`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return sized_cell, (self.compiled, self.dims)

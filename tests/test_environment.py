@@ -1,0 +1,107 @@
+"""Machines that lack Triton or a C compiler, and what each part of cellgen may import."""
+
+import ast
+import importlib.util
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import cellgen
+from cellgen import BackendError, Input, State, cell, specs
+
+PACKAGE = Path(cellgen.__file__).parent
+
+# Each part may import itself and these.
+BELOW = {"errors", "ir", "runtime", "frontend"}
+ALLOWED = {
+    "errors": set(),
+    "runtime": set(),
+    "ir": set(),
+    "frontend": {"errors", "ir"},
+    "passes": {"errors", "ir"},
+    "backends": {"errors", "ir", "passes"},
+    "compiler": {"ir", "passes", "backends"},
+    "packages": {"errors", "ir", "runtime", "compiler"},
+    "decorator": BELOW | {"packages"},
+    "importer": BELOW | {"packages", "decorator", "specs"},
+}
+
+
+def imports_of(path, package):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", ALLOWED)
+def test_imports_point_one_way(part):
+    paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    assert paths
+    for path in paths:
+        names = imports_of(path, ".".join(path.relative_to(PACKAGE.parent).parent.parts))
+        assert {name.split(".")[1] for name in names if name.startswith("cellgen.")} <= {part, *ALLOWED[part]}, path
+
+
+def test_the_runtime_can_be_copied_into_a_package():
+    allowed = {"copy_of", "torch", "numpy", "triton", "cloudpickle", *sys.stdlib_module_names}
+    for path in (PACKAGE / "runtime").glob("*.py"):
+        assert {name.split(".")[0] for name in imports_of(path, "copy_of.runtime")} <= allowed, path
+
+
+def test_specs_use_only_the_public_interface():
+    for path in Path(specs.__file__).parent.glob("[!_]*.py"):
+        names = {name for name in imports_of(path, "cellgen.specs") if name.startswith("cellgen")}
+        assert names <= {f"cellgen.{name}" for name in cellgen.__all__}, path
+
+
+def test_without_triton_the_rest_works_and_a_warm_call_imports_no_compiler(run_python):
+    train = """
+import sys
+{first}
+import torch, cellgen
+from cellgen.specs import ln_lstm, tree_lstm
+ln_lstm(5, 5)(torch.ones(3, 2, 5), lengths=[3, 1])[0].sum().backward()
+tree_lstm(5, 5)(torch.ones(2, 5), cellgen.Forest.from_parents([[1, -1]]))[0].sum().backward()
+"""
+    without_triton = """
+for backend in ("cpu", "torch", "triton"):
+    try:
+        print(ln_lstm(5, 5, backend=backend)(torch.ones(3, 5))[0].shape[0])
+    except cellgen.BackendError as error:
+        print(error)
+import cellgen.compiler
+print("triton_kernels.py" in cellgen.compiler.generate(ln_lstm._trace({})[0]))
+"""
+    lines = run_python(train.format(first="sys.modules['triton'] = None") + without_triton).splitlines()
+    assert lines[:2] == ["3", "3"] and "pip install triton" in lines[2] and lines[3] == "True"
+    slow = (
+        "print(sorted({'sympy', 'jinja2', 'networkx', 'triton', 'typer', 'rich', 'torch._dynamo'} & set(sys.modules)))"
+    )
+    assert run_python(train.format(first="") + slow).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"), [("no-such-compiler", "no C compiler was found"), ("false", "C compiler .* failed")]
+)
+def test_without_a_c_compiler_auto_warns_once_and_cpu_raises(monkeypatch, compiler, message):
+    @cell
+    def doubled(x: Input, h: State):
+        return h + 2 * x
+
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr("cellgen.runtime.backends._warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for width in (len(compiler), len(compiler), len(compiler) + 1):
+            assert (doubled(width, width)(torch.ones(3, width))[1] == 6).all()
+    (warning,) = caught
+    assert "slow torch back end" in str(warning.message) and "Install gcc" in str(warning.message)
+    assert warning.filename == __file__
+    with pytest.raises(BackendError, match=message):
+        doubled(1, 1, backend="cpu")(torch.ones(3, 1))
