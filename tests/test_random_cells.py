@@ -5,7 +5,7 @@ import torch
 from conftest import HAS_TRITON
 from fuzz import worst_comparison
 
-from cellgen import H, Input, State, cell, linear, param, tanh, where
+from cellgen import Children, H, Input, State, cell, linear, param, sum_children, tanh, where
 from cellgen.verify import compare
 
 
@@ -44,7 +44,15 @@ def scalar_sliced_at_a_symbolic_width(x: Input, h: State):
     return tanh(linear(x, 1, "w")[1 - H : 1] + h)
 
 
+@cell
+def parameters_shared_by_nodes_and_edges(x: Input, h: Children):
+    gain, own = param("gain", H), linear(x, H, "in")
+    below = sum_children(linear(tanh(h * gain), H, "shared"))
+    return tanh(linear(own * gain, H, "shared") + linear(tanh(below * gain), H, "shared"))
+
+
 REDUCED = [
+    (parameters_shared_by_nodes_and_edges, {}),
     (gradient_wanted_by_two_products_after_the_loop, {}),
     (variance_of_a_parameter, {}),
     (scalar_sliced_at_a_symbolic_width, {"hidden_size": 1}),

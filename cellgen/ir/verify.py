@@ -11,6 +11,7 @@ from .width import ONE
 
 
 def verify(program: Program) -> None:
+    _check(len({buffer.name for buffer in program.buffers}) == len(program.buffers), "two buffers have one name")
     written: set[Buffer] = set()
     for stage in (program.before, program.loop, program.after):
         for phase in stage:

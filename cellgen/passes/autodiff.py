@@ -55,6 +55,7 @@ def differentiate(step: Step) -> Work:
 
     gradients: dict[Node, _Gradient] = defaultdict(_Gradient)
     writes: list[Write] = []
+    weight_gradients = [step.weight_buffer(index, Role.WEIGHT_GRAD) for index in range(len(step.weights))]
     gates = _side_gates(step)
 
     def send(target: Node, term: Node, offset: Width | None = None) -> None:
@@ -80,7 +81,7 @@ def differentiate(step: Step) -> Work:
         if node.op in ("spread", "matmul"):
             if node.op == "matmul":
                 g = graph.add("outer_product", (g, node.args[0]), node.space, node.width, node.attrs)
-            writes.append(Write(step.weight_buffer(node.args[-1].attrs[0], Role.WEIGHT_GRAD), g))
+            writes.append(Write(weight_gradients[node.args[-1].attrs[0]], g))
         for arg, term in zip(node.args, _backward(node, g.args[0] if node.op == "matmul" else g)):
             if term is not None:
                 term = gates[node].select(term, 0) if node in gates and term.space >= gates[node].space else term
