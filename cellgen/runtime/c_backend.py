@@ -105,11 +105,6 @@ class CBackend:
         finals = [final[direction] if direction and final is not None else final for final in results[outputs:]]
         return [*operands[direction * count : (direction + 1) * count], *results[:outputs], *finals]
 
-    def step(self, dtype: torch.dtype, batch: int, addresses: Sequence[int]) -> None:
-        """One dense step in one direction that saves nothing, on contiguous tensors in the order of a call."""
-        built = self._built[dtype]
-        _invoke(built.run, built.forward, (1, 0, batch, 0, 0, 1, batch, 0, 0, 0, *_NO_FOREST, *addresses))
-
     def _call(self, job: Job, program: int, saved: Tensor | None, tensors: Tensors) -> None:
         layout = job.layout
         if isinstance(layout, Steps):
