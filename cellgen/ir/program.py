@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from .graph import Location, Space
 from .kernel import Load, Statement, Store, walk
@@ -123,11 +124,11 @@ class Rows:
     body: tuple[Statement, ...]
     sources: tuple[Location, ...]
 
-    @property
+    @cached_property
     def reads(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(s.buffer for s in walk(self.body) if isinstance(s, Load)))
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(s.buffer for s in walk(self.body) if isinstance(s, Store)))
 
@@ -142,11 +143,11 @@ class Program:
     after: tuple[Phase, ...]
     carries: tuple[Buffer, ...]  # all of them, by state, even those that no phase touches
 
-    @property
+    @cached_property
     def phases(self) -> tuple[Phase, ...]:
         return self.before + self.loop + self.after
 
-    @property
+    @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         used = (buffer for phase in self.phases for buffer in phase.reads + phase.writes)
         return tuple(dict.fromkeys((*self.carries, *used)))

@@ -30,7 +30,7 @@ def verify(program: Program) -> None:
 
 def _verify_kernel(body: Iterable[Statement], known: set[Variable], in_edge_loop: bool) -> None:
     for statement in body:
-        _check(known.issuperset(used_by(statement)), f"{statement} uses a variable that is not in scope")
+        _check(known.issuperset(used_by(statement)), "a variable is not in scope")
         if isinstance(statement, EdgeLoop):
             _check(not in_edge_loop, "edge loops nest")
             _verify_kernel(statement.body, set(known), in_edge_loop=True)

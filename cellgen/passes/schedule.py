@@ -18,6 +18,7 @@ from .work import Work, Write
 
 BEFORE, LOOP, AFTER = range(3)
 _EXPENSIVE = 100
+_LEVELS_LOOKED_BACK = 4
 
 
 class Position(NamedTuple):
@@ -63,6 +64,7 @@ class _Scheduler:
         self.runs_at: dict[Node, Position] = {}  # of products
         self.stores: dict[Position, list[tuple[Node, Buffer | None]]] = defaultdict(list)
         self.computes: dict[Position, set[Node]] = defaultdict(set)
+        self.placed: set[Node] = set()  # what any phase computes
         self.kept: dict[Node, Position] = {}  # values in a temporary buffer, and the phase that stores them
         self.inside: dict[Node, tuple[Node, Width]] = {}  # values that were stored as a part of a kept one
         self.results: dict[Node, Buffer] = {}  # products that write straight to their destination
@@ -155,7 +157,11 @@ class _Scheduler:
         if position is None:
             position = next((position for position in existing if position.stage >= LOOP), None)
             position = position or next(iter(existing), first)
-        self.computes[position].update(ancestors([value], stop=_is_in_memory))
+        # What is ready many phases earlier will come from memory; following it would take quadratic time.
+        horizon = position.later(-_LEVELS_LOOKED_BACK) if position.level > _LEVELS_LOOKED_BACK else _START
+        computed = ancestors([value], stop=lambda n: _is_in_memory(n) or _START < self.earliest[n] < horizon)
+        self.computes[position].update(computed)
+        self.placed.update(computed)
         if buffer is None:
             self._keep(value, position)
         else:
@@ -163,7 +169,7 @@ class _Scheduler:
 
     def _adds_reduction(self, value: Node) -> bool:
         def known(node: Node) -> bool:
-            return _is_in_memory(node) or any(node in computed for computed in self.computes.values())
+            return _is_in_memory(node) or node in self.placed
 
         return any(node.op in FEATURE_REDUCTIONS and not known(node) for node in ancestors([value], stop=known))
 
