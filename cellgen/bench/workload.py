@@ -44,6 +44,8 @@ class Task(NamedTuple):
 
         def work() -> tuple[Tensor, Sequence[Tensor | None]]:
             output = self.forward()
+            if not output.requires_grad:  # a bare comparison, say
+                return output, [None] * len(self.leaves)
             if not weights:
                 generator = torch.Generator(output.device).manual_seed(0)
                 weights.append(torch.randn(output.shape, generator=generator, dtype=output.dtype, device=output.device))

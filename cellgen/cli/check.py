@@ -11,7 +11,7 @@ import torch
 import typer
 
 from ..runtime import BackendError
-from ..runtime.c_build import _find_compiler
+from ..runtime.c_build import find_compiler
 from .output import print_table, progress
 from .spec import CellOption, SetOption, Spec, SpecArgument, WrongCall, read_spec, sizes_from_the_user
 
@@ -81,7 +81,7 @@ def _gpus(names: Sequence[str]) -> list[int | str]:
 def _missing() -> dict[str, str]:
     missing = {} if importlib.util.find_spec("triton") else {"triton": "Triton is not installed"}
     try:
-        _find_compiler()
+        find_compiler()
     except BackendError as cause:
         missing["cpu"] = str(cause)
     return missing

@@ -1,0 +1,100 @@
+"""Each example learns a little from real input, and reads files as people save them."""
+
+import codecs
+import importlib
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("conllu")
+pytest.importorskip("typer")
+
+TREEBANK = """\
+# text = Gosto do café
+1\tGosto\tgostar\tVERB\t_\t_\t0\troot\t_\t_
+2-3\tdo\t_\t_\t_\t_\t_\t_\t_\t_
+2\tde\tde\tADP\t_\t_\t4\tcase\t_\t_
+3\to\to\tDET\t_\t_\t4\tdet\t_\t_
+4\tcafé\tcafé\tNOUN\t_\t_\t1\tobl\t_\t_
+
+1\tEu\teu\tPRON\t_\t_\t2\tnsubj\t_\t_
+1.1\tgosto\tgostar\tVERB\t_\t_\t_\t_\t0:root\t_
+2\ttambém\ttambém\tADV\t_\t_\t0\troot\t_\t_
+
+"""
+SENTENCES = [
+    [("Gosto", "VERB", 0, "root"), ("de", "ADP", 4, "case"), ("o", "DET", 4, "det"), ("café", "NOUN", 1, "obl")],
+    [("Eu", "PRON", 2, "nsubj"), ("também", "ADV", 0, "root")],
+]
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
+    return importlib.import_module
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TREEBANK.encode(),
+        TREEBANK.replace("\n", "\r\n").encode(),
+        codecs.BOM_UTF8 + TREEBANK.encode(),
+        TREEBANK.rstrip().encode(),
+        codecs.BOM_UTF8 + TREEBANK.partition("\n")[2].rstrip().replace("\n", "\r\n").encode(),
+    ],
+    ids=["plain", "CRLF", "byte-order mark", "no final blank line", "all at once"],
+)
+def test_a_treebank_gives_the_same_trees_however_it_was_saved(example, tmp_path, data):
+    (tmp_path / "trees.conllu").write_bytes(data)
+    assert example("corpus").read_sentences(tmp_path / "trees.conllu") == SENTENCES
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"", "too few"),
+        (b"Some prose.\n", "not CoNLL-U"),
+        (TREEBANK.encode("latin-1"), "UTF-8"),
+        (TREEBANK.replace("\n\n", "\n", 1).encode(), "blank line"),
+        (TREEBANK.replace("2\tnsubj", "_\tnsubj").encode(), "sentence 2 has a word with no HEAD"),
+        (TREEBANK.replace("2\tnsubj", "9\tnsubj").encode(), "sentence 2 is not a tree"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_treebank_is_refused_with_the_reason(example, tmp_path, data, expected):
+    (tmp_path / "trees.conllu").write_bytes(data)
+    with pytest.raises(SystemExit, match=expected):
+        example("tree_relations").main([str(tmp_path / "trees.conllu")])
+
+
+def test_the_baseline_falls_back_on_the_most_frequent_label(example):
+    seen = [("a", "X"), ("b", "Y"), ("b", "Y"), ("b", "X"), ("c", "Y")]
+    assert example("corpus").most_frequent_accuracy(seen, [("a", "X"), ("b", "X"), ("new", "Y"), ("c", "Y")]) == 0.75
+
+
+def test_the_tree_labeller_follows_plain_pytorch_and_beats_the_baseline(example):
+    results = example("tree_relations").main(["--limit", "100", "--steps", "40", "--hidden", "32", "--compare"])
+    assert results["gap"] < 1e-3 and results["accuracy"] > results["baseline"] + 0.2
+
+
+def test_the_tagger_learns_from_a_file(example, tmp_path):
+    (tmp_path / "trees.conllu").write_text(TREEBANK * 10, encoding="utf-8")
+    assert example("tagger").main([str(tmp_path / "trees.conllu"), "--steps", "30", "--hidden", "32"])["accuracy"] == 1
+
+
+def test_the_character_model_beats_character_frequencies(example):
+    results = example("char_model").main(["--steps", "60", "--hidden", "32"])
+    assert results["bits"] < results["baseline"] - 0.2
+
+
+def test_the_attention_decoder_learns(example):
+    results = example("attention_decoder").main(["--steps", "40", "--hidden", "32"])
+    assert results["last_loss"] < 0.8 * results["first_loss"]
+
+
+def test_the_demo_compiles_trains_and_times_both_cells(example, tmp_path, capsys):
+    example("demo").main(["--tiny", "--steps", "2", "-o", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert printed.count("times cellgen's") == 4 and printed.count("held out") == 2
+    assert all((tmp_path / name / "__init__.py").exists() for name in ("ln_lstm", "tree_lstm"))
