@@ -84,7 +84,7 @@ def test_a_tree_has_no_input_product_on_edges_and_no_recurrent_one_at_leaves():
 def test_an_output_projection_runs_after_the_loop():
     @cell
     def projected(x: Input, h: State):
-        h = tanh(x + linear(h, H, "hh"))
+        h = tanh(linear(h, H, "hh") + x)
         return linear(h, 3, "out"), (h,)
 
     assert products(programs(projected).forward.after) == [(H_, Width.of(3))]
