@@ -27,7 +27,7 @@ def rnn(cell=ln_lstm, **settings):
 
 def with_weight(weight):
     layer = rnn()
-    layer.cells[0].hh.weight = nn.Parameter(weight)
+    layer.cells[0].hh.weight = weight if weight is None else nn.Parameter(weight)
     return layer
 
 
@@ -84,6 +84,7 @@ VALUE_ERRORS = {
     "zero layers": (lambda: ln_lstm(5, 5, 0), "num_layers must be at least 1"),
     "dropout": (lambda: rnn(dropout=1.5), "dropout must be a number from 0 to 1"),
     "backend": (lambda: rnn(backend="cuda"), "backend must be one of .*'triton'"),
+    "directions changed later": (lambda: setattr(rnn(), "bidirectional", True), "bidirectional cannot change"),
     "schedule set later": (lambda: setattr(rnn(), "schedule", "fast"), "schedule must be one of"),
 }
 TYPE_ERRORS = {
@@ -107,6 +108,7 @@ TYPE_ERRORS = {
     "collect": (lambda: rnn()(X, collect=True), "collect must be a tuple of names"),
     "parents for a forest": (lambda: rnn(tree_lstm)(zeros(1, 5), [[-1]]), "forest must be a Forest.*from_parents"),
     "a tree's dtype": (lambda: rnn(tree_lstm)(zeros(4, 5).half(), FOREST), "x is torch.float16"),
+    "a removed weight": (lambda: with_weight(None)(X), "'hh.weight' must be a tensor, not None"),
     "a float width": (lambda: ln_lstm(5, 5.0), "hidden_size must be an integer"),
     "an integer dtype": (lambda: rnn(dtype=torch.int32), "dtype must be float32"),
     "a keyword of nn.LSTM": (lambda: rnn(bias=False), "ln_lstm has no keyword 'bias'; it has dropout"),

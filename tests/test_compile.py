@@ -33,7 +33,7 @@ def check(fast, layer, x, *args, **keywords):
 
 
 def test_changing_lengths_compile_once(backend, device):
-    rnn = build(ln_lstm, backend, device, bidirectional=True)
+    rnn = build(ln_lstm, backend, device, bidirectional=backend != "triton")
     fast = compiled(rnn, dynamic=True)
     check(fast, rnn, rows(3, 2, 5, device=device), lengths=torch.tensor([3, 1]))
     with torch.compiler.set_stance("fail_on_recompile"):

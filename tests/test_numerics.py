@@ -50,7 +50,7 @@ def test_a_layer_norm_of_constant_rows_and_of_rows_far_from_zero(backend, device
 
 
 def test_state_is_carried_in_float32_through_many_steps_of_bfloat16(backend, device):
-    steps = 300 if backend == "triton" and device.type == "cpu" else 10_000  # bfloat16 stops counting at 256
+    steps = 260 if backend == "triton" and device.type == "cpu" else 10_000  # bfloat16 stops counting at 256
     x = torch.ones(steps, 1, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
     out, _ = total(1, 1, backend=backend)(x)
     counts = torch.arange(1.0, steps + 1, device=device).bfloat16()

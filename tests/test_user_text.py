@@ -32,11 +32,7 @@ mine = cell(int)
 
 @pytest.fixture
 def awkward_cell(tmp_path):
-    path = (
-        tmp_path
-        / ('it\'s "a" *' if os.name == "posix" else "a b")
-        / "spec ??( é\n\\.py"[: None if os.name == "posix" else 4]
-    )
+    path = tmp_path / ('it\'s "a" */spec ??( é\n\\.py' if os.name == "posix" else "a b/é.py")
     path.parent.mkdir()
     path.write_text(SPEC, encoding="utf-8")
     return runpy.run_path(str(path))["mine"]

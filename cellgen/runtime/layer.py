@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ class Layer(nn.Module):
         custom_inits: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(dropout, bool) or not isinstance(dropout, int | float) or not 0 <= dropout <= 1:
+        if isinstance(dropout, bool) or not isinstance(dropout, Real) or not 0 <= float(dropout) <= 1:
             raise ValueError(f"dropout must be a number from 0 to 1, not {dropout!r}")
         self._sized, self._custom_inits, self._format = list(sized), parameters.CustomInits(custom_inits or {}), FORMAT
         self.cells = nn.ModuleList(cells)
@@ -74,6 +75,8 @@ class Layer(nn.Module):
         choices = {"backend": BACKENDS, "schedule": SCHEDULES}.get(name)
         if choices and value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+        if name == "bidirectional" and value != self.__dict__.get(name, value):  # it decides what feeds each cell
+            raise ValueError("bidirectional cannot change once a layer is built. Build another layer")
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -106,7 +106,9 @@ def read(root: nn.Module, paths: Paths) -> list[Tensor]:
         plain = holder._parameters  # a module's `getattr` takes ten times as long
         for name in names:
             value = plain.get(name)
-            values.append(getattr(holder, name) if value is None else value)
+            if value is None and not isinstance(value := getattr(holder, name), Tensor):
+                raise TypeError(f"the parameter {'.'.join((*path, name))!r} must be a tensor, not {value!r}")
+            values.append(value)
     return values
 
 

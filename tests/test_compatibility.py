@@ -1,0 +1,124 @@
+"""What users' code and files rely on: public names, signatures, and what release 0.1.0 saved.
+
+The files in tests/saved were written once by `save` below, and must never be written again. A release that changes a
+format adds files of its own. `python -m zipfile -l FILE` lists what one holds.
+"""
+
+import inspect
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from plain import assert_close, busy, randomised
+
+import cellgen
+from cellgen import Forest
+from cellgen.specs import binary_tree_lstm, ln_lstm, tree_lstm, zoneout_lstm
+
+SAVED = Path(__file__).with_name("saved")
+
+POINTWISE = "sigmoid tanh relu silu logsigmoid hardsigmoid exp expm1 log log1p sqrt rsqrt sin cos atan erf detach"
+SETTINGS = "backend='auto', schedule='auto'"
+SIGNATURES = {
+    **dict.fromkeys(f"{POINTWISE} sum_children mean_children max_children softmax_children".split(), "v"),
+    "leaky_relu": "v, negative_slope=0.01",
+    "elu": "v, alpha=1.0",
+    "gelu": "v, approximate='none'",
+    "softplus": "v, beta=1.0, threshold=20.0",
+    "hardtanh": "v, min_val=-1.0, max_val=1.0",
+    "maximum": "a, b",
+    "minimum": "a, b",
+    "clamp": "v, min=None, max=None",
+    "where": "cond, a, b",
+    "softmax": "v, dim=-1",
+    "concat": "values, dim=-1",
+    "layer_norm": "v, name=None, *, eps=1e-05, bias=True",
+    "rms_norm": "v, name=None, *, eps=1e-06",
+    "child": "v, k",
+    "num_children": "",
+    "dropout": "v, p=0.5, per='step'",
+    "zoneout": "new, old, p",
+    "custom_grad": "value, wrt, grad",
+    "emit": "v, name",
+    "linear": "v, width, name, *, bias=True, groups=1, init=None, bias_init=None",
+    "param": "name, shape, init=None",
+    "buffer": "name, shape, init=0",
+    "eye": "width",
+    "cell": "function",
+    "Dim": "name, default=None",
+    "Init": "value",
+    "from_module": "module, x, state, *, call=None, inputs=None, bidirectional=False, batch_first=False, "
+    f"dropout=0.0, {SETTINGS}",
+    "from_rnn": f"rnn, {SETTINGS}",
+}
+OTHER_NAMES = "BackendError Cell CellError Children D Edge Forest H Input State Static Value abs"
+
+
+def spelled(function):
+    signature = inspect.signature(function)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return str(inspect.Signature(parameters))[1:-1]
+
+
+def test_public_names_and_signatures():
+    assert sorted(cellgen.__all__) == sorted([*SIGNATURES, *OTHER_NAMES.split()])
+    assert all(hasattr(cellgen, name) for name in cellgen.__all__)
+    assert {name: spelled(getattr(cellgen, name)) for name in SIGNATURES} == SIGNATURES
+
+
+def test_signatures_of_layers_and_forests():
+    rnn, tree = ln_lstm(1, 1), tree_lstm(1, 1)
+    flags = "mask=None, reset=None, reset_state=None"
+    assert spelled(ln_lstm) == "input_size, hidden_size, num_layers=1, **keywords"
+    assert spelled(rnn.forward) == f"x, hx=None, *, lengths=None, {flags}, reverse=False, collect=(), **inputs"
+    assert spelled(rnn.step) == f"x_t, state=None, *, {flags}, **inputs"
+    assert spelled(tree.forward) == "x, forest, *, collect=(), **inputs"
+    assert spelled(Forest.from_parents) == spelled(Forest.from_heads) == "trees, order=None"
+    assert spelled(Forest.from_edges) == "*, child, parent, num_nodes"
+    assert spelled(Forest.from_nested).startswith("trees, children=") and spelled(Forest.batch) == "forests"
+    defaults = {"batch_first": False, "dropout": 0, "bidirectional": False, "backend": "auto", "schedule": "auto"}
+    assert {name: getattr(rnn, name) for name in defaults} == defaults
+    assert rnn.flatten_parameters() is None
+
+
+def save(release):
+    torch.manual_seed(0)
+    x, forest = torch.randn(3, 2, 5, dtype=torch.float64), Forest.from_parents([[2, 2, -1]])
+    rnn = randomised(ln_lstm(5, 5, 2, bidirectional=True).double()).requires_grad_(False)
+    torch.save({"state_dict": rnn.state_dict(), "x": x, "results": rnn(x)}, SAVED / f"state_dict-{release}.pt")
+    calls = [
+        (busy(5, 5, batch_first=True), (x,), {"dt": x[..., 0], "site": x[:, 0, :2], "collect": ("logit",)}),
+        (zoneout_lstm(5, 5, zoneout_h=0.25).eval(), (x,), {}),
+        (binary_tree_lstm(5, 5), (x[:, 0], forest), {}),
+    ]
+    layers = [randomised(layer.double()).requires_grad_(False) for layer, *_ in calls]
+    saved = [(layer, args, keywords, layer(*args, **keywords)) for layer, (_, args, keywords) in zip(layers, calls)]
+    torch.save(saved, SAVED / f"layers-{release}.pt")
+
+
+def test_a_state_dict_of_the_first_release_loads():
+    saved = torch.load(SAVED / "state_dict-0.1.0.pt")
+    rnn = ln_lstm(5, 5, 2, bidirectional=True, dtype=torch.float64)
+    names = [f"{name}.{kind}" for name in ("ih", "ln_ih", "hh", "ln_hh", "ln_ho") for kind in ("weight", "bias")]
+    assert list(rnn.state_dict()) == [f"cells.{index}.{name}" for index in range(4) for name in names]
+    rnn.load_state_dict(saved["state_dict"])
+    assert_close(rnn(saved["x"]), saved["results"])
+
+
+def test_pickled_layers_of_the_first_release_load():
+    saved = torch.load(SAVED / "layers-0.1.0.pt", weights_only=False)
+    assert len(saved) == 3
+    for layer, args, keywords, results in saved:
+        assert_close(layer(*args, **keywords), results)
+        layer.reset_parameters()
+
+
+def test_a_newer_format_is_refused():
+    rnn = ln_lstm(1, 1)
+    load, (stored,) = rnn._sized[0].compiled.recipe
+    with pytest.raises(ValueError, match="format 99 by a newer cellgen"):
+        load(stored | {"format": 99})
+    rnn._format = 99
+    with pytest.raises(ValueError, match="format 99 by a newer cellgen"):
+        pickle.loads(pickle.dumps(rnn))
