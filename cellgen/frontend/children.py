@@ -64,5 +64,5 @@ def child(v: Like, k: int) -> Value:
     trace.children_read = max(trace.children_read or 0, k + 1)
     rank = trace.graph.add("input", (), Space.EDGE, ONE, ("@ranks",))
     found = trace.graph.fold("sum_children", rank.map("eq", k).select(node, 0))
-    initial = trace.states[node.attrs[0]].initial if node.op == "state" else 0
+    initial = next((state.initial for state, given in zip(trace.states, trace.state_values) if given is v), 0)
     return Value((num_children()._node > k).select(found, initial) if initial else found)

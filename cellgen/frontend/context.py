@@ -58,6 +58,7 @@ class Trace:
         self.graph = Graph()
         self.dims: dict[str, Width | None] = {"input_size": None, "hidden_size": None}
         self.states: list[StateSpec] = []
+        self.state_values: list[object] = []  # the very objects that the function was given
         self.parameters: dict[str, ParameterSpec] = {}
         self.custom_inits: dict[str, Any] = {}
         self.conditions: dict[tuple[str, Width, Width], Condition] = {}

@@ -41,7 +41,9 @@ def add_state(trace: Trace, name: str, width: Width, initial: float) -> Value:
     node = trace.graph.add("state", (), Space.EDGE if trace.tree else Space.NODE, width, (len(trace.states),))
     node.name = name
     trace.states.append(StateSpec(name, width, initial))
-    return Value(node)
+    value = Value(node)
+    trace.state_values.append(value)
+    return value
 
 
 def add_input(trace: Trace, argument: Argument) -> Value:

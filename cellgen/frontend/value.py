@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+import numpy as np
 import torch
 
 from ..ir.graph import Node, Space
@@ -296,9 +297,11 @@ class Value:
         # A numpy scalar on the left of an operator arrives here.
         reflected = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "power": "rpow"}
         reflected |= {"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le"}
-        if method != "__call__" or ufunc.__name__ not in reflected or not isinstance(inputs[0], numbers.Real):
+        reflected |= {"equal": "eq", "not_equal": "ne"}
+        left = inputs[0].item() if isinstance(inputs[0], np.ndarray) and inputs[0].ndim == 0 else inputs[0]
+        if method != "__call__" or ufunc.__name__ not in reflected or not isinstance(left, numbers.Real):
             self._refuse_number()
-        result: Value = getattr(self, f"__{reflected[ufunc.__name__]}__")(inputs[0])
+        result: Value = getattr(self, f"__{reflected[ufunc.__name__]}__")(left)
         return result
 
     def __iter__(self) -> NoReturn:

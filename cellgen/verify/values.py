@@ -56,7 +56,7 @@ class Concrete:
 
     def __pow__(self, other: Any) -> Concrete:
         if isinstance(other, int | float):  # torch treats a literal exponent apart: ** 0.5 is sqrt
-            return self.like(self.tensor**other)
+            return self if other == 1 else self.like(self.tensor**other)
         return self.run.apply(torch.pow, self, other)
 
     def __hash__(self) -> int:
@@ -111,6 +111,8 @@ class Concrete:
             return run.where(*args, **kwargs)
         if name in ("cat", "concat", "concatenate"):
             return run.concat(args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
+        if name == "rms_norm" and kwargs.get("eps") is None:  # one cell serves every dtype, so this is float32's
+            kwargs["eps"] = torch.finfo(torch.float32).eps
         if name == "hardsigmoid":
             return run.hardsigmoid(args[0])
         if name in _REDUCTIONS:
