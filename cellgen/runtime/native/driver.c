@@ -122,7 +122,7 @@ static void run_wave(const Run *run, const Worker *worker, int64_t wave) {
     const int64_t next = wave - program->backward;  // a backward wave ends with its products
     if (run->call->saved && next >= 0) {
         const int64_t first = team->starts[0][next], rows = team->starts[0][next + 1] - first;
-        const int64_t record = saved_offset(program, 0, -1);
+        const int64_t record = run->saved_width[0];
         span.soon = (uintptr_t)(saved_rows(run, team, 0) + (first + rows * worker->rank / run->plan.size) * record);
         span.soon_end = span.soon + least(parts_of(rows, run->plan.size) * record * sizeof(real), CACHED_WEIGHT_BYTES / 2);
     }
@@ -254,7 +254,8 @@ static void work(void *shared, int64_t thread, int64_t threads) {
 
 static int64_t run_on(const Program *program, const Call *call, int64_t available) {
     int64_t *shards = (int64_t *)call->saved;
-    Run run = {program, call, choose_teams(program, call, program->backward ? *shards : 0, available), 0, 0};
+    Run run = {.program = program, .call = call, .saved_width = {saved_offset(program, 0, -1), saved_offset(program, 1, -1)}};
+    run.plan = choose_teams(program, call, program->backward ? *shards : 0, available);
     if (shards && !program->backward) *shards = run.plan.shards;
     if (!make_teams(program, call, &run.plan)) return OUT_OF_MEMORY;
     int64_t status = lay_out(&run, 0), started = 1;

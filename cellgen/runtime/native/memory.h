@@ -30,6 +30,7 @@ typedef struct {
     const Program *program;
     const Call *call;
     Plan plan;
+    int64_t saved_width[2];  // of a node and of an edge
     Worker *workers;
     Barrier *everyone;
 } Run;
@@ -57,7 +58,7 @@ static int64_t saved_offset(const Program *program, int on_edges, int index) {
 
 static real *saved_rows(const Run *run, const Team *team, int on_edges) {
     const int64_t rows_before = on_edges ? run->call->rows : team->first_saved_row;
-    return (real *)(run->call->saved + SAVED_HEADER_BYTES) + rows_before * saved_offset(run->program, 0, -1);
+    return (real *)(run->call->saved + SAVED_HEADER_BYTES) + rows_before * run->saved_width[0];
 }
 
 // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
@@ -120,7 +121,7 @@ static View view_of(const Run *run, const Team *team, int b, real *own) {
     case SAVED: {
         if (!run->call->saved) return (View){0};
         real *first = saved_rows(run, team, buffer->on_edges) + saved_offset(run->program, buffer->on_edges, buffer->index);
-        return (View){first, saved_offset(run->program, buffer->on_edges, -1), 0, 0};
+        return (View){first, run->saved_width[buffer->on_edges], 0, 0};
     }
     default: return (View){team->storage[b - (buffer->role == CARRY_OUT)], row_stride(width), 0, 0};
     }
