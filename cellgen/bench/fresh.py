@@ -77,7 +77,10 @@ def _serve() -> None:
     short, whole = workload.shortened(2).batch_for(layer), workload.batch_for(layer)
     start = time.perf_counter()
     contender = contenders_for(workload, layer)[name]()
-    seconds_of(contender.bind(short).training(), workload.device)
+    warm_up = contender.bind(short).training()
+    seconds_of(warm_up, workload.device)
     first_call = building + time.perf_counter() - start
+    for _ in range(2):  # TorchScript is still compiling, and that is not the memory of training
+        warm_up()
     task = contender.bind(whole)
     print("\n" + json.dumps([first_call, peak_mib(lambda: task.training()(), workload.device)]))

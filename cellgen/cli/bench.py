@@ -88,7 +88,7 @@ def bench(
 
     about = machine(place)
     work = f"{batch} trees" if chosen.traced.tree else f"T={steps}, B={batch}" + ", ragged" * ragged
-    title = f"{layer.extra_repr()}; {work}; {dtype}\n{about['hardware']}, {about['threads']} threads"
+    title = f"{layer.extra_repr()}; {work}; {dtype}\n{about['hardware']}, {about['threads']} thread(s)"
     typer.echo(title + "\n")
     _print(results)
     if json_file:
@@ -122,7 +122,7 @@ def _print(results: Mapping[str, Result]) -> None:
     headings = ["", "forward\nms", "ratio", "+ backward\nms", "ratio"]
     rows = []
     for name, result in results.items():
-        fresh = [("" if value is None else f"{value:.1f}") for value in (result.peak_mib, result.first_call_s)]
+        fresh = [("" if value is None else f"{value:.2f}") for value in (result.peak_mib, result.first_call_s)]
         times = [*timed(result.forward, ours.forward), *timed(result.training, ours.training)]
         rows.append([RIVALS.get(name, name), *times, *fresh * (ours.first_call_s is not None)])
     print_table(headings + ["peak\nMiB", "first\ncall, s"] * (ours.first_call_s is not None), rows)
