@@ -46,6 +46,18 @@ class Call(NamedTuple):
 class Layer(nn.Module):
     """`cells[layer * directions + direction]` holds the parameters that `_sized[...]` at that index runs on."""
 
+    cells: nn.ModuleList
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bidirectional: bool
+    batch_first: bool
+    dropout: float
+    backend: str
+    schedule: str
+    _sized: list[SizedCell]
+    _custom_inits: parameters.CustomInits
+
     def __init__(
         self,
         sized: Sequence[SizedCell],
