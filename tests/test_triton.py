@@ -133,6 +133,7 @@ def shifted(x: Input, h: State):
         (specs.lstm, (1, 1), (2, 1), "split by columns"),
         (specs.ln_lstm, (2, 2), (2, 2), "split by columns"),
         (specs.slstm, (1, 1), (2, 1), "split by columns"),
+        (specs.mogrifier, (6, 6), (7, 6), "split by columns"),  # six products, each needing the one before
         (specs.sru, (1, 0), (1, 0), "a thread per column"),
         (normalised_leak, (1, 0), (1, 0), "split by rows"),
     ],

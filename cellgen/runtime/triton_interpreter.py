@@ -27,6 +27,7 @@ from .triton_program import Kernel
 from .triton_tiles import Card
 
 _builder = interpreter.interpreter_builder
+_block_types: dict[tuple[str, tuple[int, ...]], Any] = {}
 
 
 class Observer:
@@ -214,6 +215,30 @@ def _as_value(argument: object) -> object:
     return interpreter._implicit_cvt(argument)
 
 
+def _splat(block: Any, scalar: Any) -> Any:
+    """The original gives a comparison's result the type of its operands."""
+    return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+
+def _broadcast(left: Any, right: Any) -> tuple[Any, Any]:
+    """The same as Triton's own, which takes half of the interpreter's time building types."""
+    shapes = [value.handle.data.shape if value.type.is_block() else () for value in (left, right)]
+    if shapes[0] == shapes[1]:
+        return left, right
+    shape = np.broadcast_shapes(*shapes)
+    return left if shapes[0] == shape else _stretch(left, shape), right if shapes[1] == shape else _stretch(
+        right, shape
+    )
+
+
+def _stretch(value: Any, shape: tuple[int, ...]) -> Any:
+    key = value.dtype.name, shape
+    if key not in _block_types:
+        _block_types[key] = tl.block_type(value.dtype, list(shape))
+    data = np.full(shape, value.handle.data, value.handle.data.dtype)
+    return tl.tensor(interpreter.TensorHandle(data, value.handle.dtype), _block_types[key])
+
+
 def _interpreted_language() -> Any:
     scope = interpreter._patch_lang(_interpreted_language)  # patches the modules among this file's globals
     interpreter._patch_builtin(tl.core, _builder, scope)  # `tl.sum` and its kin call through `core`
@@ -221,6 +246,8 @@ def _interpreted_language() -> Any:
     scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with numpy 2.4
     scope.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
+    scope.set_attr(interpreter.interpreter_semantic, "broadcast_impl_value", _broadcast)
+    scope.set_attr(_builder, "create_splat", _splat)
     cast, dot = _builder.cast_impl, _builder.create_dot
 
     # The interpreter holds bfloat16 as uint16, truncates to it, and multiplies the bit patterns.
@@ -235,10 +262,6 @@ def _interpreted_language() -> Any:
         rounded = torch.from_numpy(np.array(widen(source).data)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def splat(block: Any, scalar: Any) -> Any:  # the original turns a comparison's result into its operands' type
-        return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
-
-    scope.set_attr(_builder, "create_splat", splat)
     scope.set_attr(_builder, "cast_impl", exact_cast)
     scope.set_attr(_builder, "create_dot", lambda a, b, *rest: dot(widen(a), widen(b), *rest))
     return scope

@@ -67,6 +67,8 @@ class Dot(NamedTuple):
     span: Span
     gates: int  # rounded up to a power of two
     depth: int  # the terms in each sum
+    start: int  # it computes columns `start:stop` of the result
+    stop: int
     weight: str
     transposed: bool
     groups: int

@@ -55,9 +55,9 @@ class Workspace:
     def kernel_weight(self, dot: Dot) -> Tensor:
         """A row per column of the result, whichever way the product goes."""
         weight = self.present(dot.weight)
-        if not dot.transposed:
-            return weight
-        return weight.unflatten(1, (dot.groups, -1)).transpose(2, 3).contiguous()
+        if dot.transposed:
+            weight = weight.unflatten(1, (dot.groups, weight.shape[1] // dot.groups)).mT.flatten(1, 2)
+        return aligned(weight[:, dot.start : dot.stop])
 
     def add_sums(self, targets: Sequence[Columns], sums: Tensor) -> None:
         """`sums` is `[directions, programs, columns]`. Adding them up here gives the same bits on every run."""
@@ -82,7 +82,7 @@ class Workspace:
         if product.groups == 1:
             _batched_product(operand, weight if product.transposed else weight.mT, result)
             return
-        blocks = weight.unflatten(1, (product.groups, -1))
+        blocks = weight.unflatten(1, (product.groups, weight.shape[1] // product.groups))
         parts = _by_group(operand, product.groups) @ (blocks if product.transposed else blocks.mT)
         _by_group(result, product.groups).copy_(parts)
 

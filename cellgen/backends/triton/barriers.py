@@ -6,6 +6,7 @@ Buffers that live for one wave have two copies, used in turn, so overwriting the
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -27,14 +28,14 @@ class _Access(NamedTuple):
 def grid_barriers(staged: Staged) -> frozenset[int]:
     """The positions of the loop's stages that a barrier follows."""
     count = len(staged.loop)
-    reads: list[_Access] = []
+    reads: defaultdict[Buffer, list[_Access]] = defaultdict(list)
     writes: list[_Access] = []
     for position, stage in enumerate(staged.loop):
         for access, writing in _accesses(stage, position, staged.tree):
-            (writes if writing else reads).append(access)
+            (writes if writing else reads[access.buffer]).append(access)
     needs: set[tuple[int, int]] = set()  # a barrier after one of the stages `first:stop`, counting on into later waves
     for write in writes:
-        for read in reads:
+        for read in reads[write.buffer]:
             if not _changes_hands(write, read, staged.tree):
                 continue
             if not read.from_earlier_wave:
@@ -48,22 +49,23 @@ def grid_barriers(staged: Staged) -> frozenset[int]:
 
 def _fewest_points(needs: set[tuple[int, int]], count: int) -> frozenset[int]:
     """Hits every arc of a circle: fix one point, and the rest are intervals on a line, where greed is optimal."""
-    arcs = [frozenset(gap % count for gap in range(first, stop)) for first, stop in sorted(needs)]
-    assert all(arcs), "a stage reads what another program writes in the same stage"
+    if not needs:
+        return frozenset()
+    shortest = min((range(*need) for need in sorted(needs)), key=len)
+    assert shortest, "a stage reads what another program writes in the same stage"
 
     def starting_at(origin: int) -> frozenset[int]:
-        points = {origin}
-        for end, arc in sorted((max((gap - origin) % count for gap in arc), sorted(arc)) for arc in arcs):
-            if points.isdisjoint(arc):
-                points.add((origin + end) % count)
-        return frozenset(points)
+        arcs = (((first - origin) % count, stop - first) for first, stop in needs)
+        points = [0]
+        for last, first in sorted((first + length - 1, first) for first, length in arcs if first + length <= count):
+            if first > points[-1]:
+                points.append(last)
+        return frozenset((origin + point) % count for point in points)
 
-    return min(map(starting_at, range(count)), key=len) if arcs else frozenset()
+    return min(map(starting_at, shortest), key=len)
 
 
 def _changes_hands(write: _Access, read: _Access, tree: bool) -> bool:
-    if write.buffer is not read.buffer:
-        return False
     if any((b.offset - a.offset - a.width).plainly_nonnegative for a, b in ((write, read), (read, write))):
         return False
     return read.owner is None or read.owner != write.owner or (tree and read.from_earlier_wave)

@@ -80,8 +80,7 @@ def _stage(staged: Staged, stage: Stage, sizes: Sequence[str]) -> dict[str, Any]
 
 
 def _name(staged: Staged, stage: Stage) -> str:
-    part = "loop" if stage in staged.loop else "before" if stage in staged.before else "after"
-    return f"{staged.name}_{part}{stage.number}"
+    return f"{staged.name}_{stage.part}{stage.number}"
 
 
 def _counts(staged: Staged) -> list[str]:
@@ -112,11 +111,9 @@ def _wrapped(items: Iterable[str]) -> str:
 
 
 def _buffer(buffer: Buffer, staged: Staged) -> str:
-    program = staged.program
-    stores = [s for rows in program.phases if isinstance(rows, Rows) for s in walk(rows.body) if isinstance(s, Store)]
-    stored = [store.width for store in stores if store.buffer is buffer]
+    stored = [store.width for store in staged.uses.stores[buffer]]
     # Rounding a wave's values would save little, unless only products read them, which round them anyway.
-    reread = buffer.role == Role.WAVE and any(isinstance(p, Rows) and buffer in p.reads for p in program.phases)
+    reread = buffer.role == Role.WAVE and any(isinstance(phase, Rows) for phase in staged.uses.readers[buffer])
     details = {
         "position": buffer.index,
         "height": buffer.height,
@@ -146,6 +143,7 @@ def _phase(staged: Staged, phase: Stage | Product | WeightGradient) -> list[str]
     )
     dots = (
         f"Dot({dot.number}, {_span(dot.span)}, gates={dot.padded_gates}, depth={dot.depth.python()}, "
+        f"start={dot.start.python()}, stop={(dot.start + dot.span.width * dot.gates).python()}, "
         f'weight="{dot.product.weight.name}", transposed={dot.product.transposed}, '
         f"groups={dot.product.groups.python()})"
         for dot in phase.dots

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ...ir.graph import Space
 from ...ir.kernel import EdgeLoop, Fold, Load, Noise, Reduce, Statement, Store, walk
 from ...ir.program import Buffer, Phase, Product, Program, Role, Rows, WeightGradient
-from ...ir.width import ONE, Width
+from ...ir.width import ONE, ZERO, Width
 
 _MOST_GATES = 8
 
@@ -23,11 +25,26 @@ class Span(NamedTuple):
     groups: Width
 
 
+class _Part(NamedTuple):
+    """Adjacent segments of a product's result, all of one width."""
+
+    start: Width
+    gates: int
+    width: Width
+    groups: Width
+
+    def serves(self, load: Load) -> bool:
+        return load.target.width == self.width and load.offset in [
+            self.start + self.width * g for g in range(self.gates)
+        ]
+
+
 class Dot(NamedTuple):
-    """A product whose result is `gates` equal segments; a tile computes the same columns of each."""
+    """`gates` equal segments of a product's result, from column `start`. A tile computes the same columns of each."""
 
     number: int
     product: Product
+    start: Width
     span: Span
     gates: int
     stored: bool  # else only the stage's own rows read the result, straight from the accumulators
@@ -42,12 +59,13 @@ class Dot(NamedTuple):
 
     @property
     def offsets(self) -> list[Width]:
-        return [self.span.width * gate for gate in range(self.gates)]
+        return [self.start + self.span.width * gate for gate in range(self.gates)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage:
     number: int
+    part: str  # "before", "loop" or "after"
     dots: tuple[Dot, ...]
     rows: Rows | None  # after `dots`, it is their epilogue
     whole_rows: bool
@@ -56,7 +74,7 @@ class Stage:
 
     @property
     def phases(self) -> tuple[Product | Rows, ...]:
-        return (*(dot.product for dot in self.dots), *([self.rows] if self.rows else []))
+        return (*dict.fromkeys(dot.product for dot in self.dots), *([self.rows] if self.rows else []))
 
     @property
     def body(self) -> tuple[Statement, ...]:
@@ -66,15 +84,16 @@ class Stage:
     def edges(self) -> bool:
         return any(dot.product.space == Space.EDGE for dot in self.dots)
 
-    @property
+    @cached_property
     def sums(self) -> list[Store]:
         return [s for s in walk(self.body) if isinstance(s, Store) and s.buffer.role == Role.WEIGHT_GRAD]
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        return (*(dot.product.result for dot in self.dots if dot.stored), *(self.rows.writes if self.rows else ()))
+        results = dict.fromkeys(dot.product.result for dot in self.dots if dot.stored)
+        return (*results, *(self.rows.writes if self.rows else ()))
 
-    @property
+    @cached_property
     def reads(self) -> tuple[Buffer, ...]:
         """From memory, apart from the weights of its products."""
         loaded = (s.buffer for s in walk(self.body) if isinstance(s, Load) and self.source_of(s) is None)
@@ -83,9 +102,29 @@ class Stage:
     def source_of(self, load: Load) -> tuple[Dot, int] | None:
         """The accumulator that stands in for a load, as a product and a gate."""
         for dot in self.dots:
-            if dot.product.result is load.buffer and load.buffer.role != Role.CARRY:
+            if dot.product.result is load.buffer and load.buffer.role != Role.CARRY and load.offset in dot.offsets:
                 return dot, dot.offsets.index(load.offset)
         return None
+
+
+class Uses:
+    """What a program does with each buffer."""
+
+    def __init__(self, program: Program) -> None:
+        self.readers: defaultdict[Buffer, list[Phase]] = defaultdict(list)
+        self.stores: defaultdict[Buffer, list[Store]] = defaultdict(list)
+        self.tiled_loads: defaultdict[Buffer, list[Load]] = defaultdict(list)  # by the loop, in tiles of columns
+        self.loop_operands = {phase.operand.buffer for phase in program.loop if isinstance(phase, Product)}
+        for phase in program.phases:
+            for buffer in phase.reads:
+                self.readers[buffer].append(phase)
+            for statement in walk(phase.body if isinstance(phase, Rows) else ()):
+                if isinstance(statement, Store):
+                    self.stores[statement.buffer].append(statement)
+        for phase in program.loop:
+            for statement in walk(phase.body if isinstance(phase, Rows) and not reduces_features(phase) else ()):
+                if isinstance(statement, Load):
+                    self.tiled_loads[statement.buffer].append(statement)
 
 
 @dataclass(frozen=True)
@@ -93,6 +132,7 @@ class Staged:
     """A program whose fused work is in stages. Products outside the loop stay as they are, for torch."""
 
     program: Program
+    uses: Uses
     backward: bool
     tree: bool
     before: tuple[Stage | Product | WeightGradient, ...]
@@ -110,16 +150,17 @@ class Staged:
     def may_be_absent(self, buffer: Buffer) -> bool:
         """Whether the kernels must accept None for it. Where that would be awkward, the launcher supplies it."""
         if buffer.role in (Role.INPUT, Role.OUTPUT_GRAD):
-            return buffer.optional and all(d.product.operand.buffer is not buffer for s in self.loop for d in s.dots)
-        unread = all(buffer not in phase.reads for phase in self.program.phases)
+            return buffer.optional and buffer not in self.uses.loop_operands
+        unread = not self.uses.readers[buffer]
         return unread and (buffer.optional or buffer.role in (Role.SAVED, Role.INPUT_GRAD, Role.WEIGHT_GRAD))
 
 
 def stage(program: Program, backward: bool, tree: bool) -> Staged:
-    builder = _Builder(program)
-    before = builder.outside(program.before)
+    uses = Uses(program)
+    builder = _Builder(program, uses)
+    before = builder.outside("before", program.before)
     loop = tuple(builder.loop())
-    return Staged(program, backward, tree, before, loop, builder.outside(program.after))
+    return Staged(program, uses, backward, tree, before, loop, builder.outside("after", program.after))
 
 
 def reduces_features(rows: Rows) -> bool:
@@ -127,15 +168,15 @@ def reduces_features(rows: Rows) -> bool:
 
 
 class _Builder:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, uses: Uses) -> None:
+        self._program, self._uses = program, uses
         self._stages, self._spans, self._dots = itertools.count(), itertools.count(), itertools.count()
         # Work on a width follows the tiles of a grouped product of that width, so that the two can share a program.
         products = (phase for phase in reversed(program.loop) if isinstance(phase, Product))
         self._groups = {product.result.width: product.groups for product in products if product.groups != ONE}
 
-    def outside(self, phases: Sequence[Phase]) -> tuple[Stage | Product | WeightGradient, ...]:
-        return tuple(self._stage([], phase, {}) if isinstance(phase, Rows) else phase for phase in phases)
+    def outside(self, part: str, phases: Sequence[Phase]) -> tuple[Stage | Product | WeightGradient, ...]:
+        return tuple(self._stage(part, [], phase) if isinstance(phase, Rows) else phase for phase in phases)
 
     def loop(self) -> Iterator[Stage]:
         waiting: list[Product] = []  # they depend on none of each other
@@ -149,40 +190,43 @@ class _Builder:
                 continue
             fused = [product for product in waiting if self._is_epilogue(phase, product)]
             yield from self._product_stages([product for product in waiting if product not in fused])
-            yield self._stage(fused, phase, self._groups)
+            yield self._stage("loop", fused, phase)
             waiting = []
         yield from self._product_stages(waiting)
 
     def _product_stages(self, products: Sequence[Product]) -> Iterator[Stage]:
         for space in dict.fromkeys(product.space for product in products):
-            yield self._stage([product for product in products if product.space == space], None, self._groups)
+            yield self._stage("loop", [product for product in products if product.space == space], None)
 
     def _is_epilogue(self, rows: Rows, product: Product) -> bool:
         if reduces_features(rows) or product.space == Space.EDGE or product.result.role == Role.CARRY:
             return False
-        _, width, groups = self._tiling(product)
+        parts = [p for p in self._parts(product) if p.width != ONE and p.groups == self._groups.get(p.width, ONE)]
         nested = {id(inner) for s in rows.body if isinstance(s, EdgeLoop) for inner in s.body}
         loads = [s for s in walk(rows.body) if isinstance(s, Load) and s.buffer is product.result]
-        return (
-            bool(loads)
-            and width != ONE
-            and groups == self._groups.get(width, ONE)
-            and all(id(load) not in nested and _is_gate(load, width, product.result) for load in loads)
-        )
+        return bool(loads) and all(id(load) not in nested and any(p.serves(load) for p in parts) for load in loads)
 
-    def _tiling(self, product: Product) -> tuple[int, Width, Width]:
-        """Gates, their width, and the groups that their tiles respect."""
+    def _parts(self, product: Product) -> list[_Part]:
+        """Cuts the result as its readers do, so that the program that computes a value is the one that needs it."""
         result = product.result
         if product.groups != ONE:
-            return 1, result.width, product.groups
-        readers = (phase for phase in self._program.loop if isinstance(phase, Rows) and not reduces_features(phase))
-        loads = [s for rows in readers for s in walk(rows.body) if isinstance(s, Load) and s.buffer is result]
-        width = loads[0].target.width if loads else result.width
-        if width == ONE or not all(_is_gate(load, width, result) for load in loads):
-            width = result.width
-        return _gate_count(width, result) or 1, width, self._groups.get(width, ONE)
+            return [_Part(ZERO, 1, result.width, product.groups)]
+        loads = self._uses.tiled_loads[result]
+        segments = {load.offset: load.target.width for load in loads}
+        parts: list[_Part] = []
+        start = ZERO
+        for width in itertools.islice(_segment_widths(segments, result.width), 2 * _MOST_GATES):
+            if parts and parts[-1].width == width and parts[-1].gates < _MOST_GATES:
+                parts[-1] = parts[-1]._replace(gates=parts[-1].gates + 1)
+            else:
+                parts.append(_Part(start, 1, width, self._groups.get(width, ONE)))
+            start += width
+        if start == result.width and all(any(part.serves(load) for part in parts) for load in loads):
+            return parts
+        return [_Part(ZERO, 1, result.width, self._groups.get(result.width, ONE))]
 
-    def _stage(self, products: Sequence[Product], rows: Rows | None, groups: dict[Width, Width]) -> Stage:
+    def _stage(self, part: str, products: Sequence[Product], rows: Rows | None) -> Stage:
+        groups = self._groups if part == "loop" else {}
         whole_rows = rows is not None and reduces_features(rows)
         spans: dict[tuple[Width, Width], Span] = {}
 
@@ -193,22 +237,21 @@ class _Builder:
 
         dots = []
         for product in products:
-            gates, width, count = self._tiling(product)
-            shared = any(phase is not rows and product.result in phase.reads for phase in self._program.phases)
+            shared = any(phase is not rows for phase in self._uses.readers[product.result])
             stored = shared or product.result.role not in (Role.WAVE, Role.BLOCK)
-            dots.append(Dot(next(self._dots), product, span(width, count), gates, stored))
+            for start, gates, width, count in self._parts(product):
+                dots.append(Dot(next(self._dots), product, start, span(width, count), gates, stored))
         widths = dict.fromkeys(width for s in walk(rows.body if rows else ()) if (width := _tiled_width(s)) != ONE)
         row_spans = {width: span(width, ONE if whole_rows else groups.get(width, ONE)) for width in widths}
-        return Stage(next(self._stages), tuple(dots), rows, whole_rows, tuple(spans.values()), row_spans)
+        return Stage(next(self._stages), part, tuple(dots), rows, whole_rows, tuple(spans.values()), row_spans)
 
 
-def _gate_count(width: Width, buffer: Buffer) -> int | None:
-    return next((count for count in range(1, _MOST_GATES + 1) if width * count == buffer.width), None)
-
-
-def _is_gate(load: Load, width: Width, buffer: Buffer) -> bool:
-    gates = _gate_count(width, buffer) or 0
-    return load.target.width == width and any(load.offset == width * gate for gate in range(gates))
+def _segment_widths(segments: dict[Width, Width], total: Width) -> Iterator[Width]:
+    """Follows segments, given by offset, from column 0. One that nothing reads is taken to be like the last."""
+    start, width = ZERO, next(iter(segments.values()), total)
+    while start != total and (width := segments.get(start, width)) != ONE:
+        yield width
+        start += width
 
 
 def _tiled_width(statement: Statement) -> Width:

@@ -33,7 +33,9 @@ def _form(staged: Staged, has_barriers: bool) -> str:
 def _work(one: Stage) -> str:
     if not one.dots:
         return "fused work on whole rows" if one.whole_rows else "fused pointwise work"
-    text = _counted(len(one.dots), "product", "products") + (" over edges" if one.edges else "")
+    text = _counted(len({dot.product for dot in one.dots}), "product", "products") + (
+        " over edges" if one.edges else ""
+    )
     if one.rows is None:
         return text
     accumulators = _counted(sum(dot.gates for dot in one.dots), "accumulator", "accumulators")
