@@ -35,6 +35,8 @@ Edge = Annotated[Value, Kind.EDGE]
 class Init:
     """A state's initial value: `Annotated[State, Init(-math.inf)]`."""
 
+    value: float
+
     def __init__(self, value: float) -> None:
         if not isinstance(value, numbers.Real):
             raise CellError(f"Init takes a number, not {value!r}. For a learned initial state pass it as hx")
