@@ -11,7 +11,7 @@ from ...ir.kernel import Compute, Constant, EdgeLoop, Fold, Load, Noise, Reduce,
 from ...ir.ops import POINTWISE
 from ...ir.program import Buffer, Role, Rows
 from ...ir.width import ONE, ZERO, Width
-from .passes import Edges, Item, Layout, Pass
+from .passes import Edges, Item, Layout, Pass, width_of
 
 _START = {"sum": "splat(0)", "max": "splat(-INF)"}
 _COMBINE = {"sum": "{} + {}", "max": "vec_maximum({}, {})"}
@@ -23,7 +23,7 @@ class RowsPrinter:
         self._view_name = view_name
         self._layout = Layout(phase.body)
         self._phase = phase
-        self._fetched: set[tuple[Buffer, Width]] = set()
+        self._fetches: dict[int, list[Load | Store]] = {}  # by the id of the pass that makes them
 
     @property
     def scratch(self) -> str:
@@ -39,13 +39,25 @@ class RowsPrinter:
         weights = (b for b in self._phase.reads + self._phase.writes if b.space == Space.PARAM)
         for buffer in weights:
             yield f"real *const {buffer.name}_row = frame->views[{self._view_name(buffer, False)}].data;"
-        for buffer in self._phase.reads + self._phase.writes:
-            if buffer.role is Role.SAVED and buffer.width != ONE:
-                yield f"const int64_t {buffer.name}_stride = frame->views[{self._view_name(buffer, False)}].stride;"
 
     def body(self) -> Iterator[str]:
         yield from self._pointers(self._phase.body, "row", "row")
+        yield from self._plan_fetches(self._layout.items, Space.NODE, "row + (row + 1 < last)")
         yield from self._items(self._layout.items, edge=frozenset())
+
+    def _plan_fetches(self, items: Sequence[Item], space: Space, next_row: str) -> Iterator[str]:
+        """Products push rows out of the cache, so each row fetches the next. Longer passes do more of that."""
+        passes = [item for item in items if isinstance(item, Pass)]
+        accesses = (s for loop in passes for s in loop.body if isinstance(s, Load | Store) and s.buffer.space == space)
+        segments = {(s.buffer, s.offset, width_of(s)): s for s in accesses if s.buffer.role is not Role.CARRY}
+        self._fetches |= {id(loop): [] for loop in passes}
+        for (_, _, width), s in segments.items():
+            fitting = (loop for loop in passes if loop.width == width)
+            idlest = min(fitting, key=lambda loop: (len(self._fetches[id(loop)]) + 1) / len(loop.body))
+            self._fetches[id(idlest)].append(s)
+        for buffer in dict.fromkeys(buffer for buffer, _, _ in segments):
+            view = f"&frame->views[{self._view_name(buffer, False)}]"
+            yield f"const real *const {buffer.name}_ahead = row_of({view}, {next_row});"
 
     def _pointers(self, body: Iterable[Statement], row: str, carry_row: str) -> Iterator[str]:
         accesses = (s for s in body if isinstance(s, Load | Store))
@@ -74,6 +86,9 @@ class RowsPrinter:
                 yield f"{_columns(fold.target.width)} store({name}_kept + j, {start}, LANES);"
         if edges.loop.over == "children":
             yield "for (int64_t edge = frame->child_starts[row]; edge < frame->child_starts[row + 1]; edge++) {"
+            yield from _indented(
+                self._plan_fetches(edges.body, Space.EDGE, "edge + (edge + 1 < frame->child_starts[last])")
+            )
             carry_row = "frame->children[edge]"
         else:
             yield "for (int64_t link = frame->parent_starts[row]; link < frame->parent_starts[row + 1]; link++) {"
@@ -91,21 +106,16 @@ class RowsPrinter:
         yield from (
             f"    const vec {variable.name} = load({variable.name}_kept + j, LANES);" for variable in loop.reloaded
         )
-        for statement in loop.body:
+        fetches = self._fetches.get(id(loop), [])
+        for number, statement in enumerate(loop.body):
+            for s in fetches[len(fetches) * number // len(loop.body) : len(fetches) * (number + 1) // len(loop.body)]:
+                yield f"    fetch({_address(f'{s.buffer.name}_ahead', s.offset, wide=True)});"
             yield f"    {self._statement(statement, id(statement) in edge, wide=True)}"
-            if isinstance(statement, Load | Store):
-                yield from _indented(self._fetch_ahead(statement, id(statement) in edge))
             target = getattr(statement, "target", None)
             if isinstance(target, Variable) and self._layout.spilled.get(target) is loop:
                 yield f"    store({target.name}_kept + j, {target.name}, LANES);"
         yield "}"
         yield from (f"{s.target.name} = {s.op}_of_lanes({s.target.name});" for s in reductions)
-
-    def _fetch_ahead(self, s: Load | Store, on_edge: bool) -> Iterator[str]:
-        if s.buffer.role is Role.SAVED and s.buffer.width != ONE and (s.buffer, s.offset) not in self._fetched:
-            self._fetched.add((s.buffer, s.offset))
-            address = _address(_pointer(s.buffer, isinstance(s, Store), on_edge), s.offset, wide=True)
-            yield f"fetch_ahead({address}, {s.buffer.name}_stride);"
 
     def _statement(self, s: Statement, on_edge: bool, wide: bool) -> str:
         assert not isinstance(s, EdgeLoop)

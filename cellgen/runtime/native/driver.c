@@ -262,6 +262,7 @@ static int64_t run_on(const Program *program, const Call *call, int64_t availabl
     if (status <= call->workspace_bytes) {
         ASAN_POISON_MEMORY_REGION(call->workspace, status);
         lay_out(&run, call->workspace);
+        prepare_results(&run);
         const int64_t threads = least(available, call->directions * run.plan.shards * run.plan.size);
         if (threads > 1) started = run_together(work, &run, threads, available);
         else run_flushing_to_zero(work, &run, 0, 1);

@@ -1,5 +1,7 @@
 // Finds each buffer a place: in the caller's tensors, among the saved rows, or in the call's workspace.
 #pragma once
+#include <sys/mman.h>
+
 #include "plan.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -41,6 +43,28 @@ static real *tensor_of(const Run *run, int64_t direction, TensorKind kind, int g
     const int all = p->weights + p->inputs + 2 * states + p->outputs;
     for (TensorKind before = WEIGHTS; before < kind; before++) index += counts[before];
     return run->call->tensors[(direction * (1 + p->backward) + gradient) * all + index];
+}
+
+// A large new tensor is fresh from the system, and faulting it in by huge pages takes a fraction of the time.
+static void ask_for_huge_pages(const real *data, int64_t count) {
+#ifdef MADV_HUGEPAGE
+    const uintptr_t page = 1 << 21, first = ((uintptr_t)data + page - 1) & -page, last = (uintptr_t)(data + count) & -page;
+    if (first < last) madvise((void *)first, last - first, MADV_HUGEPAGE);
+#endif
+}
+
+static void prepare_results(const Run *run) {
+    const Call *call = run->call;
+    for (const Buffer *buffer = run->program->buffers; buffer < run->program->buffers + run->program->buffer_count; buffer++) {
+        const Role role = buffer->role;
+        if (role != OUTPUT && role != INPUT_GRAD && role != WEIGHT_GRAD) continue;
+        const int64_t rows = role == WEIGHT_GRAD ? buffer->height : buffer->on_edges ? call->edges : call->rows;
+        const TensorKind kind = role == OUTPUT ? OUTPUTS : role == INPUT_GRAD ? INPUTS : WEIGHTS;
+        for (int64_t direction = 0; direction < (role == OUTPUT ? 1 : call->directions); direction++) {
+            const real *data = tensor_of(run, direction, kind, role != OUTPUT, buffer->index);
+            if (data) ask_for_huge_pages(data, rows * buffer->width * (role == OUTPUT ? call->directions : 1));
+        }
+    }
 }
 
 // What a row saves lies together, wide values first so that they start on cache lines. `index` -1 gives the total.

@@ -28,10 +28,7 @@ INLINE real *row_of(const View *view, int64_t row) {
     return view->data + ((view->rows ? view->rows[row] : row) - view->origin) * view->stride;
 }
 
-// Saved rows are far away in memory, so a row fetches the same place in the next one.
-INLINE void fetch_ahead(const real *at, int64_t stride) {
-    __builtin_prefetch((const void *)((uintptr_t)at + stride * sizeof(real)), 0, 2);
-}
+INLINE void fetch(const real *at) { __builtin_prefetch(at, 0, 2); }  // into the second-level cache
 
 typedef struct {
     const View *views;  // by buffer
