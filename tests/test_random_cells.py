@@ -5,7 +5,7 @@ import torch
 from conftest import HAS_TRITON
 from fuzz import worst_comparison
 
-from cellgen import Children, H, Input, State, cell, linear, param, sum_children, tanh, where
+from cellgen import Children, D, H, Input, State, cell, concat, linear, param, sin, sum_children, tanh, where
 from cellgen.verify import compare
 
 
@@ -51,7 +51,14 @@ def parameters_shared_by_nodes_and_edges(x: Input, h: Children):
     return tanh(linear(own * gain, H, "shared") + linear(tanh(below * gain), H, "shared"))
 
 
+@cell
+def slice_of_a_slice_lands_in_a_later_part(x: Input, h: State):
+    last = tanh(sin(concat([linear(x, H, "a"), h, linear(h, H, "b")]))[2 * H :])
+    return tanh(linear(last[H - D :], H, "c"))
+
+
 REDUCED = [
+    (slice_of_a_slice_lands_in_a_later_part, {}),
     (parameters_shared_by_nodes_and_edges, {}),
     (gradient_wanted_by_two_products_after_the_loop, {}),
     (variance_of_a_parameter, {}),

@@ -18,6 +18,9 @@ from .segments import Cuts, precedes
 from .work import Write
 
 Range = tuple[Node, Width, Width]  # a value, an offset into it and a width
+# A range, and offsets known to be at or before its start. `v[2 * H :][H - D :]` starts at `3 * H - D`, and only the
+# first slice tells that this is not before `2 * H`.
+Request = tuple[Range, tuple[Width, ...]]
 
 
 @dataclass(eq=False)
@@ -73,50 +76,56 @@ class _Segmenter:
 
     def resolve(self, span: Range) -> _Piece:
         """Runs `_build` with a stack of its own, as a long cell is deeper than Python's."""
-        stack = [(span, self._build(*span))]
+        stack = [(span, self._build(span, ()))]
         answer: Any = None
         while stack:
             try:
-                wanted = stack[-1][1].send(answer)
+                wanted, floors = stack[-1][1].send(answer)
             except StopIteration as done:
                 answer = self._resolved[stack.pop()[0]] = done.value
                 continue
             answer = self._resolved.get(wanted)
             if answer is None:
-                stack.append((wanted, self._build(*wanted)))
+                stack.append((wanted, self._build(wanted, floors)))
         return self._resolved[span]
 
-    def _build(self, node: Node, offset: Width, width: Width) -> Generator[Range, _Piece, _Piece]:
+    def _build(self, span: Range, floors: tuple[Width, ...]) -> Generator[Request, _Piece, _Piece]:
+        node, offset, width = span
         if node.width == ONE:
-            offset, width = ZERO, ONE
+            offset, width, floors = ZERO, ONE, ()
         if (place := self.memory(node)) is not None:
             return self.make("load", (), (place.buffer, place.offset + offset), width, node, node.space == Space.EDGE)
         match node.op:
             case "const":
                 return self.make("const", (), node.attrs, ONE, node)
             case "spread" | "from_parent" | "expand":
-                return (yield node.args[0], offset, width)
+                return (yield (node.args[0], offset, width), floors)
             case "slice":
-                return (yield node.args[0], node.attrs[0] + offset, width)
+                start = node.attrs[0]
+                unplain = (
+                    floor for floor in dict.fromkeys((ZERO, *floors)) if not (offset - floor).plainly_nonnegative
+                )
+                return (yield (node.args[0], start + offset, width), tuple(start + floor for floor in unplain))
             case "concat":
-                start, part = [(s, p) for s, p in parts(node) if s in (ZERO, offset) or precedes(s, offset)][-1]
-                return (yield part, offset - start, width)
+                known = (ZERO, offset, *floors)
+                start, part = [(s, p) for s, p in parts(node) if any(s == k or precedes(s, k) for k in known)][-1]
+                return (yield (part, offset - start, width), tuple(floor - start for floor in floors))
             case "noise":
-                keys = [(yield node.args[0], ZERO, ONE), (yield node.args[0], ONE, ONE)]
+                keys = [(yield (node.args[0], ZERO, ONE), ()), (yield (node.args[0], ONE, ONE), ())]
                 return self.make("noise", keys, (node.attrs[0], offset), width, node)
             case _ if node.op in FEATURE_REDUCTIONS:
                 return (yield from self._reduce(node))
         args = []
         for arg in node.args:
-            args.append((yield arg, offset, width))
+            args.append((yield (arg, offset, width), floors))
         return self.make(node.op, args, (), width if any(arg.width != ONE for arg in args) else ONE, node)
 
-    def _reduce(self, node: Node) -> Generator[Range, _Piece, _Piece]:
+    def _reduce(self, node: Node) -> Generator[Request, _Piece, _Piece]:
         """Segments of one width are combined feature by feature first, which leaves one reduction for them all."""
         combine = "add" if node.op == "sum" else "maximum"
         by_width: dict[Width, _Piece] = {}
         for span in self.segments(node.args[0]):
-            piece, earlier = (yield span), by_width.get(span[2])
+            piece, earlier = (yield span, ()), by_width.get(span[2])
             if earlier is not None:
                 width = ONE if piece.width == earlier.width == ONE else span[2]
                 piece = self.make(combine, [earlier, piece], (), width, node)
