@@ -1,7 +1,9 @@
 """Values and gradients of the Triton kernels: on a GPU if there is one, else in the interpreter."""
 
 import ast
+import itertools
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import cellgen
 from cellgen import Forest, H, Input, State, cell, concat, layer_norm, linear, param, specs, tanh
 from cellgen.backends.triton import describe, render
+from cellgen.backends.triton.barriers import _fewest_points
 from cellgen.backends.triton.body import POINTWISE
 from cellgen.compiler import lower_cell
 from cellgen.ir import ops
@@ -143,6 +146,18 @@ def test_launches_and_barriers_per_step(spec, forward, backward, form):
     counts = [tuple(int(word) for word in line.split() if word.isdigit()) for line in lines if line[0] != " "]
     assert counts == [forward, backward]
     assert lines[1].startswith(f"  persistent form: {form}")
+
+
+def test_no_fewer_barriers_would_do():
+    rng = random.Random(0)
+    for _ in range(300):
+        count = rng.randint(1, 7)
+        needs = {(first, first + rng.randint(1, count + 1)) for first in rng.choices(range(count), k=5)}
+        arcs = [{gap % count for gap in range(*need)} for need in needs]
+        chosen = _fewest_points(needs, count)
+        assert all(arc & chosen for arc in arcs)
+        fewer = itertools.combinations(range(count), len(chosen) - 1)
+        assert not any(all(arc.intersection(points) for arc in arcs) for points in fewer)
 
 
 def test_columns_that_feed_one_another_are_not_left_to_run_alone():

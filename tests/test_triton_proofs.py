@@ -39,8 +39,9 @@ def tf32():
 
 @pytest.mark.parametrize("name", specs.__all__)
 def test_every_spec_is_right_and_free_of_races_in_one_launch(name):
-    with checking(processors=4, shared_bytes=20 * 1024) as checker:
-        assert_passed(compare(getattr(specs, name), "triton", torch.float64, "persistent", steps=2, hidden_size=36))
+    width = 68 if name == "ctrnn" else 36  # too wide for one program
+    with checking(processors=4, shared_bytes=32 * 1024) as checker:
+        assert_passed(compare(getattr(specs, name), "triton", torch.float64, "persistent", steps=2, hidden_size=width))
     launches = persistent_launches(checker)
     assert len(launches) == 2
     assert launches[0][0] > 1

@@ -49,7 +49,7 @@ def kernel_resources(
 
     The tensors are on the CPU. float32 products follow `torch.set_float32_matmul_precision`, as they would on a GPU.
     """
-    records = []
+    records: list[KernelResources] = []
     settings = layer.backend, layer.schedule
     layer.backend, layer.schedule = "triton", schedule
     try:

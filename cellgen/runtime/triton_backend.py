@@ -10,17 +10,16 @@ from torch import Tensor
 
 from . import triton_tuning
 from .errors import BackendError
-from .job import Job, Tensors, Waves
+from .job import Job, Tensors
 from .signature import SizedCell
 from .triton_launch import Outcome, run_everywhere, run_persistent, run_steps
 from .triton_layout import aligned, layout_of
-from .triton_machine import DoesNotFit, Machine, machine_for
-from .triton_program import Buffer, Product, Program, Stage, WeightGradient
+from .triton_machine import Machine, machine_for
+from .triton_program import Buffer, Product, Program, WeightGradient
 from .triton_tiles import persistent_tiles
 from .triton_workspace import Workspace, dtype_of, exact_dtype
 
 _ALIGNMENT = 256  # of each saved buffer, in bytes
-_SHORT_LIVED = ("input", "output_grad", "block", "wave")
 _GRADIENT_ROLES = {"weight": "weight_grad", "input": "input_grad"}
 
 Key = tuple[str, int]  # a role, and a position among its kind
@@ -48,7 +47,7 @@ class TritonBackend:
             saved = torch.empty(self.saved_bytes(job), dtype=torch.uint8, device=job.device) if save else None
             if saved is not None:
                 self._attach(space, saved)
-            carries = [_names(program, ("carry", state))[0] for state in range(self._states)]
+            carries = [program.names("carry", state)[0] for state in range(self._states)]
             for state, name in enumerate(carries):
                 _fill_carry(space, name, torch.stack([t for t in given["carry", state] if t is not None]))
             _run(space)
@@ -73,7 +72,7 @@ class TritonBackend:
             space = Workspace(program, job, layout_of(job), machine, given, _optional(program, dropped))
             self._attach(space, aligned(saved))
             for state, gradient in enumerate(gradients[len(job.wanted) :]):
-                for part, name in enumerate(_names(program, ("carry", state))):
+                for part, name in enumerate(program.names("carry", state)):
                     _fill_carry(space, name, gradient if part == 0 else None)
             _run(space)
             return [
@@ -93,18 +92,18 @@ class TritonBackend:
             dtype = dtype_of(buffer, space.job)
             shape = (space.directions, space.layout.bounds(buffer.edges)[-1], buffer.width)
             view = saved[start : start + shape[0] * shape[1] * shape[2] * dtype.itemsize].view(dtype).view(shape)
-            for name in _names(space.program, ("saved", buffer.position)):
+            for name in space.program.names("saved", buffer.position):
                 space.tensors[name] = view
             start += _room(buffer, space.job)
 
     def _output(self, space: Workspace, position: int) -> Tensor:
         job = space.job
-        (name,) = _names(space.program, ("output", position))
+        (name,) = space.program.names("output", position)
         return space.layout.scatter(space.present(name), range(space.directions), job.rows).to(job.dtype)
 
     def _gradient(self, space: Workspace, direction: int, place: int, operand: Tensor) -> Tensor:
         role, position = self._operands[place]
-        names = _names(space.program, (_GRADIENT_ROLES.get(role, role), position))
+        names = space.program.names(_GRADIENT_ROLES.get(role, role), position)
         if not names:
             return torch.zeros(operand.shape, dtype=operand.dtype, device=operand.device)
         rows = space.present(names[0])
@@ -113,7 +112,10 @@ class TritonBackend:
             return space.layout.scatter(rows, [direction], len(operand), edges).to(operand.dtype)
         if role == "carry":
             rows = space.layout.from_slots(sum((space.present(name)[:, 0] for name in names[1:]), rows[:, 0]))
-        return rows[direction].reshape(operand.shape).to(operand.dtype, copy=space.directions > 1)
+        alone = (
+            rows.untyped_storage().nbytes() == operand.numel() * rows.element_size()
+        )  # else others share its storage
+        return rows[direction].reshape(operand.shape).to(operand.dtype, copy=not alone)
 
 
 @contextmanager
@@ -128,12 +130,8 @@ def _room(buffer: Buffer, job: Job) -> int:
     return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
-def _names(program: Program, key: Key) -> list[str]:
-    return [name for name, buffer in program.buffers.items() if (buffer.role, buffer.position) == key]
-
-
 def _optional(program: Program, keys: set[Key]) -> Iterable[str]:
-    return (name for name, b in program.buffers.items() if b.optional and (b.role, b.position) in keys)
+    return (name for key in keys for name in program.names(*key) if program.buffers[name].optional)
 
 
 def _fill_carry(space: Workspace, name: str, states: Tensor | None) -> None:
@@ -147,11 +145,7 @@ def _fill_carry(space: Workspace, name: str, states: Tensor | None) -> None:
 
 
 def _run(space: Workspace) -> None:
-    program = space.program
-    steps: list[Product | WeightGradient | Stage | None] = [*program.before, None, *program.after]  # None is the loop
-    used = [[name for stage in program.loop for name in stage.buffers] if s is None else s.buffers for s in steps]
-    last_use = {name: place for place, names in enumerate(used) for name in names}
-    for place, phase in enumerate(steps):
+    for phase, finished in space.program.steps:
         if phase is None:
             _run_loop(space)
         elif isinstance(phase, Product):
@@ -160,9 +154,8 @@ def _run(space: Workspace) -> None:
             space.add_weight_gradient(phase)
         else:
             run_everywhere(space, phase)
-        for name in used[place]:
-            if last_use[name] == place and program.buffers[name].role in _SHORT_LIVED:
-                space.tensors.pop(name, None)
+        for name in finished:
+            space.tensors.pop(name, None)
 
 
 def _run_loop(space: Workspace) -> None:
@@ -173,7 +166,7 @@ def _run_loop(space: Workspace) -> None:
     if held is not None:
         space.machine.require_barriers_held(held)
     for stage, sums in outcome.sums:
-        space.add_sums(stage.sums, sums)
+        space.add_sums(stage.sum_runs, sums)
 
 
 def _launch_loop(space: Workspace, waves: range) -> Outcome:
@@ -181,10 +174,12 @@ def _launch_loop(space: Workspace, waves: range) -> Outcome:
     if job.schedule == "persistent":
         problems = []
         card = space.machine.card(job.dtype)
-        for tiles in persistent_tiles(space.program, card, space.directions, isinstance(job.layout, Waves)):
+        for tiles in persistent_tiles(space.program, card, space.directions, space.tree):
             try:
                 return run_persistent(space, waves, tiles)
-            except DoesNotFit as problem:
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as problem:  # too much shared memory, or more programs than may run at once
                 problems.append(str(problem))
         raise BackendError(f"no persistent kernel fits on {card.name}; use schedule='step'. " + "; ".join(problems))
     if job.schedule == "auto" and (winner := triton_tuning.choose(space)):
@@ -192,6 +187,6 @@ def _launch_loop(space: Workspace, waves: range) -> Outcome:
             return run_persistent(space, waves, winner)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as problem:  # raised by the launch, so the kernel has changed nothing
+        except Exception as problem:  # raised by the compiler or the launch, so the kernel has changed nothing
             triton_tuning.reject(space, winner, problem)
     return run_steps(space, waves)

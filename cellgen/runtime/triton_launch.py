@@ -67,7 +67,7 @@ def run_everywhere(space: Workspace, stage: Stage) -> None:
     launch = StageLaunch(space, stage, count)
     launch(0, 0, count)
     for _, sums in launch.sums:
-        space.add_sums(stage.sums, sums)
+        space.add_sums(stage.sum_runs, sums)
 
 
 def run_steps(space: Workspace, waves: range) -> Outcome:
@@ -134,7 +134,7 @@ def _values(space: Workspace, stages: Sequence[Stage], tiles: Tiles, lanes: int)
     job, layout = space.job, space.layout
     values: dict[str, object] = {
         **space.program.constants,
-        **constants(stages, tiles, space.machine.card(job.dtype)),
+        **constants(tuple(stages), tiles, space.machine.card(job.dtype)),
         **layout.tables,
         "FLOAT": tl.float64 if job.dtype == torch.float64 else tl.float32,
         "live": None if layout.live is None else aligned(layout.live).view(torch.int8),
@@ -146,7 +146,7 @@ def _values(space: Workspace, stages: Sequence[Stage], tiles: Tiles, lanes: int)
         for dot in stage.dots:
             values[f"weight{dot.number}"] = space.kernel_weight(dot)
         if stage.sums:
-            shape = (space.directions, lanes, sum(target.width for target in stage.sums))
+            shape = (space.directions, lanes, sum(target.width for target in stage.sum_runs))
             values[f"sums{stage.number}"] = torch.zeros(shape, dtype=exact_dtype(job), device=job.device)
     return values
 

@@ -149,6 +149,7 @@ def _properties(device: torch.device) -> tuple[str, int, int, bool]:
 
 def _seconds_on_gpu(work: Callable[[], object]) -> float:
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(4_000_000)  # some milliseconds, so that the host's preparations are not what is timed
     start.record()
     work()
     stop.record()

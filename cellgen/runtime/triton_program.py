@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 Kernel = Any  # a function under `@triton.jit`; the launchers find its arguments by their names
@@ -74,7 +76,8 @@ class Dot(NamedTuple):
     groups: int
 
 
-class Stage(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Stage:
     """Phases that run as one, with no barrier inside."""
 
     number: int
@@ -88,11 +91,23 @@ class Stage(NamedTuple):
     dots: tuple[Dot, ...] = ()
     sums: tuple[Columns, ...] = ()  # weight gradients, for which each program keeps partial sums
 
+    @cached_property
+    def sum_runs(self) -> tuple[Columns, ...]:
+        """`sums`, with neighbours joined: usually a whole weight each."""
+        runs: list[Columns] = []
+        for part in self.sums:
+            if runs and (runs[-1].buffer, runs[-1].offset + runs[-1].width) == (part.buffer, part.offset):
+                runs[-1] = runs[-1]._replace(width=runs[-1].width + part.width)
+            else:
+                runs.append(part)
+        return tuple(runs)
+
 
 Phase = Product | WeightGradient | Stage
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Program:
     name: str
     backward: bool
     constants: Mapping[str, int]  # the cell's sizes, as the kernels name them
@@ -102,3 +117,28 @@ class Program(NamedTuple):
     after: tuple[Phase, ...]
     persistent: Kernel  # the whole loop; None if that is empty
     barriers: int  # per wave, when several programs share a row
+
+    def names(self, role: str, position: int) -> list[str]:
+        return self._names.get((role, position), [])
+
+    @cached_property
+    def _names(self) -> dict[tuple[str, int], list[str]]:
+        names: dict[tuple[str, int], list[str]] = {}
+        for name, buffer in self.buffers.items():
+            names.setdefault((buffer.role, buffer.position), []).append(name)
+        return names
+
+    @cached_property
+    def steps(self) -> list[tuple[Phase | None, list[str]]]:
+        """The phases, with None for the loop, each with the temporary buffers that nothing after it uses."""
+        steps: list[tuple[Phase | None, list[str]]] = [(phase, []) for phase in (*self.before, None, *self.after)]
+        last_use = {
+            name: finished
+            for phase, finished in steps
+            for part in (self.loop if phase is None else [phase])
+            for name in part.buffers
+        }
+        for name, finished in last_use.items():
+            if self.buffers[name].role in ("input", "output_grad", "block", "wave"):
+                finished.append(name)
+        return steps

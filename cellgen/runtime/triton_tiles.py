@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from .triton_program import Dot, Program, Span, Stage
@@ -48,6 +49,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+@cache
 def stage_tiles(stage: Stage, card: Card) -> Tiles:
     """For a stage launched alone."""
     if stage.whole_rows:
@@ -64,7 +66,8 @@ def stage_tiles(stage: Stage, card: Card) -> Tiles:
     return Tiles(rows, columns, 1, warps, _tile_count([stage], columns))
 
 
-def persistent_tiles(program: Program, card: Card, directions: int, tree: bool) -> list[Tiles]:
+@cache
+def persistent_tiles(program: Program, card: Card, directions: int, tree: bool) -> Sequence[Tiles]:
     """A few ways to run the whole loop in one launch, the most promising first."""
     stages = program.loop
     dots = [dot for stage in stages for dot in stage.dots]
@@ -109,7 +112,8 @@ def persistent_tiles(program: Program, card: Card, directions: int, tree: bool) 
     return list(dict.fromkeys([*found[:2], streamed]))
 
 
-def constants(stages: Sequence[Stage], tiles: Tiles, card: Card) -> dict[str, object]:
+@cache
+def constants(stages: tuple[Stage, ...], tiles: Tiles, card: Card) -> Mapping[str, object]:
     """The kernels' compile-time arguments, by name."""
     values: dict[str, object] = {
         "ROWS": tiles.rows,

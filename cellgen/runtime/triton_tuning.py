@@ -25,6 +25,7 @@ _FEWEST_WAVES = 4  # in fewer, a persistent kernel cannot earn back loading its 
 _CHECKED_WAVES = 6  # few, since a chaotic cell turns rounding into disagreement
 _TIMED_WAVES = 64
 _TIMINGS = 6  # `step` is captured as a graph during the first of them
+_STEP_HANDICAP = 1.2  # it is timed as a graph, which shapes that never repeat do not get
 _ROW_BUCKETS = (16, 64, 256, 1024)
 
 _log = logging.getLogger("cellgen")
@@ -90,7 +91,7 @@ class _Trial:
             expected = self._results(partial(run_steps, space))
             if not any(bool(result.nan_to_num(0, 0, 0).any()) for result in expected):
                 return -1, False
-            times = {-1: seconds(partial(run_steps, space))}
+            times = {-1: _STEP_HANDICAP * seconds(partial(run_steps, space))}
             for place, tiles in enumerate(candidates):
                 run = partial(run_persistent, space, tiles=tiles)
                 try:

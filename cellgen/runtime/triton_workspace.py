@@ -62,9 +62,13 @@ class Workspace:
     def add_sums(self, targets: Sequence[Columns], sums: Tensor) -> None:
         """`sums` is `[directions, programs, columns]`. Adding them up here gives the same bits on every run."""
         for target, total in zip(targets, sums.sum(1).split([target.width for target in targets], 1)):
-            gradient = self[target.buffer]
-            if gradient is not None:
-                gradient[:, 0, target.offset : target.offset + target.width] += total
+            name = target.buffer
+            if name in self.unwanted:
+                continue
+            if name not in self.tensors and target.width == self.program.buffers[name].width:
+                self.tensors[name] = total.unsqueeze(1)
+            else:
+                self.present(name)[:, 0, target.offset : target.offset + target.width].add_(total)
 
     def multiply(self, product: Product) -> None:
         result = self[product.result]
@@ -134,7 +138,7 @@ class Workspace:
 
 def _by_group(rows: Tensor, groups: int) -> Tensor:
     """`[directions, groups, rows, width // groups]`"""
-    return rows.unflatten(2, (groups, rows.shape[2] // groups)).transpose(1, 2)
+    return torch.unflatten(rows, 2, (groups, rows.shape[2] // groups)).transpose(1, 2)
 
 
 def _batched_product(left: Tensor, right: Tensor, result: Tensor) -> None:

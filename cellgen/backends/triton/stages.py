@@ -86,7 +86,9 @@ class Stage:
 
     @cached_property
     def sums(self) -> list[Store]:
-        return [s for s in walk(self.body) if isinstance(s, Store) and s.buffer.role == Role.WEIGHT_GRAD]
+        """By weight and, for ordinary sizes, by offset, so that the host can add up each weight in one piece."""
+        stores = [s for s in walk(self.body) if isinstance(s, Store) and s.buffer.role == Role.WEIGHT_GRAD]
+        return sorted(stores, key=lambda store: (store.buffer.index, store.offset.evaluate(defaultdict(lambda: 5040))))
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
