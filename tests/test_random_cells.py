@@ -54,7 +54,7 @@ def parameters_shared_by_nodes_and_edges(x: Input, h: Children):
 @cell
 def slice_of_a_slice_lands_in_a_later_part(x: Input, h: State):
     last = tanh(sin(concat([linear(x, H, "a"), h, linear(h, H, "b")]))[2 * H :])
-    return tanh(linear(last[H - D :], H, "c"))
+    return tanh(linear(last[H - D :], H, "c") + linear(last[H // 2 :], H, "d"))
 
 
 REDUCED = [

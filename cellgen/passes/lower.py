@@ -80,36 +80,36 @@ class _Segmenter:
         answer: Any = None
         while stack:
             try:
-                wanted, floors = stack[-1][1].send(answer)
+                wanted, bounds = stack[-1][1].send(answer)
             except StopIteration as done:
                 answer = self._resolved[stack.pop()[0]] = done.value
                 continue
             answer = self._resolved.get(wanted)
             if answer is None:
-                stack.append((wanted, self._build(wanted, floors)))
+                stack.append((wanted, self._build(wanted, bounds)))
         return self._resolved[span]
 
-    def _build(self, span: Range, floors: tuple[Width, ...]) -> Generator[Request, _Piece, _Piece]:
+    def _build(self, span: Range, bounds: tuple[Width, ...]) -> Generator[Request, _Piece, _Piece]:
         node, offset, width = span
         if node.width == ONE:
-            offset, width, floors = ZERO, ONE, ()
+            offset, width, bounds = ZERO, ONE, ()
         if (place := self.memory(node)) is not None:
             return self.make("load", (), (place.buffer, place.offset + offset), width, node, node.space == Space.EDGE)
         match node.op:
             case "const":
                 return self.make("const", (), node.attrs, ONE, node)
             case "spread" | "from_parent" | "expand":
-                return (yield (node.args[0], offset, width), floors)
+                return (yield (node.args[0], offset, width), bounds)
             case "slice":
                 start = node.attrs[0]
                 unplain = (
-                    floor for floor in dict.fromkeys((ZERO, *floors)) if not (offset - floor).plainly_nonnegative
+                    bound for bound in dict.fromkeys((ZERO, *bounds)) if not (offset - bound).plainly_nonnegative
                 )
-                return (yield (node.args[0], start + offset, width), tuple(start + floor for floor in unplain))
+                return (yield (node.args[0], start + offset, width), tuple(start + bound for bound in unplain))
             case "concat":
-                known = (ZERO, offset, *floors)
-                start, part = [(s, p) for s, p in parts(node) if any(s == k or precedes(s, k) for k in known)][-1]
-                return (yield (part, offset - start, width), tuple(floor - start for floor in floors))
+                known = (ZERO, offset, *bounds)
+                start, part = [(s, p) for s, p in parts(node) if any(_not_after(s, k) for k in known)][-1]
+                return (yield (part, offset - start, width), tuple(bound - start for bound in bounds))
             case "noise":
                 keys = [(yield (node.args[0], ZERO, ONE), ()), (yield (node.args[0], ONE, ONE), ())]
                 return self.make("noise", keys, (node.attrs[0], offset), width, node)
@@ -117,7 +117,7 @@ class _Segmenter:
                 return (yield from self._reduce(node))
         args = []
         for arg in node.args:
-            args.append((yield (arg, offset, width), floors))
+            args.append((yield (arg, offset, width), bounds))
         return self.make(node.op, args, (), width if any(arg.width != ONE for arg in args) else ONE, node)
 
     def _reduce(self, node: Node) -> Generator[Request, _Piece, _Piece]:
@@ -134,6 +134,10 @@ class _Segmenter:
         for other in others:
             total = self.make(combine, [total, other], (), ONE, node)
         return total
+
+
+def _not_after(a: Width, b: Width) -> bool:
+    return (b - a).plainly_nonnegative or precedes(a, b)
 
 
 def _arrange(pieces: list[_Piece]) -> Iterator[Statement]:
