@@ -59,7 +59,8 @@ def stage_tiles(stage: Stage, card: Card) -> Tiles:
     if card.coarse:
         rows, columns, warps = 64, _COARSE_COLUMNS, 4
     elif stage.dots:
-        rows, columns, warps = (32 if card.tensor_cores else 16), _streamed_columns(stage.dots), 4
+        rows, warps = 32 if card.tensor_cores else 16, 4
+        columns = min(_streamed_columns(stage.dots), _columns_in_registers([stage], rows))
     else:
         columns, warps = min(128, max(_block(span, 128) for span in stage.spans) if stage.spans else 16), 4
         rows = _power_below(max(1, min(4, 48 // max(1, len(stage.segments))))) * 128 // columns
@@ -96,12 +97,13 @@ def persistent_tiles(program: Program, card: Card, directions: int, tree: bool) 
             tiles
             for tiles in shared
             if tiles.columns * max(dot.gates for dot in dots) <= _WARP_GROUP_ROWS
+            and tiles.columns <= _columns_in_registers(stages, tiles.rows)
             and _weight_bytes(dots, tiles, card) <= _COMFORTABLE_BYTES
         ]
         if shared:
             best = roomy[0] if roomy else shared[-1]
             found += filter(fits, (best, candidate(2 * _SMALLEST_DOT, best.columns, resident=True)))
-    columns = _streamed_columns(dots)
+    columns = min(_streamed_columns(dots), _columns_in_registers(stages, _SMALLEST_DOT))
     if card.coarse:
         widest = max(span.width for span in _tiled_spans(stages))
         columns = max(columns, min(_COARSE_COLUMNS, _power_above(widest // processors)))
@@ -203,6 +205,12 @@ def _rows_in_registers(stages: Iterable[Stage], warps: int, card: Card) -> int:
         return max(1, min(64, _power_below(_LARGEST_TENSOR // max(1, _row_volume(stages)))))
     values_per_thread = 48 if card.itemsize < 8 else 24
     return min(16, _power_below(32 * warps * values_per_thread // max(1, _row_volume(stages))))
+
+
+def _columns_in_registers(stages: Iterable[Stage], rows: int) -> int:
+    """The widest tile whose pointwise work four warps can hold."""
+    segments = max([1, *(len(stage.segments) for stage in stages if not stage.whole_rows)])
+    return max(_SMALLEST_DOT, _power_below(128 * 128 // (segments * rows)))
 
 
 def _tiled_spans(stages: Iterable[Stage]) -> list[Span]:
