@@ -163,7 +163,7 @@ def test_launches_on_a_gpu(driver):
     x = torch.randn(3, 100, 8).bfloat16()
     with torch.no_grad():
         layer(x)
-        assert launches == [("forward_loop0_kernel", (16, 4, 2), False)] * 3
+        assert launches == [("forward_loop0_kernel", (32, 4, 2), False)] * 3
         layer.schedule = "persistent"
         layer(x)
         assert launches[3:] == [("forward_persistent", (8, 7, 2), True)]

@@ -60,7 +60,8 @@ def stage_tiles(stage: Stage, card: Card) -> Tiles:
         rows, columns, warps = 64, _COARSE_COLUMNS, 4
     elif stage.dots:
         rows, warps = 32 if card.tensor_cores else 16, 4
-        columns = min(_streamed_columns(stage.dots), _columns_in_registers([stage], rows))
+        room = _columns_in_registers([stage], 2 * rows)  # the pipelined sum takes half
+        columns = min(_streamed_columns(stage.dots), room)
     else:
         columns, warps = min(128, max(_block(span, 128) for span in stage.spans) if stage.spans else 16), 4
         rows = _power_below(max(1, min(4, 48 // max(1, len(stage.segments))))) * 128 // columns
