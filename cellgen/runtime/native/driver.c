@@ -57,7 +57,8 @@ static void run_product(const Run *run, const Worker *worker, const Phase *phase
         if (packed) {
             multiply_packed(&product, packed, span->streamed, &span->soon, span->soon_end);
             packed += share.depth * whole_vectors(product.columns);
-        } else if (phase->transposed) multiply_by_rows(&product, matrix_of(worker, phase, &share, group), share.group_width);
+        } else if (phase->transposed)
+            multiply_by_rows(&product, matrix_of(worker, phase, &share, group), share.group_width);
         else multiply_by_columns(&product, matrix_of(worker, phase, &share, group));
     }
 }
@@ -77,14 +78,16 @@ static void run_weight_gradient(const Run *run, const Worker *worker, const Phas
         const View gradient = moved(worker->views[phase->gradient.buffer], phase->gradient.offset + top);
         const View operand = moved(worker->views[phase->operand.buffer], phase->operand.offset + group * result->width);
         multiply_gradient(worker->views[phase->result].data + top * result->width, bottom - top, result->width,
-                          worker->started[phase->result], &gradient, operand, first, span->last[edges], worker->scratch);
+                          worker->started[phase->result], &gradient, operand, first, span->last[edges],
+                          worker->scratch);
     }
     worker->started[phase->result] = 1;
 }
 
 static void run_phases(const Run *run, const Worker *worker, int first, int last, Span *span) {
     const Call *call = run->call;
-    const Frame frame = {worker->views, worker->scratch, call->child_starts, call->children, call->parent_starts, call->parent_edges};
+    const Frame frame = {worker->views,  worker->scratch,     call->child_starts,
+                         call->children, call->parent_starts, call->parent_edges};
     const int64_t rows = span->last[0] - span->first[0], size = run->plan.size;
     int ran = 0;
     for (int p = first; p < last; p++) {
@@ -92,7 +95,9 @@ static void run_phases(const Run *run, const Worker *worker, int first, int last
         if (worker->runs[p]) {
             if (phase->kind == PRODUCT) run_product(run, worker, phase, worker->packed[p], span);
             else if (phase->kind == WEIGHT_GRADIENT) run_weight_gradient(run, worker, phase, span);
-            else phase->run(&frame, span->first[0] + rows * worker->rank / size, span->first[0] + rows * (worker->rank + 1) / size);
+            else
+                phase->run(&frame, span->first[0] + rows * worker->rank / size,
+                           span->first[0] + rows * (worker->rank + 1) / size);
             ran = 1;
         }
         if (phase->barrier && ran) wait_for_all(worker->team->barrier, size), ran = 0;
@@ -124,7 +129,8 @@ static void run_wave(const Run *run, const Worker *worker, int64_t wave) {
         const int64_t first = team->starts[0][next], rows = team->starts[0][next + 1] - first;
         const int64_t record = run->saved_width[0];
         span.soon = (uintptr_t)(saved_rows(run, team, 0) + (first + rows * worker->rank / run->plan.size) * record);
-        span.soon_end = span.soon + least(parts_of(rows, run->plan.size) * record * sizeof(real), CACHED_WEIGHT_BYTES / 2);
+        span.soon_end =
+            span.soon + least(parts_of(rows, run->plan.size) * record * sizeof(real), CACHED_WEIGHT_BYTES / 2);
     }
     run_phases(run, worker, program->loop_start, program->loop_end, &span);
 }
@@ -166,7 +172,8 @@ static void fill_carries(const Run *run, const Worker *worker) {
         const TensorKind kind = program->backward ? FINAL_STATES : INITIAL_STATES;
         const real *given = tensor_of(run, team->direction, kind, program->backward, program->buffers[b].index);
         for (int64_t row = worker->rank; row < 2 * team->slots; row += run->plan.size) {
-            const real *from = given && is_first_carry(program, b) ? given + team->sequences[row % team->slots] * width : worker->zeros;
+            const real *from = given && is_first_carry(program, b) ? given + team->sequences[row % team->slots] * width
+                                                                   : worker->zeros;
             memcpy(team->storage[b] + row * row_stride(width), from, width * sizeof(real));
         }
     }
@@ -184,7 +191,8 @@ static void empty_carries(const Run *run, const Worker *worker) {
             const real *from = team->storage[b] + (copy * team->slots + slot) * row_stride(width);
             real *to = wanted + team->sequences[slot] * width;
             if (is_first_carry(program, b)) memcpy(to, from, width * sizeof(real));
-            else for (int64_t j = 0; j < width; j++) to[j] += from[j];
+            else
+                for (int64_t j = 0; j < width; j++) to[j] += from[j];
         }
     }
 }
@@ -195,7 +203,8 @@ static void zero_skipped_rows(const Run *run, const Worker *worker, const View *
     for (int64_t slot = worker->rank; !call->batch_sizes && slot < team->slots; slot += run->plan.size)
         for (int64_t step = 0; team->counts[slot] < call->steps && step < call->steps; step++)
             if (!step_runs(call, step, team->sequences[slot]))
-                memset(view->data + (step * call->batch + team->sequences[slot]) * view->stride, 0, width * sizeof(real));
+                memset(view->data + (step * call->batch + team->sequences[slot]) * view->stride, 0,
+                       width * sizeof(real));
 }
 
 static void get_ready(const Run *run, const Worker *worker) {
@@ -207,7 +216,8 @@ static void get_ready(const Run *run, const Worker *worker) {
         worker->started[b] = 0;
         if (!view->data) *view = (View){is_read ? worker->zeros : worker->rubbish, 0, 0, 0};
         else if (buffer->role == WEIGHT_GRAD && !buffer->height) memset(view->data, 0, buffer->width * sizeof(real));
-        else if (buffer->role == OUTPUT || buffer->role == INPUT_GRAD) zero_skipped_rows(run, worker, view, buffer->width);
+        else if (buffer->role == OUTPUT || buffer->role == INPUT_GRAD)
+            zero_skipped_rows(run, worker, view, buffer->width);
     }
     for (int p = 0; p < program->phase_count; p++) {
         const Phase *phase = &program->phases[p];
@@ -254,7 +264,8 @@ static void work(void *shared, int64_t thread, int64_t threads) {
 
 static int64_t run_on(const Program *program, const Call *call, int64_t available) {
     int64_t *shards = (int64_t *)call->saved;
-    Run run = {.program = program, .call = call, .saved_width = {saved_offset(program, 0, -1), saved_offset(program, 1, -1)}};
+    Run run = {
+        .program = program, .call = call, .saved_width = {saved_offset(program, 0, -1), saved_offset(program, 1, -1)}};
     run.plan = choose_teams(program, call, program->backward ? *shards : 0, available);
     if (shards && !program->backward) *shards = run.plan.shards;
     if (!make_teams(program, call, &run.plan)) return OUT_OF_MEMORY;

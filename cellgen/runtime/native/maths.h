@@ -10,10 +10,10 @@
 #define LN2_LOW ((real)BY_TYPE(1.4286068203094172e-6, 1.9082149292705877e-10))
 #define PI 3.14159265358979323846
 
-#define LANE_BY_LANE(name, function)                                          \
-    static __attribute__((noinline, unused)) vec name(vec x) {                \
-        for (int i = 0; i < LANES; i++) x[i] = (real)function((double)x[i]);  \
-        return x;                                                             \
+#define LANE_BY_LANE(name, function)                                         \
+    static __attribute__((noinline, unused)) vec name(vec x) {               \
+        for (int i = 0; i < LANES; i++) x[i] = (real)function((double)x[i]); \
+        return x;                                                            \
     }
 
 INLINE vec vec_sqrt(vec x) {
@@ -42,10 +42,12 @@ INLINE vec polynomial(vec x, const double *coefficients, int count) {
     return total;
 }
 
-static const double INVERSE_FACTORIALS[] = {  // from 1 / 2!
-    1. / 2,     1. / 6,      1. / 24,      1. / 120,      1. / 720,       1. / 5040,
-    1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
-static const double INVERSE_ODDS[] = {  // from 1 / 3
+static const double INVERSE_FACTORIALS[] = {// from 1 / 2!
+                                            1. / 2,       1. / 6,        1. / 24,        1. / 120,
+                                            1. / 720,     1. / 5040,     1. / 40320,     1. / 362880,
+                                            1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+static const double INVERSE_ODDS[] = {
+    // from 1 / 3
     1. / 3, 1. / 5, 1. / 7, 1. / 9, 1. / 11, 1. / 13, 1. / 15, 1. / 17, 1. / 19, 1. / 21};
 
 // exp(x) = 2^n * (1 + result), with n in the low bits of `*power`.
@@ -143,7 +145,8 @@ INLINE vec turned_sin(vec x, lane_bits quarters) {
     vec rest = ((x - n * 0x1.922p0f) + n * 0x1.2afp-18f) - n * (real)(PI / 2 - 0x1.922p0 + 0x1.2afp-18);
     vec square = rest * rest;
     uvec quadrant = (uvec)shifted + quarters;
-    vec size = choose((quadrant & 1) != 0, polynomial(square, even, 6), rest + rest * square * polynomial(square, odd, 4));
+    vec size =
+        choose((quadrant & 1) != 0, polynomial(square, even, 6), rest + rest * square * polynomial(square, odd, 4));
     return with_sign_of((vec)(quadrant << 30), size);
 }
 

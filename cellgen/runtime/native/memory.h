@@ -48,14 +48,16 @@ static real *tensor_of(const Run *run, int64_t direction, TensorKind kind, int g
 // A large new tensor is fresh from the system, and faulting it in by huge pages takes a fraction of the time.
 static void ask_for_huge_pages(const real *data, int64_t count) {
 #ifdef MADV_HUGEPAGE
-    const uintptr_t page = 1 << 21, first = ((uintptr_t)data + page - 1) & -page, last = (uintptr_t)(data + count) & -page;
+    const uintptr_t page = 1 << 21, first = ((uintptr_t)data + page - 1) & -page,
+                    last = (uintptr_t)(data + count) & -page;
     if (first < last) madvise((void *)first, last - first, MADV_HUGEPAGE);
 #endif
 }
 
 static void prepare_results(const Run *run) {
     const Call *call = run->call;
-    for (const Buffer *buffer = run->program->buffers; buffer < run->program->buffers + run->program->buffer_count; buffer++) {
+    for (const Buffer *buffer = run->program->buffers; buffer < run->program->buffers + run->program->buffer_count;
+         buffer++) {
         const Role role = buffer->role;
         if (role != OUTPUT && role != INPUT_GRAD && role != WEIGHT_GRAD) continue;
         const int64_t rows = role == WEIGHT_GRAD ? buffer->height : buffer->on_edges ? call->edges : call->rows;
@@ -119,7 +121,8 @@ static real *team_storage(const Run *run, const Team *team, const Buffer *buffer
     switch (buffer->role) {
     case BLOCK: return take_reals(arena, team->block[edges] * stride);
     case WAVE: return take_reals(arena, team->widest[edges] * stride);
-    case CARRY_IN: return take_reals(arena, (run->program->tree ? team->starts[edges][team->waves] : 2 * team->slots) * stride);
+    case CARRY_IN:
+        return take_reals(arena, (run->program->tree ? team->starts[edges][team->waves] : 2 * team->slots) * stride);
     case WEIGHT_GRAD: {
         real *gradient = tensor_of(run, team->direction, WEIGHTS, 1, buffer->index);
         return gradient && buffer->height && team->shard ? take_reals(arena, buffer->height * buffer->width) : gradient;
@@ -136,7 +139,8 @@ static View view_of(const Run *run, const Team *team, int b, real *own) {
     case WEIGHT: return (View){tensor_of(run, direction, WEIGHTS, 0, buffer->index), width, 0, 0};
     case WEIGHT_GRAD: return (View){buffer->height ? team->storage[b] : own, width, 0, 0};
     case INPUT:
-    case INPUT_GRAD: return (View){tensor_of(run, direction, INPUTS, buffer->role == INPUT_GRAD, buffer->index), width, 0, rows};
+    case INPUT_GRAD:
+        return (View){tensor_of(run, direction, INPUTS, buffer->role == INPUT_GRAD, buffer->index), width, 0, rows};
     case OUTPUT:
     case OUTPUT_GRAD: {
         real *all = tensor_of(run, direction, OUTPUTS, buffer->role == OUTPUT_GRAD, buffer->index);
@@ -144,7 +148,8 @@ static View view_of(const Run *run, const Team *team, int b, real *own) {
     }
     case SAVED: {
         if (!run->call->saved) return (View){0};
-        real *first = saved_rows(run, team, buffer->on_edges) + saved_offset(run->program, buffer->on_edges, buffer->index);
+        real *first =
+            saved_rows(run, team, buffer->on_edges) + saved_offset(run->program, buffer->on_edges, buffer->index);
         return (View){first, run->saved_width[buffer->on_edges], 0, 0};
     }
     default: return (View){team->storage[b - (buffer->role == CARRY_OUT)], row_stride(width), 0, 0};
@@ -169,7 +174,8 @@ static Worker make_worker(const Run *run, Team *team, int64_t rank, Arena *arena
     for (int p = 0; p < program->phase_count; p++) {
         const Phase *phase = &program->phases[p];
         int64_t packed = 0;
-        for (int64_t group = 0; phase->kind == PRODUCT && rows >= FEWEST_ROWS_TO_PACK && group < phase->groups; group++) {
+        for (int64_t group = 0; phase->kind == PRODUCT && rows >= FEWEST_ROWS_TO_PACK && group < phase->groups;
+             group++) {
             const Share share = share_of(run, phase, rank, group);
             packed += share.depth * whole_vectors(most(share.last - share.first, 0));
         }

@@ -8,7 +8,8 @@
 #include "products.h"
 
 #define CACHED_WEIGHT_BYTES (640 * 1024)  // what stays in a core's second-level cache through a step
-#define ROWS_THAT_HIDE_STREAMING 32       // with fewer, a product waits for weights that are not cached
+#define ROWS_THAT_HIDE_STREAMING 16       // with fewer, a product waits for weights that are not cached
+#define COPIED_WEIGHT_BYTES (32 << 20)    // each team has its own weights and gradients; this bounds them all
 #define WORK_PER_THREAD 150000            // multiply-adds in a call that pay for waking a thread
 #define WORK_PER_BARRIER 30000            // and in a wave that pay for waiting on one
 #define WORK_PER_FEATURE 16               // what a loaded or stored feature costs, in multiply-adds
@@ -24,7 +25,8 @@ typedef struct {
     const int64_t *lengths;
     const uint8_t *mask;
     const int64_t *batch_sizes;
-    const int64_t *node_starts, *edge_starts, *node_rows, *edge_rows, *child_starts, *children, *parent_starts, *parent_edges;
+    const int64_t *node_starts, *edge_starts, *node_rows, *edge_rows, *child_starts, *children, *parent_starts,
+        *parent_edges;
     real *tensors[];
 } Call;
 
@@ -35,8 +37,8 @@ typedef struct {
 typedef struct {
     int64_t direction, shard;
     int64_t waves, slots, first_saved_row;
-    const int64_t *starts[2];  // of each wave's nodes and edges
-    const int64_t *rows[2];    // the caller's, likewise
+    const int64_t *starts[2];     // of each wave's nodes and edges
+    const int64_t *rows[2];       // the caller's, likewise
     int64_t *sequences, *counts;  // by slot: which sequence, and how many of its steps run
     int64_t widest[2], block[2];
     real **storage;  // by buffer, what the team's threads share
@@ -53,20 +55,24 @@ typedef struct {
 static int64_t weights_between(const Program *program, int first, int last) {
     int64_t total = 0;
     for (const Phase *phase = program->phases + first; phase < program->phases + last; phase++)
-        if (phase->kind == PRODUCT) total += program->buffers[phase->weight].width * program->buffers[phase->weight].height;
+        if (phase->kind == PRODUCT)
+            total += program->buffers[phase->weight].width * program->buffers[phase->weight].height;
     return total;
 }
 
 // `shards` is 0 unless forward has chosen it, and laid out what it saved by it.
 static Plan choose_teams(const Program *program, const Call *call, int64_t shards, int64_t threads) {
     const int64_t loop_weights = weights_between(program, program->loop_start, program->loop_end);
-    int64_t row_work = weights_between(program, 0, program->phase_count);
+    const int64_t weights = weights_between(program, 0, program->phase_count);
+    int64_t row_work = weights;
     for (int b = 0; b < program->buffer_count; b++) row_work += WORK_PER_FEATURE * program->buffers[b].width;
     const int64_t useful = most(call->rows * row_work / WORK_PER_THREAD, 1);
     const int64_t each = least(most(threads / call->directions, 1), useful), wave = call->rows / most(call->steps, 1);
     if (!shards) {
         const int cached = loop_weights * (int64_t)sizeof(real) <= CACHED_WEIGHT_BYTES;
-        shards = program->tree ? 1 : most(least(each, cached ? call->batch : wave / ROWS_THAT_HIDE_STREAMING), 1);
+        const int64_t copies = COPIED_WEIGHT_BYTES / (call->directions * most(weights, 1) * (int64_t)sizeof(real));
+        shards = least(least(each, copies), cached ? call->batch : wave / ROWS_THAT_HIDE_STREAMING);
+        shards = program->tree ? 1 : most(shards, 1);
         while (!cached && each % shards) shards--;
     }
     const int64_t size = most(least(each / shards, most(wave, 1) * row_work / shards / WORK_PER_BARRIER), 1);
@@ -96,7 +102,8 @@ static void order_sequences(const Call *call, Plan *plan, int64_t *memory) {
     for (int64_t b = 0; b < batch; b++) places[steps - (counts[b] = steps_that_run(call, b)) + 1]++;
     for (int64_t i = 1; i <= steps; i++) places[i] += places[i - 1];
     for (int64_t b = 0; b < batch; b++) sorted[places[steps - counts[b]]++] = b;
-    for (int64_t t = 0, row = 0; t < steps; t++) step_rows[t] = row, row += call->batch_sizes ? call->batch_sizes[t] : batch;
+    for (int64_t t = 0, row = 0; t < steps; t++)
+        step_rows[t] = row, row += call->batch_sizes ? call->batch_sizes[t] : batch;
 
     int64_t saved_row = 0;
     for (Team *team = plan->teams; team < plan->teams + call->directions * plan->shards; team++) {
@@ -130,9 +137,12 @@ static int make_teams(const Program *program, const Call *call, Plan *plan) {
     const int64_t indices = (2 + count) * (call->steps + 2) + 6 * call->batch + call->directions * call->rows;
     plan->teams = malloc(count * sizeof(Team) + (program->tree ? 0 : indices) * sizeof(int64_t));
     if (!plan->teams) return 0;
-    for (int64_t i = 0; i < count; i++) plan->teams[i] = (Team){.direction = i / plan->shards, .shard = i % plan->shards};
+    for (int64_t i = 0; i < count; i++)
+        plan->teams[i] = (Team){.direction = i / plan->shards, .shard = i % plan->shards};
     if (program->tree)
-        plan->teams[0] = (Team){.waves = call->steps, .starts = {call->node_starts, call->edge_starts}, .rows = {call->node_rows, call->edge_rows}};
+        plan->teams[0] = (Team){.waves = call->steps,
+                                .starts = {call->node_starts, call->edge_starts},
+                                .rows = {call->node_rows, call->edge_rows}};
     else order_sequences(call, plan, (int64_t *)(plan->teams + count));
     const int64_t all_weights = weights_between(program, 0, program->phase_count) * (int64_t)sizeof(real);
     const int64_t block_rows = all_weights / plan->size > CACHED_WEIGHT_BYTES ? GRADIENT_DEPTH : GRADIENT_DEPTH / 4;

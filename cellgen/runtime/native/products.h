@@ -16,7 +16,7 @@
 
 // Blocks that keep the side of a product that is used again in the second-level cache.
 #define DEPTH_BLOCK 512
-#define ROW_BLOCK 256
+#define ROW_BLOCK 128
 #define GRADIENT_DEPTH 256
 #define GRADIENT_COLUMNS (PANEL * (576 / PANEL))
 
@@ -24,6 +24,11 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
 INLINE int64_t whole_vectors(int64_t width) { return parts_of(width, LANES) * LANES; }
+
+// The size of blocks that are about equal, at most `limit`, and multiples of `unit`.
+INLINE int64_t even_block(int64_t size, int64_t limit, int64_t unit) {
+    return parts_of(parts_of(size, parts_of(size, limit)), unit) * unit;
+}
 
 // Memory that will be needed soon. Tiles fetch a line of it at each step, which costs them next to nothing.
 typedef struct {
@@ -48,10 +53,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const int interleav
     const real *left[TILE_ROWS], *panel = tile->panel;
     UNROLL for (int r = 0; r < rows; r++) {
         left[r] = interleaved ? tile->left[0] + tile->depth * TILE_ROWS + r : tile->left[r] + tile->depth;
-        UNROLL for (int v = 0; v < vectors; v++) {
-            sums[0][r][v] = sums[1][r][v] = splat(0);
-            if (v * LANES % LINE == 0) __builtin_prefetch(tile->result[r] + tile->result_offset + v * LANES, 1);
-        }
+        UNROLL for (int v = 0; v < vectors; v++) sums[0][r][v] = sums[1][r][v] = splat(0);
     }
     const int64_t step = interleaved ? TILE_ROWS : 1, ahead_step = tile->prefetch.step;
     uintptr_t ahead = tile->prefetch.at;
@@ -119,7 +121,8 @@ static void pack_rows(real *packed, const View *from, int64_t first, int64_t dep
         for (int64_t n = 0, width; n < columns; n += width) {
             width = panel_width(columns - n);
             real *to = packed + n * depth + k * whole_vectors(width);
-            for (int64_t v = 0; v < width; v += LANES) *(vec *)(to + v) = load(row + n + v, (int)least(width - v, LANES));
+            for (int64_t v = 0; v < width; v += LANES)
+                *(vec *)(to + v) = load(row + n + v, (int)least(width - v, LANES));
         }
     }
 }
@@ -132,7 +135,8 @@ static void pack_columns(real *packed, const real *matrix, int64_t depth, int64_
             for (int64_t k = 0; k < depth; k += LANES) {
                 const int count = (int)least(depth - k, LANES);
                 vec square[LANES], zipped[LANES];
-                UNROLL for (int i = 0; i < LANES; i++) square[i] = load(matrix + (n + least(v + i, width - 1)) * depth + k, count);
+                UNROLL for (int i = 0; i < LANES; i++) square[i] =
+                    load(matrix + (n + least(v + i, width - 1)) * depth + k, count);
                 UNROLL for (int round = 1; round < LANES; round *= 2) {
                     UNROLL for (int i = 0; i < LANES / 2; i++) {
                         zipped[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], LANE_ZIP_LOW);
@@ -141,7 +145,8 @@ static void pack_columns(real *packed, const real *matrix, int64_t depth, int64_
                     UNROLL for (int i = 0; i < LANES; i++) square[i] = zipped[i];
                 }
                 real *to = packed + n * depth + k * whole_vectors(width) + v;
-                UNROLL for (int i = 0; i < LANES; i++) if (i < count) *(vec *)(to + i * whole_vectors(width)) = square[i];
+                UNROLL for (int i = 0; i < LANES; i++) if (i < count) * (vec *)(to + i * whole_vectors(width)) =
+                    square[i];
             }
     }
 }
@@ -154,8 +159,8 @@ typedef struct {
 // With `streamed` the packed matrix is too large to stay in cache, and each panel fetches the next.
 // Otherwise the tiles fetch the bytes from `*soon` to `soon_end`.
 static void multiply_packed(const Product *p, const real *packed, int streamed, uintptr_t *soon, uintptr_t soon_end) {
-    const int64_t depth_block = parts_of(p->depth, parts_of(p->depth, DEPTH_BLOCK));
-    const int64_t row_block = parts_of(parts_of(p->last - p->first, parts_of(p->last - p->first, ROW_BLOCK)), TILE_ROWS) * TILE_ROWS;
+    const int64_t depth_block = even_block(p->depth, DEPTH_BLOCK, 1);
+    const int64_t row_block = even_block(p->last - p->first, ROW_BLOCK, TILE_ROWS);
     Tile tiles[ROW_BLOCK / TILE_ROWS + 1];
     int64_t heights[ROW_BLOCK / TILE_ROWS + 1];
     for (int64_t first = p->first; first < p->last; first += row_block) {
@@ -208,13 +213,14 @@ static void multiply_by_columns(const Product *p, const real *matrix) {
                     some[c] = rest ? load(left + whole, rest) * load(columns[c] + whole, rest) : splat(0);
                 }
                 for (int64_t k = 0; k < whole; k += LANES) {
-                    UNROLL for (int c = 0; c < COLUMNS_AT_ONCE; c++) some[c] += load(left + k, LANES) * load(columns[c] + k, LANES);
+                    UNROLL for (int c = 0; c < COLUMNS_AT_ONCE; c++) some[c] +=
+                        load(left + k, LANES) * load(columns[c] + k, LANES);
                 }
                 UNROLL for (int c = 0; c < COLUMNS_AT_ONCE; c++) sums[i + c] = some[c];
             }
             UNROLL for (int half = LANES / 2; half; half /= 2) {
-                UNROLL for (int i = 0; i < half; i++)
-                    sums[i] = SHUFFLE(sums[i], sums[i + half], LANE_ZIP_LOW) + SHUFFLE(sums[i], sums[i + half], LANE_ZIP_HIGH);
+                UNROLL for (int i = 0; i < half; i++) sums[i] =
+                    SHUFFLE(sums[i], sums[i + half], LANE_ZIP_LOW) + SHUFFLE(sums[i], sums[i + half], LANE_ZIP_HIGH);
             }
             store(row_of(&p->result, row) + n, sums[0], width);
         }
@@ -227,41 +233,53 @@ static void multiply_by_rows(const Product *p, const real *matrix, int64_t strid
             const real *left = row_of(&p->left, row);
             vec sums[4];
             int counts[4];
-            UNROLL for (int v = 0; v < 4; v++) sums[v] = splat(0), counts[v] = (int)most(least(p->columns - n - v * LANES, LANES), 0);
+            UNROLL for (int v = 0; v < 4; v++) sums[v] = splat(0),
+                                               counts[v] = (int)most(least(p->columns - n - v * LANES, LANES), 0);
             for (int64_t k = 0; k < p->depth; k++) {
-                UNROLL for (int v = 0; v < 4; v++) sums[v] += left[k] * load(matrix + k * stride + n + v * LANES, counts[v]);
+                UNROLL for (int v = 0; v < 4; v++) sums[v] +=
+                    left[k] * load(matrix + k * stride + n + v * LANES, counts[v]);
             }
             UNROLL for (int v = 0; v < 4; v++) store(row_of(&p->result, row) + n + v * LANES, sums[v], counts[v]);
         }
 }
 
+// Copies `rows` columns of the gradient so that a tile finds each step's numbers together; the other places get 0.
+static void interleave(real *left, const real *from, int64_t stride, int64_t depth, int64_t rows) {
+    if (rows == TILE_ROWS)
+        for (int64_t k = 0; k < depth; k++) memcpy(left + k * TILE_ROWS, from + k * stride, TILE_ROWS * sizeof(real));
+    else
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t r = 0; r < TILE_ROWS; r++) left[k * TILE_ROWS + r] = r < rows ? from[k * stride + r] : 0;
+}
+
 // result[height, width] (+)= gradient.T @ operand, over rows `first` to `last`. The gradient's rows are evenly spaced.
 static void multiply_gradient(real *result, int64_t height, int64_t width, int adds, const View *gradient, View operand,
                               int64_t first, int64_t last, real *packed) {
-    const int64_t depth_block = parts_of(last - first, parts_of(last - first, GRADIENT_DEPTH)), stride = gradient->stride;
+    const int64_t depth_block = even_block(last - first, GRADIENT_DEPTH, 1);
+    const int64_t column_block = even_block(width, GRADIENT_COLUMNS, PANEL), size = sizeof(real);
     real left[GRADIENT_DEPTH * TILE_ROWS] __attribute__((aligned(64))), unwanted[GRADIENT_COLUMNS];
-    for (int64_t start = 0; start < width; start += GRADIENT_COLUMNS, operand.data += GRADIENT_COLUMNS) {
-        const int64_t columns = least(width - start, GRADIENT_COLUMNS);
+    if (height % TILE_ROWS) memset(unwanted, 0, sizeof unwanted);
+    for (int64_t start = 0; start < width; start += column_block, operand.data += column_block) {
+        const int64_t columns = least(width - start, column_block);
         for (int64_t k = first; k < last; k += depth_block) {
             const int64_t depth = least(depth_block, last - k);
+            // The first panel fetches the gradient for the next tiles, and the others share out their results.
+            const int64_t rows_each = columns < width ? 1 : parts_of(TILE_ROWS, most(parts_of(columns, PANEL) - 1, 1));
+            const int64_t pace = parts_of(rows_each * columns * size, depth);
             Tile tile = {.left = {left}, .depth = depth, .adds = adds || k > first};
             pack_rows(packed, &operand, k, depth, columns);
             for (int64_t m = 0; m < height; m += TILE_ROWS) {
                 const real *from = row_of(gradient, k) + m;
                 const int64_t rows = least(height - m, TILE_ROWS);
-                if (rows == TILE_ROWS)
-                    for (int64_t i = 0; i < depth; i++) memcpy(left + i * TILE_ROWS, from + i * stride, TILE_ROWS * sizeof(real));
-                else {
-                    memset(unwanted, 0, columns * sizeof(real));
-                    for (int64_t i = 0; i < depth * TILE_ROWS; i++)
-                        left[i] = i % TILE_ROWS < rows ? from[i / TILE_ROWS * stride + i % TILE_ROWS] : 0;
-                }
-                for (int64_t r = 0; r < TILE_ROWS; r++) tile.result[r] = r < rows ? result + (m + r) * width + start : unwanted;
-                tile.prefetch = (Prefetch){(uintptr_t)(from + 2 * TILE_ROWS - 1), stride * (int64_t)sizeof(real)};
-                for (int64_t n = 0, size; n < columns; n += size) {
-                    size = panel_width(columns - n);
-                    INTERLEAVED_TILES[aim(&tile, packed + n * depth, n, size) - 1](&tile);
-                    tile.prefetch.step = 0;
+                interleave(left, from, gradient->stride, depth, rows);
+                for (int64_t r = 0; r < TILE_ROWS; r++)
+                    tile.result[r] = r < rows ? result + (m + r) * width + start : unwanted;
+                tile.prefetch = (Prefetch){(uintptr_t)from + (2 * TILE_ROWS - 1) * size, gradient->stride * size};
+                for (int64_t n = 0, panel, ahead = 0; n < columns; n += panel, ahead += rows_each) {
+                    panel = panel_width(columns - n);
+                    INTERLEAVED_TILES[aim(&tile, packed + n * depth, n, panel) - 1](&tile);
+                    const uintptr_t next = (uintptr_t)tile.result[0] + (TILE_ROWS + ahead) * width * size;
+                    tile.prefetch = ahead < TILE_ROWS ? (Prefetch){next, pace} : (Prefetch){(uintptr_t)left, 0};
                 }
             }
         }

@@ -7,13 +7,23 @@
 
 // The roles of cellgen/ir/program.py. A carry appears twice: as a wave reads it and as a wave writes it.
 typedef enum {
-    WEIGHT, WEIGHT_GRAD, INPUT, INPUT_GRAD, OUTPUT, OUTPUT_GRAD, SAVED, BLOCK, WAVE, CARRY_IN, CARRY_OUT
+    WEIGHT,
+    WEIGHT_GRAD,
+    INPUT,
+    INPUT_GRAD,
+    OUTPUT,
+    OUTPUT_GRAD,
+    SAVED,
+    BLOCK,
+    WAVE,
+    CARRY_IN,
+    CARRY_OUT
 } Role;
 
 typedef struct {
     Role role;
     int on_edges;
-    int index;  // among the weights, inputs, outputs, saved values or states
+    int index;              // among the weights, inputs, outputs, saved values or states
     int64_t width, height;  // only a matrix has a height
 } Buffer;
 
@@ -51,7 +61,7 @@ typedef struct {
     Columns operand, gradient;
     int64_t groups;
     int transposed, skip_leaves;
-    int barrier;  // the team must finish it before the next phase starts
+    int barrier;        // the team must finish it before the next phase starts
     const int *serves;  // the optional buffers that it is for, ending in -1; null if it is always needed
 } Phase;
 

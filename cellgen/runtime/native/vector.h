@@ -33,7 +33,8 @@ typedef lane_bits uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 
 #if LANES == 16
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f) \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #elif LANES == 8
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #elif LANES == 4
@@ -118,10 +119,10 @@ INLINE void store(real *to, vec x, int count) {
 INLINE void add_to(real *to, vec x, int count) { store(to, load(to, count) + x, count); }
 
 // The result is in every lane.
-#define ACROSS_LANES(x, combine)                                       \
-    if (LANES > 8) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_8));       \
-    if (LANES > 4) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_4));       \
-    if (LANES > 2) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_2));       \
+#define ACROSS_LANES(x, combine)                                 \
+    if (LANES > 8) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_8)); \
+    if (LANES > 4) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_4)); \
+    if (LANES > 2) x = combine(x, SHUFFLE(x, x, LANE_ACROSS_2)); \
     return combine(x, SHUFFLE(x, x, LANE_ACROSS_1))
 INLINE vec vec_add(vec a, vec b) { return a + b; }
 INLINE vec sum_of_lanes(vec x) { ACROSS_LANES(x, vec_add); }
