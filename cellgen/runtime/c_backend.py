@@ -99,6 +99,9 @@ class CBackend:
         self._call(job, self._built[job.dtype].backward, saved, tensors)
         return found
 
+    def for_repeats(self, job: Job) -> RepeatedJob:
+        return RepeatedJob(self, self._built[job.dtype], job)
+
     def _of_direction(self, direction: int, operands: Tensors, results: Tensors) -> list[Tensor | None]:
         """Directions share an output, each with its own columns, but have separate final states."""
         count, outputs = self._operand_count, len(self._signature.outputs)
@@ -115,6 +118,30 @@ class CBackend:
             sizes = (len(layout.node_starts) - 1, 0, 0, 0, 0, *_addresses(indices))
         head = (len(job.reverse), job.reverse[0], job.rows, job.edges, 0 if saved is None else saved.data_ptr())
         _invoke(self._built[job.dtype].run, program, (*head, *sizes, *_addresses(tensors)))
+
+
+class RepeatedJob:
+    """The back end for one dense, one-directional job that comes again and again, with its set-up done once."""
+
+    def __init__(self, backend: CBackend, built: _Built, job: Job) -> None:
+        assert isinstance(job.layout, Steps)
+        self.saved_bytes, self.backward = backend.saved_bytes, backend.backward
+        self._run, self._program, self._saved_bytes = built.run, built.forward, backend.saved_bytes(job)
+        signature, batch = job.cell.signature, job.layout.batch
+        shapes = [(job.rows, signature.outputs[0]), *((1, batch, state.width) for state in signature.states)]
+        # `empty_like` takes less than half the time of `empty`.
+        self._models = [torch.empty(shape, dtype=job.dtype, device=_CPU) for shape in shapes]
+        self._head, self._sizes = (1, job.reverse[0], job.rows, 0), (job.layout.steps, batch, 0, 0, 0, *_NO_FOREST)
+        self._unwanted, self._nulls = (None,) * (len(job.wanted) - 1), (0,) * (len(job.wanted) - 1)
+
+    def forward(self, job: Job, operands: Tensors, save: bool) -> tuple[Tensors, Sequence[Tensor], Tensor | None]:
+        output, *finals = map(torch.empty_like, self._models)
+        saved = c_memory.borrow(self._saved_bytes) if save else None
+        operands = [t if t is None else t.contiguous() for t in operands]
+        results = (output.data_ptr(), *self._nulls, *map(Tensor.data_ptr, finals))
+        head = (*self._head, 0 if saved is None else saved.data_ptr(), *self._sizes)
+        _invoke(self._run, self._program, (*head, *_addresses(operands), *results))
+        return (output, *self._unwanted), finals, saved
 
 
 def _invoke(run: Any, program: int, words: Sequence[int]) -> None:

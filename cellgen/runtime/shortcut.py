@@ -96,7 +96,8 @@ def remember_step(
         offsets = {"argument": 0, "static": len(cell.signature.arguments)}
         rows = tuple(offsets[i.source] + i.position if i.source in offsets else -1 for i in cell.signature.inputs)
         job = Job(cell, Steps(1, batch), batch, 0, (False,), dtype, x.device, cell.first_only, layer.schedule)
-        levels.append(_Level(job, cell.backends[backend], rows, backend != "cpu"))
+        kernels: Any = cell.backends[backend]
+        levels.append(_Level(job, kernels.for_repeats(job) if backend == "cpu" else kernels, rows, backend != "cpu"))
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     shortcut = _Shortcut(settings, guards, any(tensor.requires_grad for tensor in tensors), tuple(levels))
     cells[0].shortcuts = (shortcut, *cells[0].shortcuts)[:_MOST_SHORTCUTS]

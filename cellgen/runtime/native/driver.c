@@ -39,7 +39,7 @@ typedef struct {
 
 static void run_product(const Run *run, const Worker *worker, const Phase *phase, const real *packed, Span *span) {
     const int edges = run->program->buffers[phase->result].on_edges;
-    const int64_t leaves = phase->skip_leaves ? least(worker->team->starts[0][1], span->last[0]) : 0;
+    const int64_t leaves = phase->skip_leaves ? least(worker->team->leaves, span->last[0]) : 0;
     for (int64_t group = 0; group < phase->groups; group++) {
         const Share share = share_of(run, phase, worker->rank, group);
         if (share.last <= share.first) continue;
@@ -67,7 +67,7 @@ static void run_product(const Run *run, const Worker *worker, const Phase *phase
 static void run_weight_gradient(const Run *run, const Worker *worker, const Phase *phase, const Span *span) {
     const Buffer *result = &run->program->buffers[phase->result];
     const int edges = run->program->buffers[phase->gradient.buffer].on_edges;
-    const int64_t first = most(span->first[edges], phase->skip_leaves ? worker->team->starts[0][1] : 0);
+    const int64_t first = most(span->first[edges], phase->skip_leaves ? worker->team->leaves : 0);
     if (first >= span->last[edges]) return;
     const int64_t lines = parts_of(result->height, LINE), group_height = result->height / phase->groups;
     const int64_t own_top = lines * worker->rank / run->plan.size * LINE;

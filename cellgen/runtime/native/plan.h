@@ -10,6 +10,7 @@
 #define CACHED_WEIGHT_BYTES (640 * 1024)  // what stays in a core's second-level cache through a step
 #define ROWS_THAT_HIDE_STREAMING 16       // with fewer, a product waits for weights that are not cached
 #define COPIED_WEIGHT_BYTES (32 << 20)    // each team has its own weights and gradients; this bounds them all
+#define WIDEST_WAVE 256  // of a forest, in nodes
 #define WORK_PER_THREAD 150000            // multiply-adds in a call that pay for waking a thread
 #define WORK_PER_BARRIER 30000            // and in a wave that pay for waiting on one
 #define WORK_PER_FEATURE 16               // what a loaded or stored feature costs, in multiply-adds
@@ -36,7 +37,7 @@ typedef struct {
 
 typedef struct {
     int64_t direction, shard;
-    int64_t waves, slots, first_saved_row;
+    int64_t waves, slots, leaves, first_saved_row;
     const int64_t *starts[2];     // of each wave's nodes and edges
     const int64_t *rows[2];       // the caller's, likewise
     int64_t *sequences, *counts;  // by slot: which sequence, and how many of its steps run
@@ -131,18 +132,33 @@ static void order_sequences(const Call *call, Plan *plan, int64_t *memory) {
     }
 }
 
+INLINE int64_t most_parts(const Call *call) { return call->steps + call->rows / WIDEST_WAVE + 1; }
+
+// The nodes of a wave are independent, so a wide one is run in parts whose buffers stay in cache.
+static void order_forest(const Call *call, Team *team, int64_t *memory) {
+    int64_t *nodes = memory, *edges = memory + most_parts(call), waves = 0;
+    for (int64_t wave = 0; wave < call->steps; wave++) {
+        const int64_t first = call->node_starts[wave], count = call->node_starts[wave + 1] - first;
+        const int64_t parts = parts_of(count, WIDEST_WAVE);
+        for (int64_t part = 0; part < parts; part++) nodes[waves++] = first + count * part / parts;
+    }
+    nodes[waves] = call->rows;
+    for (int64_t wave = 0; wave <= waves; wave++) edges[wave] = call->child_starts[nodes[wave]];
+    *team = (Team){.waves = waves,
+                   .leaves = call->steps ? call->node_starts[1] : 0,
+                   .starts = {nodes, edges},
+                   .rows = {call->node_rows, call->edge_rows}};
+}
+
 // Fills in the teams, in one allocation that the caller frees. Returns 0 if there is no memory for it.
 static int make_teams(const Program *program, const Call *call, Plan *plan) {
     const int64_t count = call->directions * plan->shards;
     const int64_t indices = (2 + count) * (call->steps + 2) + 6 * call->batch + call->directions * call->rows;
-    plan->teams = malloc(count * sizeof(Team) + (program->tree ? 0 : indices) * sizeof(int64_t));
+    plan->teams = malloc(count * sizeof(Team) + (program->tree ? 2 * most_parts(call) : indices) * sizeof(int64_t));
     if (!plan->teams) return 0;
     for (int64_t i = 0; i < count; i++)
         plan->teams[i] = (Team){.direction = i / plan->shards, .shard = i % plan->shards};
-    if (program->tree)
-        plan->teams[0] = (Team){.waves = call->steps,
-                                .starts = {call->node_starts, call->edge_starts},
-                                .rows = {call->node_rows, call->edge_rows}};
+    if (program->tree) order_forest(call, plan->teams, (int64_t *)(plan->teams + count));
     else order_sequences(call, plan, (int64_t *)(plan->teams + count));
     const int64_t all_weights = weights_between(program, 0, program->phase_count) * (int64_t)sizeof(real);
     const int64_t block_rows = all_weights / plan->size > CACHED_WEIGHT_BYTES ? GRADIENT_DEPTH : GRADIENT_DEPTH / 4;
