@@ -9,12 +9,13 @@ import re
 from collections.abc import Sequence
 
 import torch
-from cellgen.specs import ln_lstm
 from corpus import Vocabulary, read_text, split
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from training import in_batches, parser_for, shuffled_batches, train
+
+from cellgen.specs import ln_lstm
 
 END = "$"
 PADDING = -100  # what cross_entropy ignores

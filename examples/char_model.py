@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from cellgen.specs import ln_lstm
 from corpus import Vocabulary, read_text
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from training import parser_for, train
+
+from cellgen.specs import ln_lstm
 
 WINDOW, STREAMS = 100, 32
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
-from cellgen.specs import ln_lstm
 from corpus import Sentence, Vocabulary, most_frequent_accuracy, read_sentences, split
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 from torch.nn.utils.rnn import pad_sequence
 from training import in_batches, parser_for, positive, shuffled_batches, train
+
+from cellgen.specs import ln_lstm
 
 # A small treebank has met few of the words that it will be asked about; their endings and shapes stand in for them.
 FEATURES: tuple[Callable[[str], str], ...] = (

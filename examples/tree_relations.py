@@ -6,7 +6,6 @@ import copy
 from collections.abc import Sequence
 
 import torch
-from cellgen.specs import tree_lstm
 from corpus import Sentence, Vocabulary, most_frequent_accuracy, read_sentences, split
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
@@ -15,6 +14,7 @@ from training import in_batches, parser_for, positive, shuffled_batches, train
 from cellgen import Forest
 from cellgen.bench import plain
 from cellgen.bench.levels import Levels
+from cellgen.specs import tree_lstm
 
 
 class Labeller(nn.Module):

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from cellgen.specs import binary_tree_lstm, gru, ln_lstm, lstm, tree_lstm
 from plain import (
     BUSY,
     LN_LSTM,
@@ -22,6 +21,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from cellgen import Forest
+from cellgen.specs import binary_tree_lstm, gru, ln_lstm, lstm, tree_lstm
 
 WIDTH = 5
 LAYOUTS = ["dense", "unbatched", "lengths", "mask", "lengths and mask", "packed", "packed sorted", "packed and mask"]

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from cellgen.specs import binary_tree_lstm, gru, gru_d, ln_lstm, tree_lstm
 from plain import busy
 from torch import nn, ones, zeros
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellgen
 from cellgen import BackendError, Forest, Input, State
+from cellgen.specs import binary_tree_lstm, gru, gru_d, ln_lstm, tree_lstm
 
 X, HALF_OF_HX, FLAGS = zeros(3, 2, 5), zeros(1, 2, 5), ones(3, 2, dtype=torch.bool)
 HX, FURTHER = (HALF_OF_HX, HALF_OF_HX), {"dt": zeros(3, 2), "site": zeros(2, 2)}

@@ -4,10 +4,10 @@ import runpy
 import textwrap
 
 import pytest
-from cellgen.specs import ln_lstm
 
 import cellgen
 from cellgen import CellError, Dim, H, Input, State, cell, linear
+from cellgen.specs import ln_lstm
 
 HEADER = """import math, numpy, torch
 from typing import Annotated

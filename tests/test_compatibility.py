@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from cellgen.specs import binary_tree_lstm, ln_lstm, tree_lstm, zoneout_lstm
 from plain import assert_close, busy, randomised
 
 import cellgen
 from cellgen import Forest
+from cellgen.specs import binary_tree_lstm, ln_lstm, tree_lstm, zoneout_lstm
 
 SAVED = Path(__file__).with_name("saved")
 

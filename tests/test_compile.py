@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 from plain import assert_close, assert_same_with_gradients, busy, randomised
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from cellgen import Forest
+from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 
 
 @pytest.fixture(autouse=True)

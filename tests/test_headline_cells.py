@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cellgen.specs import ln_lstm, tree_lstm
 from plain import TOLERANCE, assert_same_with_gradients, dense_ln_lstm, randomised, recursive_tree_lstm
 
 from cellgen import Forest
+from cellgen.specs import ln_lstm, tree_lstm
 
 TREES = [[-1], [1, -1], [2, 2, 4, 4, -1, 4, 5]]
 CASES = [(width, dtype) for width in (1, 37, 300) for dtype in TOLERANCE] + [(1500, torch.float32)]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from cellgen.specs import ln_lstm, tree_lstm
 from plain import assert_close, gradients_of, loss_of
 
 import cellgen
 from cellgen import CellError, Children, Forest, H, Input, State, cell, linear, sum_children, tanh
 from cellgen.compiler import generate
+from cellgen.specs import ln_lstm, tree_lstm
 
 
 @cell

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 from plain import (
     assert_close,
     assert_same_with_gradients,
@@ -29,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cellgen
 from cellgen import BackendError, Forest, H, Input, State, Static
+from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 
 TREES = [[1, -1], [2, 2, -1]]
 HALVES = {torch.float16: 5e-3, torch.bfloat16: 4e-2}

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 from plain import (
     assert_close,
     assert_same_with_gradients,
@@ -15,6 +14,7 @@ from plain import (
 
 import cellgen
 from cellgen import Forest, Input, State
+from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 
 
 @cellgen.cell

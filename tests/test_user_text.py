@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from cellgen.specs import gru
 from plain import assert_same_with_gradients, randomised
 
 from cellgen import CellError, H, Input, State, cell, linear, packages
+from cellgen.specs import gru
 
 # If any of this ran as code, it would fail to build or would raise.
 AWKWARD = "a'\"\"\"''' */ /* \\\n#error x\n1/0 {{ 1/0 }} {sizes} {0} %s ??/ \x00 \r \u2028 αβ $(false) \\"

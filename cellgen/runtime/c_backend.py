@@ -88,11 +88,11 @@ class CBackend:
     def backward(
         self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]
     ) -> Tensors:
+        operands, gradients, unused = _contiguous(operands), _contiguous(gradients), [None] * len(gradients)
         found: list[Tensor | None] = []
         for index, (operand, need) in enumerate(zip(operands, needed)):
-            new = torch.zeros if index % self._operand_count in self._without_gradient else torch.empty
-            found.append(new(operand.shape, dtype=job.dtype, device=_CPU) if need and operand is not None else None)
-        operands, gradients, unused = _contiguous(operands), _contiguous(gradients), [None] * len(gradients)
+            new = torch.zeros_like if index % self._operand_count in self._without_gradient else torch.empty_like
+            found.append(new(operand) if need and operand is not None else None)
         tensors: list[Tensor | None] = []
         for direction in range(len(job.reverse)):
             tensors += self._of_direction(direction, operands, unused) + self._of_direction(direction, found, gradients)

@@ -69,9 +69,9 @@ static void run_weight_gradient(const Run *run, const Worker *worker, const Phas
     const int edges = run->program->buffers[phase->gradient.buffer].on_edges;
     const int64_t first = most(span->first[edges], phase->skip_leaves ? worker->team->leaves : 0);
     if (first >= span->last[edges]) return;
-    const int64_t lines = parts_of(result->height, LINE), group_height = result->height / phase->groups;
-    const int64_t own_top = lines * worker->rank / run->plan.size * LINE;
-    const int64_t own_bottom = lines * (worker->rank + 1) / run->plan.size * LINE;
+    const int64_t tiles = parts_of(result->height, TILE_ROWS), group_height = result->height / phase->groups;
+    const int64_t own_top = tiles * worker->rank / run->plan.size * TILE_ROWS;
+    const int64_t own_bottom = tiles * (worker->rank + 1) / run->plan.size * TILE_ROWS;
     for (int64_t group = 0; group < phase->groups; group++) {
         const int64_t top = most(own_top, group * group_height), bottom = least(own_bottom, (group + 1) * group_height);
         if (top >= bottom) continue;
