@@ -1,4 +1,4 @@
-"""What generated code needs in order to run. It imports nothing else of cellgen, and each emitted package has a copy."""
+"""What generated code needs to run. It imports nothing else of cellgen, and each emitted package has a copy."""
 
 from .c_backend import CBackend
 from .constructor import build_layer
