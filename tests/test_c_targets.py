@@ -39,8 +39,8 @@ for threads in (1, 3):
         check(layer, x, mask=torch.rand(steps, batch) < 0.8 if steps > 1 else None)
     check(specs.slstm(5, 36), torch.randn(30, 9, 5, requires_grad=True), lengths=[30, 3, 1, 2, 29, 7, 7, 30, 4])
     check(specs.zoneout_lstm(3, 21), torch.randn(4, 3, 3, requires_grad=True), reset=torch.rand(4, 3) < 0.3)
-    forest = Forest.from_parents([[-1], [1, -1, 1, 1, 3, 3, 5]] * 40)
-    check(specs.tree_lstm(33, 75), torch.randn(320, 33, requires_grad=True), forest)
+    forest = Forest.from_parents([[-1], [1, -1, 1, 1, 3, 3, 5]] * 270)  # waves wide enough to be run in parts
+    check(specs.tree_lstm(33, 75), torch.randn(2160, 33, requires_grad=True), forest)
 """
 
 
