@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -249,11 +249,21 @@ class Tracer(OnTheCpu):
         return self.rows.holds(tensor) or self.recorder.is_variable(tensor)
 
     def _check_not_in_function(self) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not self._entry:
-            if frame.f_code is torch.autograd.Function.apply.__code__:
-                raise _error_at(frame.f_back, _CUSTOM_FUNCTION)
+        # `Function.apply` turns forward-mode differentiation off. From torch 2.14 it has no frame to look for.
+        if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+            return
+        forwards = set(_forward_codes(torch.autograd.Function))
+        caller = frame = sys._getframe()
+        while frame.f_back is not None and frame is not self._entry:
+            caller = frame.f_back if frame.f_code in forwards else caller
             frame = frame.f_back
+        raise _error_at(caller, _CUSTOM_FUNCTION)
+
+
+def _forward_codes(function: Any) -> Iterator[object]:
+    for subclass in function.__subclasses__():
+        yield getattr(subclass.forward, "__code__", None)
+        yield from _forward_codes(subclass)
 
 
 class _MethodWatcher(TorchFunctionMode):

@@ -225,7 +225,7 @@ def _join_states(finals: Sequence[Sequence[Tensor]], precision: Precision, reord
     for parts in zip(*finals):
         if precision.exact != precision.parameters:
             parts = tuple(part.to(precision.parameters) for part in parts)
-        if reorder:
+        if reorder is not None:
             parts = tuple(reorder(part) for part in parts)
         if len(parts) == 1:
             joined.append(parts[0])
