@@ -206,3 +206,14 @@ def test_forward_hooks_are_part_of_the_step():
     module.ih.register_forward_pre_hook(lambda _, args: (2 * args[0],))
     module.hh.register_forward_hook(lambda _, args, result: result.sin())
     assert_equals_eager(imported(module))
+
+
+def test_clamp_exactly_at_its_bound_has_this_torchs_gradient():
+    class Clamped(nn.Module):
+        def forward(self, x, h):
+            return (x + h).clamp(min=0) + 2 * x.clamp(-1, 0) + 4 * x.clamp_max(0) + 8 * torch.clamp(x, min=h)
+
+    x = torch.zeros(1, 2, 3, requires_grad=True)
+    layer = from_module(Clamped(), x[0].detach(), torch.zeros(2, 3), backend="torch")
+    (expected,) = torch.autograd.grad(Clamped()(x[0], torch.zeros(2, 3)).sum(), x)
+    assert torch.equal(torch.autograd.grad(layer(x)[0].sum(), x)[0], expected)

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
+
 from ..ir.graph import Node, Space
 from ..ir.width import ONE, Width
 from .context import Trace, current, error, operation
@@ -150,9 +152,20 @@ def clamp(v: Like, min: Like | None = None, max: Like | None = None) -> Value:
     if min is None and max is None:
         raise error("clamp needs a min, a max or both")
     v = as_value(v)
+    if torch.__version__ >= "2.14":
+        return _clamp_sharing_ties(v, min, max)
     if min is not None:
         v = where(_or_nan(v < min, min), min, v)
     return v if max is None else where(_or_nan(v > max, max), max, v)
+
+
+def _clamp_sharing_ties(v: Value, min: Like | None, max: Like | None) -> Value:
+    """From torch 2.14, a value at a bound shares its gradient with the bound, or gets none if that is a number."""
+    if isinstance(min, Value) or isinstance(max, Value):
+        v = v if min is None else maximum(v, min)
+        return v if max is None else minimum(v, max)
+    v = v if min is None else where(v <= min, min, v)
+    return v if max is None else where(v >= max, max, v)
 
 
 def _or_nan(beyond: Value, bound: Like) -> Value:
