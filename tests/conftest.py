@@ -13,6 +13,8 @@ import pytest
 import torch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
 
 
 def pytest_configure(config):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import HAS_TORCHSCRIPT, needs_torchscript
 
 import cellgen
 from cellgen import Children, Edge, H, Input, State, Static, cell, specs
@@ -62,11 +63,12 @@ def test_rivals_equal_the_layer(name):
 
 
 def test_rivals_take_the_rest_of_the_language():
-    assert_rivals_agree(small(lambda: sundry, scale=3.0), ["eager", "hoisted", "script"])
+    assert_rivals_agree(small(lambda: sundry, scale=3.0), ["eager", "hoisted", *["script"] * HAS_TORCHSCRIPT])
     assert_rivals_agree(small(lambda: sundry_tree), ["recursion", "levels"])
 
 
 @pytest.mark.parametrize("name", ["ln_lstm", "zoneout_lstm", "lif"])
+@needs_torchscript
 def test_torchscript_rivals_equal_the_layer(name):
     assert_rivals_agree(small(shipped(name)), ["script"])
 

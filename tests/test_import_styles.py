@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import needs_torchscript
 from imported import D, H, Step, assert_equals_eager, imported
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -174,6 +175,7 @@ def test_batch_norm_that_is_kept_in_eval_mode():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_torchscript():
     class Scripted(nn.Module):
         def __init__(self):

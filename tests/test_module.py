@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from conftest import needs_torchscript
 from plain import (
     assert_close,
     assert_same_with_gradients,
@@ -173,6 +174,7 @@ def test_a_cell_defined_in_a_function_loads_in_a_fresh_process(tmp_path, run_pyt
     torch.save((rnn, x, rnn(x)[0].detach()), tmp_path / "saved.pt")
     script = """
         import torch
+from conftest import needs_torchscript
         rnn, x, expected = torch.load("saved.pt", weights_only=False)
         rnn.backend = "cpu"
         torch.testing.assert_close(rnn(x)[0], expected)
@@ -367,6 +369,7 @@ def test_make_fx_records_the_layer_and_not_its_result(rnn, x):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_jit_trace_is_refused(rnn, x):
     with pytest.raises(BackendError, match=r"torch\.jit\.trace.*torch\.compile"):
         torch.jit.trace(rnn, x)
