@@ -174,7 +174,6 @@ def test_a_cell_defined_in_a_function_loads_in_a_fresh_process(tmp_path, run_pyt
     torch.save((rnn, x, rnn(x)[0].detach()), tmp_path / "saved.pt")
     script = """
         import torch
-from conftest import needs_torchscript
         rnn, x, expected = torch.load("saved.pt", weights_only=False)
         rnn.backend = "cpu"
         torch.testing.assert_close(rnn(x)[0], expected)
