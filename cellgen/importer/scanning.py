@@ -11,19 +11,17 @@ import torch
 from torch import Tensor
 
 from ..errors import CellError
-from ..frontend.context import LARGEST_INDEX
 from ..runtime.calls.backends import BACKENDS, SCHEDULES
-from ..runtime.layer import FLOAT_TYPES, Precision
+from ..runtime.layer import FLOAT_TYPES
 from . import exporting, fallback, fused
 from .catalogue import find_plan
 from .effects import Watch
-from .importing import working_dtype
-from .look import Convention, Look, Role, Unsteady, look
+from .look import Convention, Role, Unsteady, look
 from .loop import Loop, check_outputs, pair_of
+from .precision import check_exact, is_integer, precision_of
 from .recording import StepFailed
 from .structures import arranged, flatten, shown, unflatten
 from .surroundings import apart, is_fake, is_transformed, without_autocast, without_dynamo
-from .tape import storage_of
 
 
 def scan(
@@ -130,8 +128,8 @@ def _fuse_rest(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any,
     results = [tape.tensors[slot] for slot in tape.results]
     cell = plan.cell.compiled
     forms = (*cell.argument_forms[not loop.xs :], *cell.state_forms)
-    counts = [tensor for tensor, form in zip(given, forms) if _is_integer(tensor) and not form.indices]
-    precision = _precision(seen, loop.device.type, bool(counts) or any(map(_is_integer, results)))
+    counts = [tensor for tensor, form in zip(given, forms) if is_integer(tensor) and not form.indices]
+    precision = precision_of(seen, loop.device.type, bool(counts) or any(map(is_integer, results)))
 
     keywords: dict[str, Any] = {"reverse": loop.reverse, "lengths": loop.lengths, "mask": loop.mask}
     if loop.ys and loop.skips:
@@ -149,7 +147,7 @@ def _fuse_rest(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any,
             ys, last = fused.run(plan, values, tensors, results, leading, precision, settings, **keywords)
         except ValueError as cause:  # such as a negative index, which torch may allow
             raise CellError(str(cause), *convention.definition()) from None
-    _check_exact([*counts, *(value for value in (*ys, *last) if _is_integer(value))], precision, convention)
+    check_exact([*counts, *(value for value in (*ys, *last) if is_integer(value))], precision, convention)
 
     finals = dict(zip(tape.results[seen.outputs :], last))
     for change in () if is_exported else seen.writes:
@@ -199,36 +197,10 @@ def _is_usable(tensor: Tensor, loop: Loop) -> bool:
     return is_real and tensor.layout == torch.strided and tensor.device == loop.device and tensor.numel() > 0
 
 
-def _is_integer(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() and tensor.dtype != torch.bool
-
-
 def _first_rows(loop: Loop) -> list[Tensor]:
     """One step of `xs`. An index that is skipped may be anything, and the step would fail on it."""
     rows = [x.detach().select(loop.dim, loop.time()) for x in loop.xs]
-    if loop.skips and any(map(_is_integer, rows)):
+    if loop.skips and any(map(is_integer, rows)):
         runs = loop.running().select(loop.dim, loop.time())  # type: ignore[union-attr]
-        return [row * runs.view(-1, *[1] * (row.dim() - 1)) if _is_integer(row) else row for row in rows]
+        return [row * runs.view(-1, *[1] * (row.dim() - 1)) if is_integer(row) else row for row in rows]
     return rows
-
-
-def _precision(seen: Look, kind: str, counts: bool) -> Precision:
-    """Under autocast, only a GPU's products gain from 16 bits. They cannot hold whole numbers exactly."""
-    dtype, wide = working_dtype(seen), [tensor for tensor in seen.tape.tensors if tensor.dtype is torch.float64]
-    if wide and dtype != torch.float64 and not seen.tape.with_rows().isdisjoint(map(storage_of, wide)):
-        dtype = torch.float64  # the step asks for it on the way
-    autocast = torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind)
-    if autocast and kind == "cuda" and dtype != torch.float64 and not counts:
-        lower = torch.get_autocast_dtype(kind)
-        if any(tensor.dtype == lower for tensor in seen.tape.tensors):
-            return Precision(torch.float32, lower, torch.float32, True)
-    return fused.plain_precision(torch.promote_types(dtype, torch.float32) if autocast or counts else dtype)
-
-
-def _check_exact(integers: Sequence[Tensor], precision: Precision, convention: Convention) -> None:
-    limit = 2**53 - 1 if precision.exact == torch.float64 else LARGEST_INDEX
-    for tensor in integers:
-        is_hidden = tensor.is_meta or torch.compiler.is_compiling()
-        is_hidden = is_hidden or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-        if tensor.dtype.itemsize > 2 and not is_hidden and int(tensor.abs().max()) > limit:
-            raise CellError(f"a cell holds integers as floats, and one here is above {limit}", *convention.definition())
