@@ -4,17 +4,21 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test pytest lint gpu
+.PHONY: demo test pytest simulated lint gpu
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 # Side by side, since mypy alone would leave a core idle.
 test: .venv/.installed
-	$(MAKE) -j 2 lint pytest
+	$(MAKE) -j 2 pytest lint simulated
 
 pytest: .venv/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The tests marked gpu, on a simulated device. Where there is a card, `pytest` has run them and this skips them.
+simulated: .venv/.installed
+	$(BIN)/pytest -p simulated_gpu.plugin -m "gpu and not large" -rs $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
 
 lint: .venv/.installed
 	$(BIN)/ruff check

@@ -317,6 +317,7 @@ def test_masks_and_resets_on_a_gpu_cause_no_host_sync():
 
 
 @pytest.mark.gpu
+@pytest.mark.card
 def test_a_layer_runs_on_its_inputs_device_and_the_current_stream():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     rnn, x = randomised(ln_lstm(WIDTH, WIDTH, device=device, dtype=torch.float64)), randn(4, 3, WIDTH).to(device)

@@ -1,10 +1,11 @@
-"""What only a GPU can show. The slowest to compile come first, so that workers finish together."""
+"""Kernels at full width, streams and graphs. The slowest to compile come first, so that workers finish together."""
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from on_gpu import on_a_card, sized
 from test_triton import assert_passed
 from test_triton_graphs import results
 
@@ -23,6 +24,7 @@ def agree(request, name, width, precision, schedule, batch=16, steps=6, **settin
     """Under "auto", every candidate is compared with `step`, and one that is dropped is an error."""
     if precision == "tf32":
         request.getfixturevalue("tf32")
+    width, batch, steps = sized((width, batch, steps), (20, 2, 2))
     spec, sizes = getattr(specs, name), {"input_size": width, "hidden_size": width, **settings}
     layer = example_layer(spec, backend="triton", dtype=DTYPES[precision], schedule=schedule, device="cuda", **sizes)
     found = compare_layer(spec, layer, example_inputs(layer, steps=steps, batch=batch))
@@ -30,24 +32,26 @@ def agree(request, name, width, precision, schedule, batch=16, steps=6, **settin
     return layer
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "tf32"])
-@pytest.mark.parametrize(("name", "width"), [("ln_lstm", 768), ("lstm", 768), ("tree_lstm", 300)])
-@pytest.mark.parametrize("schedule", ["auto", "persistent", "step"])
+@pytest.mark.parametrize("precision", [on_a_card("float32"), "bfloat16", on_a_card("tf32")])
+@pytest.mark.parametrize(("name", "width"), [("ln_lstm", 768), on_a_card("lstm", 768), ("tree_lstm", 300)])
+@pytest.mark.parametrize("schedule", [on_a_card("auto"), "persistent", on_a_card("step")])
 def test_tensor_cores_at_full_width(request, name, width, precision, schedule):
     layer = agree(request, name, width, precision, schedule)
     assert schedule != "persistent" or schedules_of(layer).count("resident") == 2
 
 
+@pytest.mark.card
 @pytest.mark.parametrize(("name", "precision"), [("ln_lstm", "float32"), ("lstm", "bfloat16")])
 def test_tall_tiles_and_library_products(request, name, precision):
     agree(request, name, 512, precision, "auto", batch=200, bidirectional=True)
 
 
-@pytest.mark.parametrize("name", ["ln_lstm", "lstm", "sru"])
+@pytest.mark.parametrize("name", [on_a_card("ln_lstm"), "lstm", on_a_card("sru")])
 def test_carries_in_registers(request, name):
     agree(request, name, 128, "float16", "persistent", batch=40)
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("name", ["luong", "bahdanau"])
 @pytest.mark.parametrize("schedule", ["auto", "persistent"])
 def test_attention_over_ragged_memories(name, schedule):
@@ -63,12 +67,14 @@ def test_blocks_of_steps(request, monkeypatch):
     agree(request, "ln_lstm", 768, "bfloat16", "persistent", steps=9)
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("name", ["ln_lstm", "tree_lstm"])
 def test_what_the_sanitizer_runs(name):
     sizes = {"input_size": 70, "hidden_size": 200}
     assert_passed(compare(getattr(specs, name), "triton", torch.float32, "persistent", device="cuda", **sizes))
 
 
+@pytest.mark.card
 def test_a_barrier_that_times_out_leaves_the_gpu_usable():
     layer = specs.ln_lstm(8, 256, backend="triton", schedule="persistent", device="cuda").requires_grad_(False)
     x = torch.randn(6, 4, 8, device="cuda")
@@ -82,6 +88,7 @@ def test_a_barrier_that_times_out_leaves_the_gpu_usable():
         torch.testing.assert_close(layer(x)[0], expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("schedule", ["step", "persistent", "auto"])
 def test_side_stream_and_device_masks_make_the_host_wait_for_nothing(schedule):
     layer = specs.ln_lstm(64, 256, backend="triton", schedule=schedule, device="cuda", bidirectional=True)
@@ -100,6 +107,7 @@ def test_side_stream_and_device_masks_make_the_host_wait_for_nothing(schedule):
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.card
 def test_replayed_steps_draw_fresh_masks():
     layer = specs.zoneout_lstm(8, 32, backend="triton", schedule="step", device="cuda")
     x, seen = torch.randn(6, 4, 8, device="cuda"), []
@@ -111,6 +119,7 @@ def test_replayed_steps_draw_fresh_masks():
     assert not torch.equal(seen[-1], seen[-2])
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("schedule", ["step", "persistent", "auto"])
 def test_inside_a_users_graph(schedule):
     layer = specs.ln_lstm(8, 256, backend="triton", schedule=schedule, device="cuda").requires_grad_(False)
