@@ -16,6 +16,8 @@ import torch
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
+HAS_ONNX = all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime"))
+needs_onnx = pytest.mark.skipif(not HAS_ONNX, reason="needs onnx, onnxscript and onnxruntime")
 # For the tests that run every spec: settings under which it is quick, and fits their widths.
 SMALL = {"rssm": {"variables": 3, "classes": 4, "blocks": 2}, "rwkv7": {"rank": 3}, "ltc": {"unfolds": 2}}
 SMALL["location_attention"] = {"attention_size": 5, "filters": 2, "kernel_size": 3}

@@ -7,7 +7,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | On every call | Job |
 |---|---|
 | `scanning`, `loop`, `fallback`, `structures` | `scan`; its arguments and its plain loop; the warning; nested tensors |
-| `exporting` | a look at the step of a `scan` that is being exported |
+| `exporting`, `free_sizes` | a look at the step of a `scan` that is being exported; the sizes for which it holds |
 | `module`, `calling`, `layers`, `edges` | `from_module`; how it calls a module; the layers; odd shapes and dtypes |
 | `variants`, `wiring` | a look at a module, and what is kept of it for calls that cannot look |
 | `trees`, `nodes`, `leaves` | `from_tree_module`; how it calls a module; nodes without children |

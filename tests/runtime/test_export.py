@@ -1,6 +1,6 @@
 """Layers in `torch.export` programs and in ONNX files. Each is exported at one T, B and length, and run at others."""
 
-import importlib.util
+import importlib
 import io
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import pytest
 import torch
-from conftest import SMALL
+from conftest import SMALL, needs_onnx
 from plain import assert_close, assert_same_with_gradients, busy, leaves, randomised
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -19,8 +19,6 @@ from cellgen import BackendError, Forest, H, Index, Input, Length, State, Static
 from cellgen.tools.bench.workload import Workload, shipped
 
 ROOT = Path(__file__).parents[2]
-HAS_ONNX = all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime"))
-needs_onnx = pytest.mark.skipif(not HAS_ONNX, reason="needs onnx, onnxscript and onnxruntime")
 large = pytest.mark.large
 pytestmark = pytest.mark.filterwarnings("ignore:.*(The axis name|LeafSpec|in training mode)")
 
