@@ -11,6 +11,7 @@ from ...ir.step import Step
 from ...ir.width import dim_identifier
 from ..text import render_template, source_lines
 from .across import AcrossPrinter, narrowness
+from .rounding import rounded_products
 from .rows import RowsPrinter
 from .subnormals import Flushing, choose_flushing
 
@@ -63,7 +64,8 @@ class _Tables:
             else:
                 only_for = self._view(buffer.only_for) if buffer.only_for else None
                 self.buffers[self._view(buffer)] = _entry(buffer, only_for=only_for)
-        self.across = AcrossPrinter(program, self._view)
+        self.rounded = rounded_products(program)
+        self.across = AcrossPrinter(program, self._view, self.rounded)
         self.phases = [
             self._phase(f"{name}_{title}_{number}", phase, _needs_barrier(stage, number))
             for title, stage in (("before", program.before), ("loop", program.loop), ("after", program.after))
@@ -78,7 +80,7 @@ class _Tables:
         return f"{{{self._view(columns.buffer)}, {own}, {columns.offset.c()}, {columns.width.c()}}}"
 
     def _phase(self, name: str, phase: Phase, barrier: bool) -> dict[str, Any]:
-        rows = RowsPrinter(phase, self._view, self.flushing.stores) if isinstance(phase, Rows) else None
+        rows = RowsPrinter(phase, self._view, self.flushing.stores, self.rounded) if isinstance(phase, Rows) else None
         fields: dict[str, Any]
         if isinstance(phase, Rows):
             fields = {"kind": "ROWS", "run": name, "scratch": rows and rows.scratch}

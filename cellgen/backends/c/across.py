@@ -33,7 +33,7 @@ from ...ir.program import Phase, Product, Program, Programs, Rows, WeightGradien
 from ...ir.types import size_of, without_ones
 from ...ir.width import ONE, ZERO, Width
 from ..text import source_lines
-from .operations import COMBINE, START, TEXT, number
+from .operations import COMBINE, START, computed, number
 from .places import factor, indented, long_axes
 
 
@@ -56,8 +56,10 @@ def narrowness(programs: Programs) -> tuple[str, str] | None:
 
 
 class AcrossPrinter:
-    def __init__(self, program: Program, view_name: Callable[[Buffer, bool], str]) -> None:
-        self._program, self._view_name = program, view_name
+    def __init__(
+        self, program: Program, view_name: Callable[[Buffer, bool], str], rounded: frozenset[Variable]
+    ) -> None:
+        self._program, self._view_name, self._rounded = program, view_name, rounded
         self._streams = [b for b in program.buffers if b.per is Per.STEP and b.owner is not Owner.PROGRAM]
         optional = [b for b in self._streams if b.optional]
         self._flags = [b for b in optional if b.owner is Owner.INPUT and not b.gradient and b.width == ONE]
@@ -185,7 +187,7 @@ class AcrossPrinter:
                 return f"splat({_column(s.offset, last)})"
             case Noise():
                 return f"noise({s.keys[0].name}, {s.keys[1].name}, {s.salt}, {_column(s.offset, last)}, 0)"
-        return TEXT[s.op].format(*(_at(arg, counters) for arg in s.args))
+        return computed(s, (_at(arg, counters) for arg in s.args), self._rounded)
 
 
 def _size(buffer: Buffer) -> str:

@@ -1,7 +1,9 @@
 """The C text of each pointwise operation. The functions are in the runtime's `maths.h` and `vector.h`."""
 
 import math
+from collections.abc import Container, Iterable
 
+from ...ir.kernel import Compute, Variable
 from ...ir.width import Width
 
 TEXT = {
@@ -38,6 +40,11 @@ TEXT = {
 # Of reductions.
 START = {"sum": "splat(0)", "max": "splat(-INF)"}
 COMBINE = {"sum": "{} + {}", "max": "vec_maximum({}, {})"}
+
+
+def computed(statement: Compute, args: Iterable[str], rounded: Container[Variable]) -> str:
+    text = TEXT[statement.op].format(*args)
+    return f"rounded({text})" if statement.target in rounded else text
 
 
 def number(value: float | Width) -> str:

@@ -28,7 +28,7 @@ from ...ir.ops import OPS
 from ...ir.program import Rows
 from ...ir.types import Ragged, without_ones
 from ...ir.width import ONE
-from .operations import COMBINE, START, TEXT, number
+from .operations import COMBINE, START, computed, number
 from .passes import Edges, Item, Layout, Pass, extents_of, is_in_step
 from .places import Place, bound, counters_of, counting, in_buffer, in_scratch, indented, long_axes, room
 
@@ -37,9 +37,15 @@ _MOST_UNROLLED = 32  # statements
 
 
 class RowsPrinter:
-    def __init__(self, phase: Rows, view_name: Callable[[Buffer, bool], str], flushed: frozenset[Buffer]) -> None:
+    def __init__(
+        self,
+        phase: Rows,
+        view_name: Callable[[Buffer, bool], str],
+        flushed: frozenset[Buffer],
+        rounded: frozenset[Variable],
+    ) -> None:
         """`view_name` gives the index of a buffer's view, for loading or for storing. `flushed` get no subnormals."""
-        self._view_name, self._flushed = view_name, flushed
+        self._view_name, self._flushed, self._rounded = view_name, flushed, rounded
         self._layout = Layout(phase.body)
         self._phase = phase
         self._fetches: dict[int, list[Load | Store]] = {}  # by the id of the pass that makes them
@@ -276,7 +282,7 @@ class RowsPrinter:
                 columns = f"{s.offset.c()} + j, 1" if counters else f"{s.offset.c()}, 0"
                 value = f"noise({s.keys[0].name}, {s.keys[1].name}, {s.salt}, {columns})"
             case Compute():
-                value = TEXT[s.op].format(*map(text, s.args))
+                value = computed(s, map(text, s.args), self._rounded)
         return f"const vec {name} = {value};"
 
 

@@ -669,7 +669,7 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
                 const vec add_1 = input_3 + load(saved_reshape_0_row + j, n);
                 const vec tanh_0 = vec_tanh(add_1);
                 const vec mul_4 = splat(*(d_scores_0_kept + i0)) * tanh_0;
-                const vec mul_5 = tanh_0 * tanh_0;
+                const vec mul_5 = rounded(tanh_0 * tanh_0);
                 store(sum_3_kept + j, load(sum_3_kept + j, LANES) + mul_4, LANES);
                 const vec mul_6 = splat(*(d_scores_0_kept + i0)) * load(weight_1_row + j, n);
                 const vec sub_0 = const_3 - mul_5;

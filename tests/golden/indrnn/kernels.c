@@ -55,7 +55,7 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec add_0 = matmul_0 + ih_bias_0;
             fetch(matmul_0_ahead + j);
             const vec u_0 = load(weight_2_row + j, n);
-            const vec mul_0 = u_0 * h_0;
+            const vec mul_0 = rounded(u_0 * h_0);
             const vec add_1 = add_0 + mul_0;
             fetch(saved_le_0_ahead + j);
             const vec le_0 = truth(add_1 <= const_0);
@@ -108,7 +108,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec ih_bias_0[H]; EACH(i0, H) ih_bias_0[i0] = splat(weight_1_row[i0]);
             vec add_0[H]; EACH(i0, H) add_0[i0] = matmul_0[i0] + ih_bias_0[i0];
             vec u_0[H]; EACH(i0, H) u_0[i0] = splat(weight_2_row[i0]);
-            vec mul_0[H]; EACH(i0, H) mul_0[i0] = u_0[i0] * h_0[i0];
+            vec mul_0[H]; EACH(i0, H) mul_0[i0] = rounded(u_0[i0] * h_0[i0]);
             vec add_1[H]; EACH(i0, H) add_1[i0] = add_0[i0] + mul_0[i0];
             const vec const_0 = splat(0.0);
             vec le_0[H]; EACH(i0, H) le_0[i0] = truth(add_1[i0] <= const_0);

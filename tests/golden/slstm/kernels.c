@@ -171,7 +171,7 @@ static void forward_loop_4(const Frame *frame, int64_t first, int64_t last) {
             const vec c_1 = mul_0 + mul_1;
             store(output_1_row + j, c_1, n);
             fetch(output_1_ahead + j);
-            const vec mul_2 = f_0 * n_0;
+            const vec mul_2 = rounded(f_0 * n_0);
             const vec n_1 = mul_2 + i_0;
             fetch(output_2_ahead + j);
             store(output_2_row + j, n_1, n);
@@ -359,7 +359,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec mul_1[H]; EACH(i0, H) mul_1[i0] = i_0[i0] * tanh_0[i0];
             vec c_1[H]; EACH(i0, H) c_1[i0] = mul_0[i0] + mul_1[i0];
             EACH(i0, H) if (!lean) store(output_1_track.row + (i0) * n, c_1[i0], n);
-            vec mul_2[H]; EACH(i0, H) mul_2[i0] = f_0[i0] * n_0[i0];
+            vec mul_2[H]; EACH(i0, H) mul_2[i0] = rounded(f_0[i0] * n_0[i0]);
             vec n_1[H]; EACH(i0, H) n_1[i0] = mul_2[i0] + i_0[i0];
             EACH(i0, H) if (!lean) store(output_2_track.row + (i0) * n, n_1[i0], n);
             vec matmul_6[H]; EACH(i0, H) matmul_6[i0] = matmul_0_held[3 * H + i0];
@@ -605,7 +605,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec f_0 = vec_exp(sub_0);
             const vec n_0 = load(saved_n_0_row + j, n);
             fetch(where_5_ahead + j);
-            const vec mul_0 = f_0 * n_0;
+            const vec mul_0 = rounded(f_0 * n_0);
             const vec sub_1 = saved_add_0 - m_0;
             const vec i_0 = vec_exp(sub_1);
             const vec n_1 = mul_0 + i_0;
@@ -832,7 +832,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec sub_0[H]; EACH(i0, H) sub_0[i0] = kept_0[i0] - m_0[i0];
             vec f_0[H]; EACH(i0, H) f_0[i0] = vec_exp(sub_0[i0]);
             vec n_0[H]; EACH(i0, H) n_0[i0] = load(saved_n_0_track.row + (i0) * n, n);
-            vec mul_0[H]; EACH(i0, H) mul_0[i0] = f_0[i0] * n_0[i0];
+            vec mul_0[H]; EACH(i0, H) mul_0[i0] = rounded(f_0[i0] * n_0[i0]);
             vec sub_1[H]; EACH(i0, H) sub_1[i0] = saved_add_0[i0] - m_0[i0];
             vec i_0[H]; EACH(i0, H) i_0[i0] = vec_exp(sub_1[i0]);
             vec n_1[H]; EACH(i0, H) n_1[i0] = mul_0[i0] + i_0[i0];

@@ -63,6 +63,18 @@ typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(siz
 
 INLINE vec splat(real x) { return x - (vec){0}; }  // subtracting 0 keeps the sign of a zero
 
+// A product that no flag lets the compiler fuse into a sum, as it cannot see through the empty statement.
+INLINE vec rounded(vec product) {
+#if defined(__x86_64__)
+    __asm__("" : "+v"(product));
+#elif defined(__aarch64__)
+    __asm__("" : "+w"(product));
+#else
+    __asm__("" : "+m"(product));
+#endif
+    return product;
+}
+
 #define choose(condition, a, b) choose_lanes((ivec)(condition), a, b)
 INLINE vec choose_lanes(ivec condition, vec a, vec b) { return (vec)((condition & (ivec)a) | (~condition & (ivec)b)); }
 #define truth(condition) choose(condition, splat(1), splat(0))
