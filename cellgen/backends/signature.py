@@ -14,6 +14,7 @@ from ..ir.step import Step
 from ..ir.stored import store
 from ..ir.types import EDGE, SEQUENCE, STEP, Outer
 from ..ir.width import ONE, Width, dim_identifier, length_identifier
+from ..passes.graph.autocast import lowered_results
 from ..passes.graph.reach import depending_on, find_reach
 from .text import KEYS, render_template
 from .torch.padding import length_axes
@@ -47,6 +48,7 @@ def render(cell: TracedCell, step: Step) -> dict[str, str]:
         },
         "limits": _limits(cell),
         "exact_outputs": exact,
+        "lowered_outputs": _lowered_outputs(cell, step),
         "uses_indices": any(node.type.indices or node.op == "shift" for node in nodes),
         "arguments": [(name, _KINDS[given.rows], given.size) for name, given in cell.arguments],
         "states": [(name, of.size, 0.0 if isinstance(start, Node) else start) for name, of, start in cell.states],
@@ -70,6 +72,13 @@ def render(cell: TracedCell, step: Step) -> dict[str, str]:
 def _form(cell: TracedCell, shape: tuple[Width, ...], indices: bool) -> tuple[tuple[int | None, ...], bool, bool]:
     """The fields of a `runtime.signature.Form`."""
     return length_axes(cell, shape), indices, indices and shape == (ONE,)
+
+
+def _lowered_outputs(cell: TracedCell, step: Step) -> tuple[bool, ...]:
+    named = {state.name: node for state, node in zip(cell.states, cell.new_states)} | cell.emitted
+    results = {place: named[name] for name, place in step.collectable.items()} | {0: cell.output}
+    lowered = lowered_results(cell)
+    return tuple(results[place] in lowered for place in range(len(step.outputs)))
 
 
 def _limits(cell: TracedCell) -> dict[str, tuple[tuple[Width, ...], tuple[int | None, ...]]]:

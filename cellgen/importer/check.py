@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import CellError
 from ..runtime import noise
+from ..runtime.precision import PLAIN
 from . import fused
 from .draws import SameDraws, read_draw
 from .look import Convention, Look
@@ -60,7 +61,7 @@ def find_difference(
 ) -> str | None:
     """What differs between a tape, with these leaves, and a cell."""
     replay, roles = Replay(seen.tape, sandbox.dtype, sandbox.lowered), [role for _, role in convention.arguments]
-    batch, precision = len(examples[0]), fused.plain_precision(sandbox.dtype)
+    batch, precision = len(examples[0]), PLAIN[sandbox.dtype]
 
     def run_both(seed: int, kind: str) -> list[Summary]:
         tensors = [sandbox.example(example, kind) for example in examples]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.layer import Precision
+from ..runtime.precision import Precision
 from ..runtime.sequence import SequenceLayer
 from ..runtime.signature import Form, SizedCell
 from .weights import Like, WeightProgram, moved
@@ -51,7 +51,7 @@ def entered(tensor: Tensor, leading: int, form: Form, precision: Precision) -> T
         tensor = tensor.reshape(*tensor.shape[:leading], *packed(tensor.shape[leading:]))
     if form.indices:
         return tensor if tensor.dtype == torch.int64 else tensor.long()
-    fits = tensor.dtype == precision.parameters or (precision.autocast and tensor.dtype == precision.output)
+    fits = tensor.dtype == precision.parameters or (precision.mixed and tensor.dtype == precision.products)
     return tensor if fits else tensor.to(precision.parameters)
 
 
@@ -60,10 +60,6 @@ def left(tensor: Tensor, leading: int, like: Tensor) -> Tensor:
     if tensor.dim() - leading != like.dim() - 1 or like.dim() > MOST_AXES:
         tensor = tensor.reshape(*tensor.shape[:leading], *like.shape[1:])
     return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
-
-
-def plain_precision(dtype: torch.dtype) -> Precision:
-    return Precision(dtype, dtype, torch.promote_types(dtype, torch.float32), False)
 
 
 class _OneCall(SequenceLayer):
@@ -75,8 +71,8 @@ class _OneCall(SequenceLayer):
     def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
         return self._values
 
-    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]]) -> Precision:
-        return self._given or super()._precision(x, values)
+    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]], others: Any = ()) -> Precision:
+        return self._given or super()._precision(x, values, others)
 
     def _draws(self) -> bool:
         return True  # the step decides: if it draws nothing in eval mode, neither does that mode's cell

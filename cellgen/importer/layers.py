@@ -237,6 +237,7 @@ def _after_blind_look(both: Sequence[Variant], new: Variant, module: nn.Module) 
 class RNNLayer(SequenceLayer):
     """Stands in for an `nn.LSTM`, `nn.GRU` or `nn.RNN`, and holds its Parameters under the same names."""
 
+    _has_wide_outputs = False
     _resets_itself = False  # whether the original was of a subclass with its own `reset_parameters`
 
     def __init__(self, rnn: nn.RNNBase, sized: Sequence[SizedCell], backend: str, schedule: str) -> None:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..errors import CellError
 from ..frontend.context import LARGEST_INDEX
-from ..runtime.layer import Precision
-from . import fused
+from ..runtime.precision import PLAIN, Precision, autocast_dtype
 from .importing import working_dtype
 from .look import Convention, Look
 from .tape import storage_of
@@ -25,12 +24,14 @@ def precision_of(seen: Look, kind: str, counts: bool) -> Precision:
     dtype, wide = working_dtype(seen), [tensor for tensor in seen.tape.tensors if tensor.dtype is torch.float64]
     if wide and dtype != torch.float64 and not seen.tape.with_rows().isdisjoint(map(storage_of, wide)):
         dtype = torch.float64  # the step asks for it on the way
-    autocast = torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind)
-    if autocast and kind == "cuda" and dtype != torch.float64 and not counts:
-        lower = torch.get_autocast_dtype(kind)
-        if any(tensor.dtype == lower for tensor in seen.tape.tensors):
-            return Precision(torch.float32, lower, torch.float32, True)
-    return fused.plain_precision(torch.promote_types(dtype, torch.float32) if autocast or counts else dtype)
+    lower = autocast_dtype(kind)
+    if lower and kind == "cuda" and dtype != torch.float64 and not counts and not torch.compiler.is_compiling():
+        tape = seen.tape
+        if any(tensor.dtype == lower for tensor in tape.tensors):
+            is_low = all(tape.tensors[slot].dtype == lower for slot in tape.results[: seen.outputs])
+            output = lower if is_low else torch.float32
+            return Precision(torch.float32, torch.float32, lower, output, output, True)
+    return PLAIN[torch.promote_types(dtype, torch.float32) if lower or counts else dtype]
 
 
 def check_exact(integers: Sequence[Tensor], precision: Precision, convention: Convention) -> None:

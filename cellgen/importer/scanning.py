@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import CellError
 from ..runtime.calls.backends import BACKENDS, SCHEDULES
-from ..runtime.layer import FLOAT_TYPES
+from ..runtime.precision import FLOAT_TYPES
 from . import exporting, fallback, fused
 from .catalogue import find_plan
 from .effects import Watch
@@ -141,7 +141,7 @@ def _fuse_rest(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any,
     steps = loop.steps - len(loop.ys)
     tensors = fused.Tensors(list(map(loop.rest, loop.xs)), loop.statics, states, fresh)
     leading = (loop.batch, steps) if loop.dim else (steps, loop.batch)
-    with contextlib.nullcontext() if precision.autocast else without_autocast(loop.device):
+    with contextlib.nullcontext() if precision.mixed else without_autocast(loop.device):
         values = plan.parameters(tape.outside(), tape.numbers, (precision.parameters, loop.device))
         try:
             ys, last = fused.run(plan, values, tensors, results, leading, precision, settings, **keywords)

@@ -54,6 +54,7 @@ class Buffer:
     gradient: bool = False  # it holds the gradient of what `owner` names
     optional: bool = False  # may be absent in a call: loads then give 0, and stores and products are skipped
     exact: bool = False  # must not be held in less than float32
+    of_products: bool = False  # a saved value that autocast would hold in the dtype of the products
     only_for: Buffer | None = None  # of an optional temporary: the result without which it is absent
 
     @property

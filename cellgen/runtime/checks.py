@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .calls.custom_op import NAMESPACE, is_false
 from .export.mode import is_exporting, is_symbolic
-from .layer import Precision
 from .memory import first_freed, freed, is_plain
+from .precision import Precision
 from .signature import Form, Signature, SizedCell
 
 
@@ -55,7 +55,7 @@ def last_axes(shape: tuple[int, ...]) -> str:
 
 
 def floating(name: str, value: Tensor, precision: Precision) -> None:
-    allowed = precision.autocast and value.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    allowed = precision.mixed and value.dtype in (torch.float32, torch.float16, torch.bfloat16)
     if value.dtype != precision.parameters and not allowed:
         raise TypeError(
             f"{name} is {value.dtype}, but the layer's parameters are {precision.parameters}. Convert one with .to"

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import parameters
-from .layer import FLOAT_TYPES, Layer
+from .layer import Layer
 from .layouts import Steps, Waves
+from .precision import FLOAT_TYPES
 from .sequence import SequenceLayer
 from .signature import CompiledCell, Form, SizedCell
 from .tree import TreeLayer

@@ -19,25 +19,15 @@ from .layouts import Steps, Waves
 from .memory import first_freed, freed
 from .noise import draw_keys
 from .parameters import Parameter
+from .precision import PLAIN, Precision, autocast_dtype, has_float32
 from .signature import Argument, SizedCell
 from .torch.positions import Extent, is_readable
 
 FORMAT = 1  # of a pickled layer's attributes
-FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _LOAD_IT = (
     "Give it values, as with .to_empty and load_state_dict. If accelerate offloads it, pass "
     "preload_module_classes=[type(layer).__name__] too, since the layer never calls its submodules"
 )
-
-
-class Precision(NamedTuple):
-    parameters: torch.dtype  # and of the returned state
-    output: torch.dtype
-    exact: torch.dtype  # of what is carried between steps
-    autocast: bool
-
-
-_PLAIN = {dtype: Precision(dtype, dtype, torch.promote_types(dtype, torch.float32), False) for dtype in FLOAT_TYPES}
 
 
 class Call(NamedTuple):
@@ -69,6 +59,7 @@ class Layer(nn.Module):
     _custom_inits: parameters.CustomInits
     _export: Any = None  # `export.record.record`, which takes over a call while it is being exported
     _onnx_level: Any = None  # `_run` as an operator that ONNX has of its own. It may decline, with None
+    _has_wide_outputs = True  # if not, all outputs have the dtype of autocast, as those of `nn.GRU` do
     _execute = staticmethod(execute)
 
     def __init__(
@@ -136,19 +127,20 @@ class Layer(nn.Module):
         holders: Any = self._modules["cells"]
         return [parameters.read(holder, cell.paths) for cell, holder in zip(cells, holders._modules.values())]
 
-    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]]) -> Precision:
+    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]], others: Any = ()) -> Precision:
+        """`others` is a nest of the call's states and further inputs."""
         dtype = values[0][0].dtype if values[0] else x.dtype
         if not values[0] and not x.is_floating_point() and self._sized[0].compiled.argument_forms[0].indices:
             dtype = torch.get_default_dtype()
-        if dtype not in _PLAIN:
+        if dtype not in PLAIN:
             raise TypeError(f"a layer computes in float32, float64, float16 or bfloat16, not {dtype}")
-        if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
-            kind = x.device.type
-            if kind != "meta" and torch.is_autocast_enabled(kind):
-                # A parametrization that ran under autocast may have lowered the first parameter.
-                dtype = torch.float32 if any(value.dtype == torch.float32 for value in values[0]) else dtype
-                return Precision(dtype, torch.get_autocast_dtype(kind), torch.float32, True)
-        return _PLAIN[dtype]
+        lower = autocast_dtype(x.device.type)
+        if lower is None or dtype == torch.float64:
+            return PLAIN[dtype]
+        # A parametrization that ran under autocast may have lowered the first parameter.
+        dtype = torch.float32 if has_float32((values[0], x, others)) else dtype
+        output = torch.promote_types(dtype, lower) if self._has_wide_outputs else lower
+        return Precision(dtype, torch.float32, lower, output, lower, True)
 
     def _wanted(self, cell: SizedCell, collect: Sequence[str]) -> tuple[bool, ...]:
         if not collect:
@@ -172,9 +164,10 @@ class Layer(nn.Module):
         """Outputs and final states. A direction is its parameters, its initial states and the states after a reset."""
         precision, device, signature = call.precision, call.device, cell.signature
         asked = backend_under_transforms(self.backend)
-        backend = choose(cell.key, asked, self.schedule, device.type, precision.output)
+        backend = choose(cell.key, asked, self.schedule, device.type, precision.products)
         converts = backend == "triton"  # see `job.Backend`
-        dtype = precision.output if converts else precision.exact
+        dtype = precision.products if converts else precision.exact
+        mixed = converts and precision.mixed and dtype != precision.exact
         arguments, extents = (x, *call.further), call.extents
         if (cell.has_statics or extents) and isinstance(call.layout, Steps):
             arguments, extents = _without_idle_statics(signature.arguments, arguments, extents, call.layout)
@@ -189,7 +182,7 @@ class Layer(nn.Module):
             weights, statics = cell.prepare(
                 cell.dims, values, arguments, keys, batch, self.training, working, device, extents
             )
-            plain = converts or (dtype == working and not precision.autocast)
+            plain = converts or (dtype == working and not precision.mixed)
             operands += weights if plain else [weight.to(dtype) for weight in weights]
             for source, position, on_edges, _, exact in signature.inputs:
                 row: Tensor | None
@@ -205,16 +198,20 @@ class Layer(nn.Module):
                     row = keys.get("edge" if on_edges else "node")
                 else:
                     row = call.supplied.get(source)
-                target = precision.exact if exact else dtype
+                target = precision.exact if exact or (mixed and source == "argument") else dtype
                 if row is not None and row.dtype != target and not (converts and row.is_floating_point()):
                     row = row.to(target)
                 operands.append(row)
             operands += initial if converts else [s if s is None or s.dtype == dtype else s.to(dtype) for s in initial]
         finals = precision.parameters if converts and not cell.index_states else precision.exact
-        rounds = backend == "cpu" and precision.output == torch.bfloat16
+        rounds = backend == "cpu" and precision.products == torch.bfloat16
         job = Job(
             cell, call.layout, call.rows, call.edges, reverse, dtype, device, wanted, self.schedule, finals, rounds
         )
+        if mixed:
+            exact_outputs = enumerate(signature.exact_outputs)
+            wide = tuple([exact or precision.of_output(cell, place) != dtype for place, exact in exact_outputs])
+            job = job._replace(mixed=True, wide_outputs=wide)
         return self._execute(job, backend, operands if converts else with_initial_states(job, operands))
 
     def _draw_keys(self, call: Call, cell: SizedCell, batch: int) -> dict[str, Tensor]:

@@ -13,9 +13,10 @@ from . import checks, indices, shortcut
 from .batching import Packed, Padded, split_resets, with_mask
 from .calls.autograd import is_plain_eager
 from .conversion import Conversion, States
-from .layer import Call, Layer, Precision, initial_states, shaped_outputs, shaped_states
+from .layer import Call, Layer, initial_states, shaped_outputs, shaped_states
 from .layouts import Steps
 from .lengths import Given
+from .precision import Precision
 from .signature import SizedCell
 
 
@@ -61,7 +62,7 @@ class SequenceLayer(Layer):
             batch = Padded(x, self.batch_first, shape)
         names = checks.collected_names(collect)
         values = self._read_parameters(cells)
-        precision = self._check_input("x", batch.data, cells[0], values, conversion)
+        precision = self._check_input("x", batch.data, cells[0], values, conversion, (hx, *inputs.values()))
         device, layout, rows = batch.data.device, batch.layout, (batch.batch,) if batch.batched else ()
 
         if lengths is not None:
@@ -101,9 +102,10 @@ class SequenceLayer(Layer):
         state, compiled = _join_states(cells, finals, precision, batch.from_slots, conversion), cells[-1].compiled
 
         def output(place: int) -> Any:
+            dtype = precision.of_output(cells[-1], place)
             if conversion is None:
-                return batch.from_rows(outputs[place].to(precision.output))
-            return batch.from_rows(conversion.result(outputs[place], compiled.output_forms[place], precision.output))
+                return batch.from_rows(outputs[place].to(dtype))
+            return batch.from_rows(conversion.result(outputs[place], compiled.output_forms[place], dtype))
 
         if not names:
             return output(0), state
@@ -145,7 +147,8 @@ class SequenceLayer(Layer):
         x = checks.tensor("x_t", x_t) if len(shape) == 1 else checks.flattened("x_t", x_t, shape, "B")
         if x.dim() != 2:
             raise ValueError(f"x_t must be [B, D], not {list(x.shape)}")
-        precision, device, batch = self._check_input("x_t", x, cells[0], values, conversion), x.device, x.shape[0]
+        precision = self._check_input("x_t", x, cells[0], values, conversion, (state, *inputs.values()))
+        device, batch = x.device, x.shape[0]
         layout, rows = Steps(1, batch), (batch,)
         if mask is not None:
             layout = with_mask(layout, checks.flags("mask", mask, rows, "[B]", device)[None])
@@ -162,11 +165,11 @@ class SequenceLayer(Layer):
             call, x, (initial, fresh) = conversion.enter(call, rows, None, x, initial, fresh)
         wanted = cells[-1].first_only
         outputs, finals = self._run_stack(call, cells, values, x, initial, reset, fresh, False, wanted, conversion)
-        y = outputs[0]
+        y, dtype = outputs[0], precision.of_output(cells[-1], 0)
         if conversion is not None:
-            y = conversion.result(y, cells[-1].compiled.output_forms[0], precision.output)
+            y = conversion.result(y, cells[-1].compiled.output_forms[0], dtype)
         else:
-            y = y if y.dtype == precision.output else y.to(precision.output)
+            y = y if y.dtype == dtype else y.to(dtype)
             if request:
                 shortcut.remember_step(self, cells, values, request)
         return y, _join_states(cells, finals, precision, None, conversion)
@@ -185,12 +188,18 @@ class SequenceLayer(Layer):
         return Conversion(cells, Given("x", x, inputs, states, leading))
 
     def _check_input(
-        self, name: str, x: Tensor, cell: SizedCell, values: Sequence[Sequence[Tensor]], conversion: Conversion | None
+        self,
+        name: str,
+        x: Tensor,
+        cell: SizedCell,
+        values: Sequence[Sequence[Tensor]],
+        conversion: Conversion | None,
+        others: Any,
     ) -> Precision:
         like, width = x, cell.signature.arguments[0].width
         if conversion is not None and not values[0]:
             like = indices.first_float(x, *conversion.given.inputs.values(), *conversion.given.states.values())
-        precision = self._precision(like, values)
+        precision = self._precision(like, values, others)
         if x.shape[-1] != width:
             raise ValueError(f"{name} has {x.shape[-1]} features, but input_size is {cell.dims[0]}")
         checks.numbers(name, x, cell.compiled.argument_forms[0], precision)

@@ -101,6 +101,7 @@ class Signature(NamedTuple):
     state_shapes: tuple[tuple[int, ...], ...]
     output_shapes: tuple[tuple[int, ...], ...]
     exact_outputs: tuple[bool, ...]  # at least float32, whatever the job's dtype
+    lowered_outputs: tuple[bool, ...]  # under autocast the caller gets these in its dtype, and the rest in float32
     limits: Mapping[str, Limit]  # by the name of each argument and state that holds indices
 
 

@@ -30,7 +30,9 @@ class TreeLayer(Layer):
         compiled, device = cells[0].compiled, checks.tensor("x", x).device
         forms, names = compiled.argument_forms, checks.collected_names(collect)
         x = indices.with_column("x", x, forms[0], "forest.num_nodes")
-        precision = self._precision(x if values[0] else indices.first_float(x, *inputs.values()), values)
+        precision = self._precision(
+            x if values[0] else indices.first_float(x, *inputs.values()), values, [*inputs.values()]
+        )
         forest = forest.to(device)
         waves = Waves(*forest._waves)
         nodes, edges = waves.node_rows.shape[0], waves.edge_rows.shape[0]
@@ -71,7 +73,9 @@ class TreeLayer(Layer):
         joined = [_joined(parts) for parts in zip(*at_roots)]
 
         def output(place: int) -> Tensor:
-            return indices.as_result(outputs[place], compiled.output_forms[place], precision.output)
+            return indices.as_result(
+                outputs[place], compiled.output_forms[place], precision.of_output(cells[-1], place)
+            )
 
         result = output(0), joined[0] if len(joined) == 1 else tuple(joined)
         if not names:

@@ -150,7 +150,7 @@ def test_autocast():
     layer = build(dtype=torch.float32, bidirectional=True)
     with torch.autocast("cpu", torch.bfloat16):
         found, _ = check(layer, leaf(layer, STEPS, BATCH, 3), tolerance=1e-2)
-    assert found[0].dtype == torch.bfloat16
+    assert found[0].dtype == torch.float32
 
 
 def test_backward_twice_with_saved_tensors_moved_and_the_same_count_of_flops():

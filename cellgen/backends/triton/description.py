@@ -6,7 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ...ir.buffers import Buffer, Per
+from ...ir.buffers import Buffer, Owner, Per
 from ...ir.kernel import Gather, Load, Loop, Shape, Store, Tiled, View, shape_of, walk
 from ...ir.ops import Left
 from ...ir.program import Columns, Product, WeightGradient
@@ -16,10 +16,11 @@ from ..text import literal
 from .functions import stage_name
 from .handoffs import Handoffs
 from .heads import has_blocks, is_by_head, shapes_of
+from .lowering import is_lowered
 from .stages import Dot, Span, Stage, Staged
 
 
-def describe_buffer(buffer: Buffer, staged: Staged) -> str:
+def describe_buffer(buffer: Buffer, staged: Staged, backward: Staged) -> str:
     stored = [size_of(store.shape) for store in staged.uses.stores[buffer]]
     sheets = [sheet + 1 for stage in staged.stages for store, sheet in stage.sums if store.buffer is buffer]
     details = {
@@ -29,6 +30,7 @@ def describe_buffer(buffer: Buffer, staged: Staged) -> str:
         "slots": buffer.per is Per.SLOT,
         "sequences": buffer.per is Per.SEQUENCE,
         "exact": buffer.exact or (buffer.adds and buffer.per is Per.SEQUENCE),
+        "lowered": is_lowered(buffer, (backward if buffer.owner is Owner.SAVED else staged).program),
         "optional": staged.may_be_absent(buffer),
         "only_for": buffer.only_for and buffer.only_for.name,
         "gaps": bool(stored) and not buffer.adds and sum(stored, ZERO) != buffer.width,  # always, if in tiles

@@ -21,14 +21,14 @@ def render(programs: Programs, dims: tuple[str, ...]) -> dict[str, str]:
         "triton_kernels.py.j2",
         slotted=both[0].slotted,
         sizes=[dim_identifier(name) for name in dims],
-        programs=list(map(_program, both)),
-        saved=[describe_buffer(buffer, both[1]) for buffer in programs.saved],
+        programs=[_program(staged, both[1]) for staged in both],
+        saved=[describe_buffer(buffer, both[1], both[1]) for buffer in programs.saved],
         declaration=declaration,
     )
     return {"triton_kernels.py": kernels}
 
 
-def _program(staged: Staged) -> dict[str, Any]:
+def _program(staged: Staged, backward: Staged) -> dict[str, Any]:
     handoffs = Handoffs(staged)
     functions = {stage: StageFunctions(staged, stage, handoffs) for stage in staged.stages}
     loop = [functions[stage] for stage in staged.loop]
@@ -54,6 +54,6 @@ def _program(staged: Staged) -> dict[str, Any]:
         "has_products": any(stage.dots for stage in staged.loop),
         "has_edge_stages": any(stage.edges for stage in staged.loop),
         **kernel_signature(integers, tables, [*texts, flags]),
-        "buffers": {buffer.name: describe_buffer(buffer, staged) for buffer in staged.program.buffers},
+        "buffers": {buffer.name: describe_buffer(buffer, staged, backward) for buffer in staged.program.buffers},
         "phases": [[describe_phase(phase, staged, handoffs) for phase in part] for part in parts],
     }

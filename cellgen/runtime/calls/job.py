@@ -22,17 +22,19 @@ class Job(NamedTuple):
     rows: int  # of the caller's inputs and outputs
     edges: int
     reverse: tuple[bool, ...]  # one entry per direction
-    dtype: torch.dtype  # of products' operands and of outputs; states and exact operands are at least float32
+    dtype: torch.dtype  # of products' operands and, unless `mixed`, of all but states and exact operands
     device: torch.device
     wanted: tuple[bool, ...]  # per output; the first is always wanted
     schedule: str  # "auto", "step" or "persistent"
     state_dtype: torch.dtype  # of the final states
     rounds_factors: bool = False  # though `dtype` is float32, products may round their operands to bfloat16
+    mixed: bool = False  # as under autocast: `dtype` has 16 bits, and what is not a product's stays float32
+    wide_outputs: tuple[bool, ...] = ()  # in a mixed job, which outputs are float32
 
 
 def output_dtypes(job: Job) -> list[torch.dtype]:
     wide = torch.promote_types(job.dtype, torch.float32)
-    return [wide if exact else job.dtype for exact in job.cell.signature.exact_outputs]
+    return [wide if exact else job.dtype for exact in job.wide_outputs or job.cell.signature.exact_outputs]
 
 
 def with_initial_states(job: Job, operands: Tensors) -> Tensors:

@@ -9,6 +9,7 @@ reads the old one, and a fixture in `tests/saved`.
 | `sources` | for each distinct cell, `["equations", stored]`, or `["package", name, fingerprint]` if it was emitted |
 | `cells` | for each layer and direction, the number of its source, and its sizes by name |
 | `settings`, `training`, `draws`, `autocast` | the layer's, and the dtype that autocast had, if any |
+| `wide_outputs` | whether outputs may stay float32 under autocast. If it is absent, they may not |
 | `method`, `arguments` | `forward` or `step`, and its arguments by name, as `packed` gives them |
 
 The tensors are the parameters, cell after cell in the order of their equations, and then those of the arguments.

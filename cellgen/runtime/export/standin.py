@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..layer import Layer
 from ..layouts import Steps
+from ..precision import autocast_dtype
 from ..sequence import SequenceLayer
 from ..signature import SizedCell
 from ..tree import TreeLayer
@@ -48,6 +49,7 @@ def _read(text: str) -> tuple[Layer, dict[str, Any], Callable[[str], Any]]:
     cells, fields = description.read(text)
     layer = (_Sequences if cells[0].compiled.layout is Steps else _Trees)(cells, (), **fields["settings"])
     layer.training, layer._drawing = fields["training"], fields["draws"]
+    layer._has_wide_outputs = fields.get("wide_outputs", False)
     return layer, fields, functools.cache(description.forest_of)
 
 
@@ -78,8 +80,8 @@ def _autocast(kind: str, name: str | None) -> contextlib.AbstractContextManager[
 
 
 def autocast_name(kind: str) -> str | None:
-    enabled = torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind)
-    return str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if enabled else None
+    dtype = autocast_dtype(kind)
+    return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
 def _leaves(result: Any) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..calls.backends import kernels_of
-from ..calls.job import Job, Tensors
+from ..calls.job import Job, Tensors, output_dtypes
 from ..errors import BackendError
 from ..signature import SizedCell
 from . import tuning
@@ -21,7 +21,7 @@ from .machine import Machine, replacement
 from .memory import saved_bytes
 from .plan import plan_for
 from .program import Buffer, Program
-from .request import Ports, Request, exact_dtype
+from .request import Ports, Request
 from .tiles import Card
 
 _GRADIENT_ROLES = {"weight": "weight_grad", "input": "input_grad", "carry": "carry"}
@@ -61,8 +61,7 @@ class TritonBackend:
 
     def forward_request(self, job: Job, operands: Tensors, saved: Tensor | None, machine: Machine) -> Request:
         directions, signature, layout = len(job.reverse), self._signature, layout_of(job, machine)
-        dtypes = [exact_dtype(job.dtype) if exact else job.dtype for exact in signature.exact_outputs]
-        outputs = zip(signature.outputs, dtypes, job.wanted)
+        outputs = zip(signature.outputs, output_dtypes(job), job.wanted)
         results: list[tuple[Sequence[int], torch.dtype] | None]
         results = [((job.rows, directions * width), dtype) if wanted else None for width, dtype, wanted in outputs]
         results += [((directions, layout.slots, s.width), job.state_dtype) for s in signature.states[: self._states]]

@@ -33,6 +33,7 @@ class Buffers:
             parts,
         )
         self._dtype, self._reverse, self._directions = job.dtype, job.reverse, len(job.reverse)
+        self._mixed = job.mixed
         self._arrangements = [None if tensor is None else arrangement(tensor) for tensor in request.given]
         self._initial = [state.initial for state in job.cell.signature.states]
         self.entering: list[Move] = []
@@ -51,7 +52,7 @@ class Buffers:
         self._known: dict[str, bool] = {}
         for position, buffer in enumerate(request.ports.saved if request.saved is not None else ()):
             name = [*program.names("saved", position), f"unread {position}"][0]
-            self.regions[name], self._known[name] = saved_region(buffer, job.dtype, self._directions), True
+            self.regions[name], self._known[name] = saved_region(buffer, job), True
             if name in program.buffers and program.buffers[name].gaps:
                 self._clear(name, self._rows(buffer), every_block=True)
         for role, position in request.ports.given:
@@ -133,19 +134,19 @@ class Buffers:
 
     def _add_rows(self, name: str, buffer: Buffer) -> None:
         rows = Count("edges" if buffer.edges else "slots" if buffer.sequences else "block capacity")
-        self.regions[name] = Region(ARENA, dtype_of(buffer, self._dtype), self._directions * buffer.width, rows)
+        self.regions[name] = Region(ARENA, self._dtype_of(buffer), self._directions * buffer.width, rows)
 
     def _add_copies(self, name: str, buffer: Buffer, parts: int, adjoins: bool = False) -> None:
         """A wave uses one copy while slower programs may still read the other."""
         rows, pitch = Count("slots", 2 * parts), self._directions * buffer.width
-        self.regions[name] = Region(ARENA, dtype_of(buffer, self._dtype), pitch, rows, adjoins=adjoins)
+        self.regions[name] = Region(ARENA, self._dtype_of(buffer), pitch, rows, adjoins=adjoins)
 
     def _add_weight(self, name: str, buffer: Buffer) -> None:
         places, (height, width) = self._ports.given["weight", buffer.position], (buffer.height, buffer.width)
-        if self._usable(places, self._dtype):
+        if self._usable(places, dtype := self._dtype_of(buffer)):
             self.regions[name] = self.regions[f"given{places[0]}"]._replace(pitch=width, rows=_constant(height))
             return
-        self.regions[name] = Region(ARENA, self._dtype, width, _constant(self._directions * height))
+        self.regions[name] = Region(ARENA, dtype, width, _constant(self._directions * height))
         for direction, place in enumerate(places):
             target = name, _constant(height), width, width, direction * height * width
             self.entering.append(Move("gather", *target, f"given{place}", 0, self._strides(place, width)))
@@ -157,7 +158,7 @@ class Buffers:
                 self._add_rows(name, buffer)
                 self._clear(name, self.regions[name].rows)
             return not buffer.optional
-        if self._usable(places, dtype_of(buffer, self._dtype)) and not self._order(0, buffer):
+        if self._usable(places, self._dtype_of(buffer)) and not self._order(0, buffer):
             self._add_in_place(name, f"given{places[0]}", buffer)
             return True
         self._add_rows(name, buffer)
@@ -171,7 +172,7 @@ class Buffers:
     def _add_output(self, name: str, buffer: Buffer) -> None:
         results, width = list(self._results(buffer)), buffer.width
         every_row = Count("all edges" if buffer.edges else "all rows")
-        if results and self._is_own(results[0][1], dtype_of(buffer, self._dtype)) and not self._order(0, buffer):
+        if results and self._is_own(results[0][1], self._dtype_of(buffer)) and not self._order(0, buffer):
             self._add_in_place(name, results[0][1], buffer)
             self.leaving.append(Move("spoil", results[0][1], every_row, width, width))
             return
@@ -193,7 +194,7 @@ class Buffers:
 
     def _add_sequence_gradient(self, name: str, buffer: Buffer) -> None:
         results, width, slots = list(self._results(buffer)), buffer.width, Count("slots")
-        if self._is_own(results[0][1], dtype_of(buffer, self._dtype)) and not self._order(0, buffer):
+        if self._is_own(results[0][1], self._dtype_of(buffer)) and not self._order(0, buffer):
             self._add_in_place(name, results[0][1], buffer)
             self.leaving.append(Move("spoil", name, slots, width, width))
         else:
@@ -205,7 +206,7 @@ class Buffers:
 
     def _add_weight_gradient(self, name: str, buffer: Buffer) -> None:
         results, height, width = list(self._results(buffer)), buffer.height, buffer.width
-        dtype, pitch = dtype_of(buffer, self._dtype), self._directions * width
+        dtype, pitch = self._dtype_of(buffer), self._directions * width
         if buffer.sheets:  # adding each program's partial sums in a fixed order gives the same bits on every run
             assert not any(isinstance(p, WeightGradient) and p.result == name for p in self._program.after)
             rows = Count("lanes", buffer.sheets)
@@ -282,6 +283,16 @@ class Buffers:
         """The wanted results that come from a buffer, each with its direction."""
         names = enumerate(f"result{place}" for place in self._ports.results[buffer.role, buffer.position])
         return ((direction, name) for direction, name in names if name in self.regions)
+
+    def _dtype_of(self, buffer: Buffer) -> torch.dtype:
+        """Rows that the caller has or wants in 16 bits gain nothing from a wider copy."""
+        role, tensors = buffer.role, []
+        if role in ("input", "output_grad"):
+            tensors = [f"given{place}" for place in self._ports.given[role, buffer.position]]
+        elif role in ("output", "input_grad"):
+            tensors = [name for _, name in self._results(buffer)]
+        is_low = tensors and all(name in self.regions and self.regions[name].dtype == self._dtype for name in tensors)
+        return dtype_of(buffer, self._dtype, self._mixed and not is_low)
 
     def _usable(self, places: range, dtype: torch.dtype) -> bool:
         return self._arrangements[places[0]] == PLAIN and self._is_own(f"given{places[0]}", dtype)

@@ -150,7 +150,7 @@ class StepLoop:
         if operand.slots:
             first = (wave + (operand.role == "carry" and self._program.backward)) % 2 * space.values["slots"]
         weight, result = space.matrix(f"weight{dot.number}", width, dot.depth), Columns(f"held{dot.number}", 0, width)
-        multiply(space.rows(dot.operand, first, count), weight.mT, space.rows(result, 0, count))
+        multiply(space.rows(dot.operand, first, count).to(weight.dtype), weight.mT, space.rows(result, 0, count))
 
 
 class PersistentLoop:

@@ -32,9 +32,10 @@ class Region(NamedTuple):
     adjoins: bool = False  # it starts exactly where the region before it ends
 
 
-def saved_region(buffer: Buffer, dtype: torch.dtype, directions: int) -> Region:
+def saved_region(buffer: Buffer, job: Job) -> Region:
     rows = Count("all edges" if buffer.edges else "all rows")
-    return Region(SAVED, dtype_of(buffer, dtype), directions * buffer.width, rows, all_blocks=not buffer.edges)
+    dtype, pitch = dtype_of(buffer, job.dtype, job.mixed), len(job.reverse) * buffer.width
+    return Region(SAVED, dtype, pitch, rows, all_blocks=not buffer.edges)
 
 
 def saved_bytes(buffers: Sequence[Buffer], job: Job) -> int:
@@ -42,7 +43,7 @@ def saved_bytes(buffers: Sequence[Buffer], job: Job) -> int:
     directions, total = len(job.reverse), 0
     for buffer in buffers:
         rows = job.edges if buffer.edges else job.rows
-        total += _aligned(rows * directions * buffer.width * dtype_of(buffer, job.dtype).itemsize)
+        total += _aligned(rows * directions * buffer.width * dtype_of(buffer, job.dtype, job.mixed).itemsize)
     return total
 
 

@@ -24,6 +24,7 @@ class Buffer(NamedTuple):
     slots: bool = False  # has a row per sequence, in two copies that waves use in turn
     sequences: bool = False  # has one row per sequence, by slot, which all its steps read or add to
     exact: bool = False  # is held in float32 at least
+    lowered: bool = False  # keeps the products' dtype in a mixed job
     optional: bool = False  # kernels accept None for it
     only_for: str = ""  # of an optional temporary: the result without which it is absent
     gaps: bool = False  # some columns may never be written, and count as zero

@@ -38,7 +38,7 @@ class Request(NamedTuple):
         job = self.job
         given = [None if tensor is None else (tensor.dtype, arrangement(tensor)) for tensor in self.given]
         results = [result and result[1] for result in self.results]
-        return self.program, job.dtype, job.reverse, self.layout.kind, self.saved is None, *given, *results
+        return self.program, job.dtype, job.mixed, job.reverse, self.layout.kind, self.saved is None, *given, *results
 
     def new_results(self) -> list[Tensor | None]:
         if not self.program.backward:
@@ -61,5 +61,6 @@ def exact_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def dtype_of(buffer: Buffer, dtype: torch.dtype) -> torch.dtype:
-    return exact_dtype(dtype) if buffer.exact else dtype
+def dtype_of(buffer: Buffer, dtype: torch.dtype, mixed: bool) -> torch.dtype:
+    """In a job with this `dtype` and `mixed`."""
+    return exact_dtype(dtype) if buffer.exact or (mixed and not buffer.lowered) else dtype

@@ -89,6 +89,7 @@ def _key(request: Request, card: Card) -> tuple[Hashable, ...]:
         program.name,
         card,
         job.dtype,
+        job.mixed,
         len(job.reverse),
         layout.regular,
         waves,

@@ -1,0 +1,47 @@
+"""Finds the values of a cell that autocast holds in 16 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ...ir.cell import TracedCell
+from ...ir.graph import Node, ancestors
+
+_MOVES = ("slice", "concat", "reshape", "lift")
+_BOUNDED = ("sigmoid", "tanh")
+# Autocast leaves these in the dtype of their operands on every device.
+_KEEP_DTYPE = (*_MOVES, *_BOUNDED, "const", "add", "sub", "mul", "neg", "maximum", "minimum", "where", "lt", "le")
+
+
+def lowered_results(cell: TracedCell) -> set[Node]:
+    """Those that are made from products alone, and a state like an LSTM's `h`: bounded, and only read by products."""
+    nodes = ancestors(cell.roots)
+    read_whole = set(cell.roots)  # by anything but a product
+    for node in reversed(nodes):
+        if node.op != "matmul" and (node in read_whole or node.op not in _MOVES):
+            read_whole.update(node.args)
+    operands = [node for node in nodes if node.op == "state" and node not in read_whole and not node.type.ragged]
+    new_operands = [cell.new_states[state.attrs["index"]] for state in operands]
+    found = {node for node in new_operands if _is_made_from(node, ("matmul", *_BOUNDED))}
+    return found | {node for node in cell.roots if _is_made_from(node, ("matmul",))}
+
+
+def is_product_or_gate(node: Node) -> bool:
+    """Whether a value of a step's work is a product's result, or a bounded function of such results and vectors."""
+    if node.op in ("slice", "concat", "reshape"):
+        return all(map(is_product_or_gate, node.args))
+    if node.op not in _BOUNDED:
+        return node.op == "matmul"
+    terms = ancestors(node.args, stop=lambda term: term.op not in ("add", "slice", "concat", "reshape"))
+    ops = {term.op for term in terms}
+    return "matmul" in ops and ops <= {"matmul", "add", "const", "spread", *_MOVES}
+
+
+def _is_made_from(node: Node, sources: Collection[str]) -> bool:
+    used = ancestors([node], stop=lambda other: other.op in sources)
+    rest = [other for other in used if other.op not in sources]
+    return len(rest) < len(used) and all(other.op in _KEEP_DTYPE or _is_bias(other) for other in rest)
+
+
+def _is_bias(node: Node) -> bool:
+    return node.op == "param" and "bias" in node.attrs["name"]
