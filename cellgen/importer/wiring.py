@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ..runtime.parameters import refuse_sharded
 from .effects import Watch
 from .fused import Plan
 from .tape import Tape
@@ -51,6 +52,8 @@ def computed_once(module: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for holder in {id(holder): holder for _, holder in holders(module)}.values():
             hooks = holder._forward_pre_hooks
+            if hooks:
+                refuse_sharded(holder)
             if hooks and any(isinstance(hook, WEIGHT_HOOKS) for hook in hooks.values()):
                 stack.enter_context(_lock)
                 run_weight_hooks(holder)

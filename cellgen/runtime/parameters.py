@@ -141,8 +141,18 @@ def refuse_opacus(layer: nn.Module, values: Iterable[Tensor]) -> None:
                 )
 
 
+def refuse_sharded(part: nn.Module) -> None:
+    """FSDP reduces a module's gradients from hooks around its call, and a layer does not call its parts."""
+    if hasattr(part, "unshard") and hasattr(part, "reshard"):  # an FSDPModule, whose class is slow to import
+        raise RuntimeError(
+            "fully_shard was applied to a module inside a cellgen layer, whose fused loop never calls that module. "
+            "Shard the whole layer instead, with fully_shard(layer), or a module around it"
+        )
+
+
 def _run_pre_hooks(holder: nn.Module, hooked: list[nn.Module]) -> None:
     if not any(holder is other for other in hooked):
+        refuse_sharded(holder)
         hooked.append(holder)
         for key, hook in holder._forward_pre_hooks.items():
             hook(holder, (), *([{}] if key in holder._forward_pre_hooks_with_kwargs else []))

@@ -1,4 +1,4 @@
-"""DistributedDataParallel on two gloo ranks, which fill one cold cache together."""
+"""DistributedDataParallel and fully_shard on two gloo ranks, which fill one cold cache together."""
 
 import sys
 
@@ -6,10 +6,11 @@ import pytest
 import torch
 
 SCRIPT = """
-import copy, datetime, os, torch
+import copy, datetime, os, pytest, torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from plain import assert_close, loss_of
-from cellgen import Forest
+from cellgen import Forest, from_module
 from cellgen.specs import ln_lstm, tree_lstm
 
 class Model(torch.nn.Module):
@@ -25,6 +26,18 @@ def batch(rank):
     x = torch.randn(max(lengths), len(lengths), 5, generator=torch.Generator().manual_seed(rank))
     return x, lengths, Forest.from_parents(trees)
 
+def shard(rank, rnn):
+    x = batch(rank)[0]
+    rnn.zero_grad()
+    whole = fully_shard(copy.deepcopy(rnn))
+    loss_of(whole(x)).backward()
+    (sum(loss_of(rnn(batch(other)[0])) for other in range(2)) / 2).backward()
+    assert_close([p.grad.full_tensor() for p in whole.parameters()], [p.grad for p in rnn.parameters()], 1e-3)
+    for layer in (rnn, from_module(torch.nn.RNNCell(5, 5), x[0], x[0], backend="torch")):
+        fully_shard(layer.cells[0])
+        with pytest.raises(RuntimeError, match="Shard the whole layer"):
+            layer(x)
+
 def train(rank):
     store = dist.FileStore("rendezvous", 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
@@ -39,6 +52,7 @@ def train(rank):
         (sum(loss_of(alone(*batch(other))) for other in range(2)) / 2).backward()
         assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()], 1e-3)
         optimiser.step()
+    shard(rank, alone.rnn)
     dist.barrier()
     os.write(1, b"agreed ")
 
