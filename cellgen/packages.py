@@ -20,7 +20,7 @@ from . import runtime
 from .errors import CellError
 from .ir.cell import TracedCell
 from .ir.graph import ancestors
-from .ir.stored import restore, store, upgrade
+from .ir.stored import restore, store, upgrade, without_source
 from .runtime import CompiledCell, cache
 from .runtime.export import description
 
@@ -43,6 +43,7 @@ def load_stored(stored: dict[str, Any]) -> CompiledCell:
             cache.load(name, functools.partial(_fill, stored), functools.partial(_import, name))
         compiled: CompiledCell = sys.modules[f"{name}.cell"].CELL
         compiled.recipe = load_stored, (stored,)
+        compiled.equations = functools.partial(without_source, stored)
         compiled.restore_files = functools.partial(_restore_files, name, stored)
     return compiled
 

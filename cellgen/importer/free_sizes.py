@@ -179,7 +179,7 @@ class _Sizes(TorchDispatchMode):
     """Collects the symbolic sizes that operations take and give."""
 
     def __init__(self, fake: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._fake, self.found = fake, list[Any]()
 
     @hidden_from_dynamo

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.calls.ordering import running_steps
 from ..runtime.layer import Call, conform
 from ..runtime.layouts import Steps
 from ..runtime.signature import SizedCell
@@ -60,7 +61,9 @@ def level(
     y, *finals = torch.onnx.ops.symbolic_multi_out(
         operator, inputs, attributes, dtypes=[dtype] * len(shapes), shapes=shapes
     )
-    if layout.lengths is not None:  # a sequence with no steps keeps its state, where onnxruntime gives zeros
+    if layout.lengths is not None:
+        # ONNX does not say what these operators give past a sequence's end, nor for one with no steps.
+        y = torch.where(running_steps(layout)[:, None, :, None], y, 0)
         idle = (layout.lengths == 0).unsqueeze(1)
         finals = [torch.where(idle, 0 if start is None else start, end) for start, end in zip(initial, finals)]
     rows = (y if count == 1 else y.transpose(1, 2)).reshape(call.rows, count * hidden)

@@ -48,6 +48,16 @@ def store(cell: TracedCell) -> Stored:
     return {"format": FORMAT, "nodes": rows, **{field: plain(value) for field, value in cell._asdict().items()}}
 
 
+def without_source(stored: Stored) -> Stored:
+    """Only the equations: none of the cell's lines, file names, variable names, docstring or options."""
+    return stored | {
+        "doc": "",
+        "options": {"items": []},
+        "nodes": [[*row[:3], None, None] for row in stored["nodes"]],
+        "conditions": [[*condition[:-1], None] for condition in stored["conditions"]],
+    }
+
+
 def upgrade(stored: Stored) -> Stored:
     """What any release stored, in today's format."""
     if stored["format"] > FORMAT:

@@ -142,6 +142,7 @@ class CompiledCell:
         self._signature = signature
         self._sized: dict[tuple[int, ...], SizedCell] = {}
         self.recipe: tuple[Callable[..., CompiledCell], tuple[Any, ...]] = (cell_of_package, (package,))
+        self.equations: Callable[[], Any] | None = None  # for exported programs, which otherwise name the package
         self.restore_files: Callable[[], None] = lambda: None  # for a package in a cache, which may be cleared
 
     def module(self, name: str) -> Any:

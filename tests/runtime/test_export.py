@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import zipfile
 from pathlib import Path
 from typing import Annotated
 
@@ -69,8 +70,9 @@ def operators_of(graph):
 
 
 def in_onnx(model, inputs):
-    """A function that runs it in onnxruntime, and the names of its operators."""
+    """A function that runs it in onnxruntime, or else in ONNX's reference evaluator, and the names of its operators."""
     import onnx
+    import onnx.reference
     import onnxruntime
 
     given, free = {"given": inputs(*EXAMPLE)}, free_axes(inputs)
@@ -80,15 +82,16 @@ def in_onnx(model, inputs):
     assert set(domains) == {""} and not proto.functions
     session = onnxruntime.InferenceSession(proto.SerializeToString())
 
-    def run(given):
+    def run(given, reference=False):
         feed = {one.name: value.numpy() for one, value in zip(session.get_inputs(), leaves(given), strict=True)}
-        return [torch.from_numpy(result) for result in session.run(None, feed)]
+        runtime = onnx.reference.ReferenceEvaluator(proto) if reference else session
+        return [torch.from_numpy(result) for result in runtime.run(None, feed)]
 
     return run, operators
 
 
-def check_onnx(model, inputs):
-    run, operators = in_onnx(model, inputs)
+def check_onnx(model, inputs, exported=None):
+    run, operators = exported or in_onnx(model, inputs)
     for sizes in (OTHER, ONES):
         given = inputs(*sizes)
         torch.testing.assert_close(run(given), [one.detach() for one in leaves(model(given))], atol=1e-5, rtol=1e-5)
@@ -182,6 +185,29 @@ def test_saved_programs_run_in_a_fresh_process(run_python, tmp_path):
         torch.testing.assert_close(torch.export.load(saved + ".pt2").module()(given), expected)
     """)
     assert "back end 'cpu'" in printed
+
+
+@pytest.mark.parametrize("backend", ["auto", pytest.param("torch", marks=large)])
+def test_a_saved_program_holds_none_of_the_cells_source(backend):
+    @cell
+    def leaky(x: Input, h: State, *, remark="secret"):
+        """A secret recipe."""
+        secret = cellgen.tanh(x + h)  # which is also a condition on the widths
+        return 0.5 * secret
+
+    class Scanning(Model):
+        def forward(self, given):
+            return super().forward(given), cellgen.scan(self.step, given["x"][0], given["x"], backend=backend)
+
+        def step(self, h, x):
+            return (secret := torch.tanh(x + h)), 0.5 * secret
+
+    program = program_of(Scanning(leaky(5, 5, backend=backend)), ragged)
+    torch.export.save(program, file := io.BytesIO())
+    with zipfile.ZipFile(file) as archive:
+        assert [name for name in archive.namelist() if b"secret" in archive.read(name)] == []
+    texts = [node.args[0] for node in program.graph.nodes if "cellgen" in str(node.target)]
+    assert len(texts) == (2 if backend == "auto" else 0) and not any(".py" in text for text in texts)
 
 
 def test_a_newer_format_is_refused():
@@ -389,8 +415,13 @@ def test_onnx_of_from_rnn(kind, settings, keywords, operator):
         given = ragged(*sizes)
         return given | {"hx": tree_map(torch.randn_like, layer(given["x"])[1])}
 
-    operators = check_onnx(Model(layer, **keywords), inputs)
+    model = Model(layer, **keywords)
+    run, operators = in_onnx(model, inputs)
+    check_onnx(model, inputs, (run, operators))
     assert {"LSTM", "GRU", "RNN", "Scan"} & set(operators) == {operator}
+    if operator in ("LSTM", "GRU"):  # the reference evaluator's run on past a sequence's end
+        given = inputs(*OTHER)
+        assert not run(given, reference=True)[0][torch.arange(OTHER[0])[:, None] >= given["lengths"]].any()
 
 
 @large

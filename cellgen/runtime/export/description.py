@@ -46,7 +46,7 @@ def describe(keys: Sequence[str], fields: Mapping[str, Any]) -> str:
     cells = [cell_of_key(key) for key in keys]
     distinct = list(dict.fromkeys(cell.compiled for cell in cells))
     sources = [
-        ["package", one.package, one.fingerprint] if one.recipe[0] is cell_of_package else ["equations", *one.recipe[1]]
+        ["equations", one.equations()] if one.equations else ["package", one.package, one.fingerprint]
         for one in distinct
     ]
     sized = [[distinct.index(cell.compiled), dict(zip(cell.compiled.dims, cell.dims))] for cell in cells]
