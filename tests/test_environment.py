@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 
 import cellgen
 from cellgen import BackendError, Input, State, cell, specs
+from cellgen.runtime.calls.backends import choose
+from cellgen.runtime.uploads import to_device
 
 PACKAGE = Path(cellgen.__file__).parent
 
@@ -129,3 +132,23 @@ def test_without_a_c_compiler_auto_warns_once_and_cpu_raises(monkeypatch, compil
     assert warning.filename == __file__
     with pytest.raises(BackendError, match=message):
         doubled(1, 1, backend="cpu")(torch.ones(3, 1))
+
+
+def test_on_mps_auto_says_that_the_cpu_is_faster(monkeypatch):
+    monkeypatch.setattr("cellgen.runtime.calls.backends._warned", set())
+    with pytest.warns(RuntimeWarning, match="cannot run on mps tensors. The CPU is faster"):
+        assert choose(specs.gru(1, 13)._sized[0].key, "auto", "auto", "mps", torch.float32) == "torch"
+
+
+def test_only_a_copy_to_cuda_is_left_unfinished():
+    class Copied:
+        dtype = torch.int64
+
+        def to(self, device, dtype, non_blocking):
+            return non_blocking
+
+    kinds = ["cuda", "mps", "cpu", "xpu"]
+    assert [kind for kind in kinds if to_device(Copied(), torch.device(kind))] == ["cuda"]
+    sources = (PACKAGE / "runtime").rglob("*.py")
+    deciding = {path.name for path in sources if re.search(r"non_blocking=", path.read_text(encoding="utf-8"))}
+    assert deciding == {"uploads.py", "tree.py"}  # the latter asks `Forest.to`, which asks the former

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from . import checks
 from .calls.ordering import packed_positions, running_steps
 from .layouts import Steps
+from .uploads import to_device
 
 
 class Padded:
@@ -78,7 +79,7 @@ class Packed:
         self.layout = Steps(self.steps, self.batch, batch_sizes=sizes)
         self.input_axes = (self.rows,), "rows, "
         self.flag_axes = ((self.batch, self.steps), "B, T, ") if batch_first else ((self.steps, self.batch), "T, B, ")
-        self.positions = packed_positions(self.layout, self.rows).to(x.data.device) if pad else None
+        self.positions = to_device(packed_positions(self.layout, self.rows), x.data.device) if pad else None
         if pad:
             self.rows = self.steps * self.batch
             self.layout = Steps(self.steps, self.batch, lengths=running_steps(self.layout).sum(0))
@@ -137,7 +138,7 @@ def _packings(x: PackedSequence, inputs: Mapping[str, Any]) -> list[Tensor]:
 def with_mask(layout: Steps, mask: Tensor) -> Steps:
     """A private copy, as backward reads it again."""
     if layout.lengths is not None:
-        lengths = layout.lengths.to(mask.device, non_blocking=True)
+        lengths = to_device(layout.lengths, mask.device)
         mask = mask & (torch.arange(layout.steps, device=mask.device)[:, None] < lengths)
     return Steps(layout.steps, layout.batch, mask=mask.clone(memory_format=torch.contiguous_format))
 
@@ -151,6 +152,6 @@ def split_resets(layout: Steps, reset: Tensor) -> tuple[Tensor, Tensor]:
         table = table.scatter(0, torch.where(layout.mask, counts, 0), reset & layout.mask)
         return table[1, :, None].clone(), table.gather(0, counts + 1).reshape(layout.steps * layout.batch, 1)
     if layout.lengths is not None:
-        reset = reset & running_steps(layout).to(reset.device, non_blocking=True)
+        reset = reset & running_steps(layout, reset.device)
     never = reset.new_zeros(1, layout.batch)
     return reset[0, :, None].clone(), torch.cat([reset[1:], never]).view(layout.steps * layout.batch, 1)

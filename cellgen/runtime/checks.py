@@ -165,7 +165,9 @@ def counts(name: str, value: Any, most: int, rows: tuple[int, ...], bound: str, 
         return checked
     if not value.is_cuda:
         return _copy_of_lengths(name, value, most, bound + hint)
-    if not torch.cuda.is_current_stream_capturing():  # a capture allows no look at them
+    if torch.cuda.is_current_stream_capturing():  # the host cannot look at them, so each replay checks on the device
+        torch._assert_async(((value >= 0) & (value <= most)).all(), f"{name} must be from 0 to the size of its axis")
+    else:
         _copy_of_lengths(name, value, most, bound + hint)
     return torch.clamp(value.long(), 0, most)
 

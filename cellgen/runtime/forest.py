@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .layouts import Waves
+from .uploads import upload
 from .waves import Indices, arrange, inverse_of, starts_of
 
 FORMAT_VERSION = 1
@@ -166,12 +167,11 @@ class Forest:
         target = torch.device(device)
         if target == self.device:
             return self
-        if self._roots[:0].to(target).device == self.device:  # "cuda" names the current GPU
-            return self
-        # A copy to the host that has not finished would hand kernels indices that are not there yet.
-        non_blocking = non_blocking and target.type != "cpu"
+        if target.type == self.device.type and self._roots[:0].to(target).device == self.device:
+            return self  # "cuda" names the current GPU
         tables = [self._roots, self._child_counts, self._sibling_ranks, *self._edges, *self._waves[2:]]
-        joined = torch.cat(tables).to(target, non_blocking=non_blocking)  # each copy would wait for the device
+        joined = torch.cat(tables)  # so that there is one copy
+        joined = upload(joined, target) if non_blocking else joined.to(target)
         roots, counts, ranks, child, parent, *links = joined.split_with_sizes([len(table) for table in tables])
         moved = object.__new__(type(self))
         moved._links, moved._nodes = self._links, self._nodes

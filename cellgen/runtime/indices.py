@@ -60,11 +60,12 @@ def as_result(value: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
 
 
 def _checked_floats(name: str, value: Tensor, limit: int, counts: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if value.numel() and not (value.is_cuda and torch.cuda.is_current_stream_capturing()):  # which allows no look
+    lowest = 1 - limit if limit == _EXACT and counts is None else 0  # what looks nothing up may be a marker, like -1
+    if value.is_cuda and torch.cuda.is_current_stream_capturing():  # the host cannot look, so each replay checks
+        wide, bound = value.long(), limit if counts is None else counts.clamp(1, limit)
+        torch._assert_async(((wide >= lowest) & (wide < bound)).all(), f"{name} has an index that is out of range")
+    elif value.numel():
         least, most = torch.stack(value.aminmax()).tolist()
-        lowest = (
-            1 - limit if limit == _EXACT and counts is None else 0
-        )  # what looks nothing up may be a marker, like -1
         if least < lowest or most >= limit:
             raise ValueError(
                 f"{name} has the index {least if least < lowest else most}, outside {lowest} to {limit - 1}"

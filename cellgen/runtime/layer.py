@@ -22,6 +22,7 @@ from .parameters import Parameter
 from .precision import PLAIN, Precision, autocast_dtype, has_float32
 from .signature import Argument, SizedCell
 from .torch.positions import Extent, is_readable
+from .uploads import to_device
 
 FORMAT = 1  # of a pickled layer's attributes
 _LOAD_IT = (
@@ -287,7 +288,7 @@ def _without_idle_statics(
     runs = running_steps(layout).any(0)[:, None]
     if is_readable(runs) and runs.all():  # which spares a copy of each
         return tuple(values), extents
-    runs = runs.to(values[0].device, non_blocking=not values[0].is_cpu)
+    runs = to_device(runs, values[0].device)
     lender = runs.to(torch.uint8).argmax(0)
 
     def borrowed(static: Tensor) -> Tensor:

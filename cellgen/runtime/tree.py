@@ -13,6 +13,7 @@ from .forest import Forest
 from .layer import Call, Layer, shaped_outputs, shaped_states
 from .layouts import Waves
 from .signature import SizedCell
+from .uploads import uploaded_once
 
 
 class TreeLayer(Layer):
@@ -33,7 +34,8 @@ class TreeLayer(Layer):
         precision = self._precision(
             x if values[0] else indices.first_float(x, *inputs.values()), values, [*inputs.values()]
         )
-        forest = forest.to(device)
+        if forest.device != device:
+            forest = _moved(forest, device)
         waves = Waves(*forest._waves)
         nodes, edges = waves.node_rows.shape[0], waves.edge_rows.shape[0]
         shape = cells[0].signature.argument_shapes[0]
@@ -81,6 +83,10 @@ class TreeLayer(Layer):
         if not names:
             return result
         return *result, {name: output(compiled.collectable[name]) for name in names}
+
+
+def _moved(forest: Forest, device: torch.device) -> Forest:
+    return uploaded_once(forest._roots, device, lambda: forest.to(device, non_blocking=True))
 
 
 def _floats(label: str | None, value: Tensor, readers: Sequence[SizedCell], place: int, dtype: torch.dtype) -> Tensor:

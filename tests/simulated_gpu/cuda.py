@@ -78,6 +78,7 @@ def install():
         is_available=lambda: True,
         device_count=lambda: 1,
         current_device=lambda: 0,
+        current_stream=lambda device=None: 0,
         _exchange_device=lambda index: 0,
         _maybe_exchange_device=lambda index: 0,
         get_device_properties=lambda device=None: properties,

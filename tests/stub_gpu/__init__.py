@@ -85,9 +85,6 @@ class Driver:
                 hash(key)
                 launches()
 
-            def upload(self, table, device):
-                return table
-
             synchronize, _new_alarms = machine.Machine.synchronize, machine.Machine._new_alarms
 
         return StubGpu(torch.device("cuda", 0))

@@ -68,7 +68,8 @@ def _load(cell: SizedCell, name: str, device_type: str, dtype: torch.dtype) -> N
     if name == "torch":
         return
     if device_type not in (("cpu",) if name == "cpu" else ("cpu", "cuda")):
-        raise BackendError(f"the {name} back end cannot run on {device_type} tensors")
+        advice = ". The CPU is faster: move the layer and its inputs there" * (device_type == "mps")
+        raise BackendError(f"the {name} back end cannot run on {device_type} tensors{advice}")
     if name == "triton" and importlib.util.find_spec("triton") is None:
         raise BackendError("Triton is not installed. On Linux, `pip install triton` provides it")
     kernels_of(cell, name, dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..layouts import Steps
+from ..uploads import to_device
 
 
 class Order(NamedTuple):
@@ -28,7 +29,7 @@ def running_steps(layout: Steps, device: torch.device | None = None) -> Tensor:
         runs = torch.arange(layout.steps, device=layout.lengths.device)[:, None] < layout.lengths
     else:
         runs = torch.ones(layout.steps, layout.batch, dtype=torch.bool, device=device or "cpu")
-    return runs if device is None else runs.to(device, non_blocking=device.type != "cpu")
+    return runs if device is None else to_device(runs, device)
 
 
 def packed_positions(layout: Steps, rows: int) -> Tensor:

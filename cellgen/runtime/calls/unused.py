@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..layouts import Steps, Waves
 from ..signature import SizedCell
+from ..uploads import to_device
 from .job import Backend, Job, Tensors
 from .ordering import packed_positions, running_steps
 
@@ -127,7 +128,7 @@ class Usage:
             positions = torch.where(stops == never, to_the_end.position(done[-1] - done), before_reset)
         if layout.batch_sizes is None:
             return positions.flatten()
-        return positions.flatten()[packed_positions(layout, job.rows).to(job.device, non_blocking=True)]
+        return positions.flatten()[to_device(packed_positions(layout, job.rows), job.device)]
 
 
 def _is_dense(layout: Steps | Waves) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..memory import is_plain
+from ..uploads import to_device
 
 Axes = Sequence[int | None]  # for each axis of a shape, which of the cell's lengths it is
 
@@ -22,7 +23,7 @@ class Extent(NamedTuple):
 
     @staticmethod
     def of(counts: Tensor, room: int, dtype: torch.dtype, device: torch.device) -> Extent:
-        moved = counts.to(device, dtype, non_blocking=device.type != "cpu")
+        moved = to_device(counts, device, dtype)
         on_host = torch.arange(room, device="cpu") < counts if is_readable(counts) else None
         if on_host is None or not is_plain(on_host):  # under a transform
             return Extent(moved, torch.arange(room, device=device) < moved)
@@ -89,7 +90,7 @@ def at_positions(multiply: Callable[[Tensor], Tensor], value: Tensor, extents: S
     seen = _existing([Extent(extent.counts, extent.on_host) for extent in extents], axes)
     assert seen is not None
     places = seen[..., 0].expand(value.shape[:-1]).flatten().nonzero()[:, 0]
-    rows, places = value.flatten(0, -2), places.to(value.device, non_blocking=not value.is_cpu)
+    rows, places = value.flatten(0, -2), to_device(places, value.device)
     products = multiply(rows.index_select(0, places))
     everywhere = products.new_zeros(len(rows), products.shape[1]).index_copy(0, places, products)
     return everywhere.view(*value.shape[:-1], products.shape[1])

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..calls.backends import kernels_of
 from ..calls.job import Job, Tensors, output_dtypes
+from ..calls.ordering import running_steps
 from ..errors import BackendError
+from ..layouts import Steps
 from ..signature import SizedCell
 from . import tuning
 from .candidates import Schedule, Stepwise, persistent_schedules
@@ -26,6 +29,8 @@ from .tiles import Card
 
 _GRADIENT_ROLES = {"weight": "weight_grad", "input": "input_grad", "carry": "carry"}
 _WIDEST_ROW = (1 << 31) - 1  # kernels count columns in 32 bits
+
+T = TypeVar("T")
 
 
 class TritonBackend:
@@ -47,6 +52,8 @@ class TritonBackend:
         return saved_bytes(self._saved, job)
 
     def forward(self, job: Job, operands: Tensors, save: bool) -> tuple[Tensors, Sequence[Tensor], Tensor | None]:
+        if _is_out_of_reach(job.device):
+            return _moved(self.forward(_on_host(job), _moved(operands, "cpu"), save), job.device)
         saved = torch.empty(self.saved_bytes(job), dtype=torch.uint8, device=job.device) if save else None
         results = self._run(job, lambda machine: self.forward_request(job, operands, saved, machine))
         count = len(job.wanted)
@@ -55,6 +62,9 @@ class TritonBackend:
     def backward(
         self, job: Job, operands: Tensors, saved: Tensor, gradients: Tensors, needed: Sequence[bool]
     ) -> Tensors:
+        if _is_out_of_reach(job.device):
+            operands, saved, gradients = _moved((operands, saved, gradients), "cpu")
+            return _moved(self.backward(_on_host(job), operands, saved, gradients, needed), job.device)
         if saved.data_ptr() & 15 or not saved.is_contiguous():  # a hook may have moved it
             saved = saved.clone(memory_format=torch.contiguous_format)
         return self._run(job, lambda machine: self.backward_request(job, operands, saved, gradients, needed, machine))
@@ -143,6 +153,24 @@ class TritonBackend:
             except Exception as problem:  # a pass changes nothing that it is given, so it can start again
                 tuning.reject(request, schedule, machine, card, problem)
         return self._execute(request, Stepwise(), machine, card)
+
+
+def _is_out_of_reach(device: torch.device) -> bool:
+    """Whether a GPU's tensors are on their way to the interpreter, as under `checking()`."""
+    machine = replacement.get()
+    return machine is not None and machine.on_host and device.type != "cpu"
+
+
+def _on_host(job: Job) -> Job:
+    layout = job.layout
+    if isinstance(layout, Steps) and layout.lengths is not None and not layout.lengths.is_cpu:
+        layout = layout._replace(lengths=None, mask=running_steps(layout))  # so that rows are saved in the same order
+    return job._replace(layout=_moved(layout, "cpu"), device=torch.device("cpu"))
+
+
+def _moved(nested: T, device: torch.device | str) -> T:
+    moved: T = tree_map_only(Tensor, lambda tensor: tensor.detach().to(device), nested)
+    return moved
 
 
 def machine_for(device: torch.device) -> Machine:

@@ -22,7 +22,6 @@ class Gpu(Machine):
         super().__init__()
         self.device = device
         self._graphs = Graphs(device)
-        self._captured: list[Tensor] = []
         self._loaded: dict[int, object] = {}
 
     @property
@@ -48,12 +47,6 @@ class Gpu(Machine):
         run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
         self._loaded[id(compiled)] = compiled  # its handles last as long as it does
         return lambda grid, values: run(*grid, stream(index), *handles, *values)
-
-    def upload(self, table: Tensor, device: torch.device) -> Tensor:
-        pinned = table.pin_memory()  # so that the copy does not wait for the device
-        if torch.cuda.is_current_stream_capturing():
-            self._captured.append(pinned)  # every replay reads it
-        return pinned.to(device, non_blocking=True)
 
     def repeat(self, key: Hashable, launches: Callable[[], None]) -> None:
         self._graphs.run(key, launches)

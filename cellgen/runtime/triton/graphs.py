@@ -25,7 +25,7 @@ class Graphs:
         self._graphs: OrderedDict[Hashable, torch.cuda.CUDAGraph] = OrderedDict()
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
         self._lock = threading.Lock()
-        self._streams: dict[Hashable, torch.cuda.Stream] = {}  # to capture on, for each of the caller's
+        self._side: torch.cuda.Stream | None = None  # to capture on
         self._caller: int | None = None
         self._may_capture = True
 
@@ -71,15 +71,10 @@ class Graphs:
     def _capture(self, launches: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Not `torch.cuda.graph`: that waits for the device and empties the allocator's cache, moving the buffers."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        # torch's products have a workspace per stream, which graphs that may run at the same time must not share.
-        if current not in self._streams:
-            self._streams[current] = torch.cuda.Stream(self._device)
-        side = self._streams[current]
+        side = self._side = self._side or torch.cuda.Stream(self._device)
         # Starting a capture writes the generator's graph state, which the caller's own replays may be reading.
         side.wait_stream(current)
         with torch.cuda.stream(side):
-            square = torch.empty(16, 16, device=self._device)
-            torch.mm(square, square)  # makes that workspace, which would else belong to the first graph
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 launches()

@@ -45,6 +45,7 @@ class Observer:
 
 class Interpreter(Machine):
     patience = 1000  # a program polls only after a change, so this bounds the programs rather than the time
+    on_host = True
 
     def __init__(self, processors: int = 4, shared_bytes: int = 32 * 1024, coarse: bool = True, seed: int = 0) -> None:
         super().__init__()

@@ -140,7 +140,8 @@ class StepLoop:
                             self._multiply(space, dot, wave, starts[wave] - origin, count)
                         launch.run_wave(wave, starts[wave] - origin, count, own)
 
-        if len(waves) > 1 and layout.regular:
+        # A captured product would go on using cuBLAS's workspace, which torch frees with any graph of the same stream.
+        if len(waves) > 1 and layout.regular and not self._library:
             self._machine.repeat((self, waves, layout.slots, *arguments), launch_all)
         else:
             launch_all()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..calls.job import Job
 from ..layouts import Steps, Waves
+from ..uploads import upload, uploaded_once
 from .machine import Launcher, Machine, Options, Pointer, Watched
 from .move_kernels import order_masked
 from .tiles import ceil_div
@@ -66,7 +67,7 @@ def layout_of(job: Job, machine: Machine, most_waves: int | None = None) -> Layo
     known, key = machine.prepared.get("latest layout"), (job.reverse, waves)
     if known is None or known[0] is not steps or known[1] != key:
         if isinstance(steps, Waves):
-            made = _forest(steps, machine, job.device)
+            made = _forest(steps, job.device)
         else:
             on_host = steps.mask is None and (steps.lengths is None or machine.is_on_host(steps.lengths))
             made = (_compact if on_host else _masked)(job, steps, machine, waves)
@@ -121,19 +122,19 @@ def _compact(job: Job, steps: Steps, machine: Machine, waves: int) -> Layout:
     tables["dense_rows"] = running.ravel().nonzero()[0]
     tables |= {"starts": starts, "lengths": lengths, "ends": ends[tables.get("slot_of", slots)]}
     kind: Literal["packed", "lengths"] = "lengths" if steps.batch_sizes is None else "packed"
-    return Layout(kind, tuple(starts.tolist()), steps.batch, _upload(tables, machine, job.device))
+    return Layout(kind, tuple(starts.tolist()), steps.batch, _upload(tables, job.device))
 
 
-def _forest(waves: Waves, machine: Machine, device: torch.device) -> Layout:
+def _forest(waves: Waves, device: torch.device) -> Layout:
     joined, count = torch.cat((waves.node_starts, waves.edge_starts)), waves.node_starts.shape[0]
-    starts, uploaded = tuple(joined.tolist()), machine.upload(joined, device)
+    starts, uploaded = tuple(joined.tolist()), uploaded_once(waves.node_starts, device, lambda: upload(joined, device))
     given = {"places0": waves.node_rows, "edge_places": waves.edge_rows} | {n: getattr(waves, n) for n in _LINKS}
     tables = dict(zip(("starts", "edge_starts"), uploaded.split_with_sizes((count, count))))
     tables |= {name: table.contiguous() for name, table in given.items()}
     return Layout("forest", starts[:count], 0, tables, starts[count:])
 
 
-def _upload(tables: Mapping[str, NDArray[np.int64]], machine: Machine, device: torch.device) -> dict[str, Tensor]:
+def _upload(tables: Mapping[str, NDArray[np.int64]], device: torch.device) -> dict[str, Tensor]:
     """In one copy."""
-    joined = machine.upload(torch.from_numpy(np.concatenate(list(tables.values()), dtype=np.int64)), device)
+    joined = upload(torch.from_numpy(np.concatenate(list(tables.values()), dtype=np.int64)), device)
     return dict(zip(tables, joined.split_with_sizes([len(table) for table in tables.values()])))

@@ -83,6 +83,7 @@ class Machine(ABC):
     computes = True  # False when kernels are only being compiled
     watches = False  # it wants `watch` called
     tunes = False
+    on_host = False  # its kernels can reach only the CPU's memory
 
     def __init__(self) -> None:
         self.prepared: dict[Hashable, Any] = {}  # launchers and choices
@@ -106,9 +107,6 @@ class Machine(ABC):
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
-
-    def upload(self, table: Tensor, device: torch.device) -> Tensor:
-        return table.to(device)
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
@@ -165,6 +163,7 @@ def running_on(machine: Machine) -> Iterator[None]:
     """Sends this thread's launches to `machine`, to check or compile them."""
     token = replacement.set(machine)
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run in another thread
+            yield
     finally:
         replacement.reset(token)

@@ -145,7 +145,8 @@ class _Trial:
         run = partial(plan_for(request, schedule, self._machine, self._card).run, request)
         seconds = min(self._machine.seconds(run) for _ in range(_TIMINGS))
         self._require_barriers_held()
-        return seconds * (_STEP_HANDICAP if isinstance(schedule, Stepwise) and request.layout.regular else 1)
+        graphed = isinstance(schedule, Stepwise) and not schedule.library and request.layout.regular
+        return seconds * (_STEP_HANDICAP if graphed else 1)
 
     def _results(self, request: Request, schedule: Schedule) -> list[list[Tensor]]:
         """In groups of like scale."""

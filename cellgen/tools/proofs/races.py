@@ -54,7 +54,7 @@ class Checker(Interpreter):
 
 @contextmanager
 def checking(processors: int = 8, shared_bytes: int = 16 * 1024, seed: int = 0) -> Iterator[Checker]:
-    """Checks every Triton launch on CPU tensors inside the block; `seed` picks the order of the programs."""
+    """Checks every Triton launch inside the block, in the interpreter; `seed` picks the order of the programs."""
     checker = Checker(processors, shared_bytes, seed)
     with running_on(checker):
         yield checker

@@ -10,8 +10,11 @@ pytest.importorskip("triton")
 
 from cellgen import specs
 from cellgen.runtime.triton import graphs as triton_graphs
+from cellgen.runtime.triton import tuning
+from cellgen.runtime.triton.candidates import Stepwise
 from cellgen.runtime.triton.interpreter import Interpreter
 from cellgen.runtime.triton.machine import running_on
+from cellgen.tools.bench.suite import schedules_of
 
 
 def results(layer, x, **keywords):
@@ -129,4 +132,16 @@ def test_each_stream_has_graphs_of_its_own(cuda):
     for stream in [cuda.stream, torch.cuda.Stream(None)] * 4:
         cuda.stream = stream
         graphs.run("same", lambda: None)
-    assert (cuda.captures, len(graphs._streams)) == (2, 2)
+    assert cuda.captures == 2
+
+
+@pytest.mark.parametrize("library", [False, True])
+def test_torchs_products_are_never_captured(monkeypatch, library):
+    machine, offered = Interpreter(), []
+    machine.repeat = lambda key, launches: (offered.append(key), launches())
+    monkeypatch.setattr(tuning, "choose", lambda *_: Stepwise(library=library))
+    layer = specs.gru(3, 4, backend="triton")
+    with running_on(machine):
+        results(layer, torch.randn(2, 2, 3))
+    assert ("library" in schedules_of(layer)) == library
+    assert len(offered) == (0 if library else 2)
