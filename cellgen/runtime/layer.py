@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from . import parameters
 from .calls.autograd import backend_under_transforms, execute
-from .calls.backends import BACKENDS, SCHEDULES, choose
+from .calls.backends import BACKENDS, SCHEDULES, TRITON_OR_TORCH, choose
 from .calls.job import Job, Tensors, with_initial_states
 from .calls.ordering import running_steps
 from .export.mode import is_exporting
@@ -166,7 +166,7 @@ class Layer(nn.Module):
         precision, device, signature = call.precision, call.device, cell.signature
         asked = backend_under_transforms(self.backend)
         backend = choose(cell.key, asked, self.schedule, device.type, precision.products)
-        converts = backend == "triton"  # see `job.Backend`
+        converts = backend in ("triton", TRITON_OR_TORCH)  # see `job.Backend`
         dtype = precision.products if converts else precision.exact
         mixed = converts and precision.mixed and dtype != precision.exact
         arguments, extents = (x, *call.further), call.extents

@@ -207,6 +207,7 @@ class SizedCell:
         self.first_only = (True,) + (False,) * (len(signature.outputs) - 1)  # the outputs that a plain call wants
         self.backends: dict[str, Any] = {}  # each a `job.Backend`
         self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`
+        self.distrusted: set[Any] = set()  # of a base: the dtypes in which its Triton kernels failed on a GPU
         self.shortcuts: tuple[Any, ...] = ()  # see `shortcut.try_step`
 
     def at(self, lengths: tuple[int, ...]) -> SizedCell:

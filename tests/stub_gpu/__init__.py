@@ -75,6 +75,8 @@ class Driver:
         from cellgen.runtime.triton import gpu, machine
 
         class StubGpu(gpu.Gpu):
+            verifies = False  # no kernel runs
+
             def card(self, dtype):
                 return gpu.gpu_card("H100", 132, 227 * 1024, True, dtype)
 

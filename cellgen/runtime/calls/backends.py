@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import logging
 import os
 import sys
 import traceback
 import warnings
+from typing import Any
 
 import torch
 
 from ..errors import BackendError
 from ..signature import SizedCell, cell_of_key
+from ..triton.verified import Verified
 from . import replay
 from .job import Backend
 
 BACKENDS = ("auto", "triton", "cpu", "torch")
 SCHEDULES = ("auto", "step", "persistent")
+TRITON_OR_TORCH = "triton or torch"  # what "auto" chooses on a GPU, where only running the kernels shows that they work
 
 _log = logging.getLogger("cellgen")
 _warned: set[str] = set()
@@ -43,18 +47,34 @@ def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str,
     name = backend if backend != "auto" else "cpu" if device_type == "cpu" else "triton"
     if schedule != "auto" and name != "triton":
         raise BackendError(f"schedule={schedule!r} is the Triton back end's, but this call would run on {name!r}")
+    named = backend != "auto" or schedule != "auto"
     try:
         _load(cell, name, device_type, dtype)
     except BackendError as cause:
-        if backend != "auto" or schedule != "auto":
+        if named:
             raise
-        if str(cause) not in _warned:
-            _warned.add(str(cause))
-            message = f"cellgen is using its slow torch back end, because {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=_users_level())
+        _warn(cause)
         name = "torch"
     _log.info("%s%s on %s in %s: back end %r", cell.compiled.name, cell.dims, device_type, dtype, name)
+    if name == "triton" and not named:
+        kernels_of(cell, name := TRITON_OR_TORCH, dtype)
     return name
+
+
+def _fall_back(cell: SizedCell, dtype: torch.dtype, cause: BackendError) -> None:
+    """Later calls go straight to the torch back end."""
+    for request, name in list(cell.choices.items()):
+        if name == TRITON_OR_TORCH and request[-1] == dtype:
+            cell.choices[request] = "torch"
+    cell.shortcuts = ()
+    _warn(cause)
+
+
+def _warn(cause: BackendError) -> None:
+    if str(cause) not in _warned:
+        _warned.add(str(cause))
+        message = f"cellgen is using its slow torch back end, because {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=_users_level())
 
 
 def _users_level() -> int:
@@ -78,11 +98,18 @@ def _load(cell: SizedCell, name: str, device_type: str, dtype: torch.dtype) -> N
 def kernels_of(cell: SizedCell, name: str, dtype: torch.dtype) -> Backend:
     """Those of a back end that `choose` gave. They are loaded again if `SizedCell.at` has since made the cell anew."""
     if name not in cell.backends:
-        kernels: Backend = cell.compiled.module("c_kernels" if name == "cpu" else "triton_kernels").backend(cell)
-        if replay.is_worthwhile(cell):
-            kernels = replay.Replay(cell, kernels, replay.BLOCK_COUNTS[name])
-        cell.backends.setdefault(name, kernels)  # another thread may have been first
+        cell.backends.setdefault(name, _new_kernels(cell, name, dtype))  # another thread may have been first
     if name == "cpu":
         cell.backends[name].build(dtype)
     loaded: Backend = cell.backends[name]
     return loaded
+
+
+def _new_kernels(cell: SizedCell, name: str, dtype: torch.dtype) -> Backend:
+    if name == TRITON_OR_TORCH:
+        named: Any = kernels_of(cell, "triton", dtype)
+        return Verified(named.inner, functools.partial(_fall_back, cell))
+    kernels: Backend = cell.compiled.module("c_kernels" if name == "cpu" else "triton_kernels").backend(cell)
+    if replay.is_worthwhile(cell):
+        kernels = replay.Replay(cell, kernels, replay.BLOCK_COUNTS[name])
+    return kernels if name == "cpu" else Verified(kernels)

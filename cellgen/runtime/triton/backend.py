@@ -48,6 +48,10 @@ class TritonBackend:
         base: Any = None if cell.base is cell else kernels_of(cell.base, "triton", torch.float32)
         self.ran: dict[str, str] = {} if base is None else base.ran
 
+    @staticmethod
+    def machine_for(device: torch.device) -> Machine:
+        return machine_for(device)
+
     def saved_bytes(self, job: Job) -> int:
         return saved_bytes(self._saved, job)
 

@@ -18,6 +18,8 @@ from .tiles import Card
 
 
 class Gpu(Machine):
+    verifies = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device

@@ -83,6 +83,7 @@ class Machine(ABC):
     computes = True  # False when kernels are only being compiled
     watches = False  # it wants `watch` called
     tunes = False
+    verifies = False  # kernels are compared with the torch back end at their first use
     on_host = False  # its kernels can reach only the CPU's memory
 
     def __init__(self) -> None:
@@ -90,6 +91,7 @@ class Machine(ABC):
         # Each length has a cell of its own, and its plans go when it does.
         self.plans: WeakKeyDictionary[SizedCell, dict[Hashable, Any]] = WeakKeyDictionary()
         self.barriers_trusted = True
+        self.verified: dict[Hashable, int] = {}  # see `verified.Verified`
 
     @abstractmethod
     def card(self, dtype: torch.dtype) -> Card: ...

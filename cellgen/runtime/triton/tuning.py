@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import logging
-import os
-import tempfile
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
-import triton
 from torch import Tensor
 
-from ..cache import location
+from . import records
+from .agreement import errors, is_blank, pattern
 from .candidates import Schedule, Stepwise, describe, persistent_schedules, stepwise_schedules
 from .layout import layout_of
 from .machine import DoesNotFit, Machine
@@ -56,10 +51,8 @@ def choose(request: Request, backward_request: BackwardRequest, machine: Machine
         *stepwise_schedules(program, card, batch),
         *persistent_schedules(program, card, len(request.job.reverse), batch),
     ]
-    identity = (key, candidates, triton.__version__, torch.__version__)
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    place = _recall(name, len(candidates))
-    if place is None:
+    place = records.recall((key, candidates))
+    if place is None or not 0 <= place < len(candidates):
         trial = _Trial(request, backward_request, machine, card)
         try:
             place = trial.best(candidates)
@@ -68,7 +61,7 @@ def choose(request: Request, backward_request: BackwardRequest, machine: Machine
         if place is None:
             return Stepwise()
         if not trial.dropped:  # else the next process should try, and warn, again
-            _remember(name, place)
+            records.remember((key, candidates), place)
     machine.prepared[key] = candidates[place]
     _log.info("%s on %s runs as: %s", program.name, card.name, describe(candidates[place], program))
     return candidates[place]
@@ -118,15 +111,15 @@ class _Trial:
         if checked.program.backward:  # the real gradients may be zero in these waves
             given = list(checked.given)
             for place in range(len(checked.results), len(given)):
-                given[place] = None if (tensor := given[place]) is None else _pattern(tensor)
+                given[place] = None if (tensor := given[place]) is None else pattern(tensor)
             checked = checked._replace(given=given)
         expected = self._results(checked, candidates[0])
-        if not any(bool(result.nan_to_num(0, 0, 0).any()) for group in expected for result in group):
+        if is_blank(expected):
             return None
         times = {0: self._seconds(timed, candidates[0])}
         for place, schedule in list(enumerate(candidates))[1:]:
             try:
-                if not all(map(self._agree, self._results(checked, schedule), expected)):
+                if max(errors(self._results(checked, schedule), expected)) > self._tolerance:
                     raise ArithmeticError("its results differ from those of the step schedule")
                 times[place] = self._seconds(timed, schedule)
             except torch.OutOfMemoryError:
@@ -154,7 +147,7 @@ class _Trial:
         if not request.program.backward and request.saved is not None:
             needed = [tensor is not None and tensor.requires_grad for tensor in request.given]
             needed = needed if any(needed) else [True] * len(needed)  # an operator cannot see which
-            arriving = [_pattern(groups[0][0]), *[None] * (len(request.results) - 1)]
+            arriving = [pattern(groups[0][0]), *[None] * (len(request.results) - 1)]
             back = self._backward_request(request.job, request.given, request.saved, arriving, needed, self._machine)
             groups.append(self._run(back._replace(layout=request.layout), Stepwise()))
         return groups
@@ -169,46 +162,7 @@ class _Trial:
         if self._machine.barrier_failed():
             raise TimeoutError("its programs did not all reach a barrier")
 
-    def _agree(self, results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-        """By norm, so that one value landing on the other side of a threshold does not count.
-
-        A result whose terms cancel is all rounding, so none counts as much smaller than the largest.
-        """
-        if not all(torch.equal(ours.isfinite(), theirs.isfinite()) for ours, theirs in zip(results, expected)):
-            return False
-        sizes = [_norm(tensor) for tensor in expected]
-        errors = (_norm(ours - theirs) for ours, theirs in zip(results, expected))
-        return all(error <= self._tolerance * max(size, max(sizes) / 30) for error, size in zip(errors, sizes))
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=torch.float64))
-
-
-def _pattern(like: Tensor) -> Tensor:
-    """Made without drawing from the caller's generator."""
-    generator = torch.Generator(like.device).manual_seed(0)
-    return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
-
 
 def _warn(request: Request, schedule: Schedule, reason: object) -> None:
     kernel = f"{request.program.name} kernel ({describe(schedule, request.program)})"
     warnings.warn(f"cellgen dropped a {kernel}: {reason}", ScheduleDropped, stacklevel=2)
-
-
-def _recall(name: str, candidates: int) -> int | None:
-    try:
-        place = json.loads((location() / "schedules" / f"{name}.json").read_text())["candidate"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return place if isinstance(place, int) and 0 <= place < candidates else None
-
-
-def _remember(name: str, place: int) -> None:
-    with contextlib.suppress(OSError):  # a full or read-only disk only means tuning again in the next process
-        folder = location() / "schedules"
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".tmp", delete=False) as file:
-            json.dump({"candidate": place}, file)
-        os.replace(file.name, folder / f"{name}.json")

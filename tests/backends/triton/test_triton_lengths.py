@@ -39,7 +39,7 @@ from cellgen.ir.program import Rows
 from cellgen.ir.types import without_ones
 from cellgen.proofs import checking, fence_problems, kernel_resources
 from cellgen.runtime import signature
-from cellgen.runtime.triton import plan, products, tuning
+from cellgen.runtime.triton import plan, products, records, tuning
 from cellgen.runtime.triton.candidates import persistent_schedules
 from cellgen.runtime.triton.machine import running_on
 from cellgen.runtime.triton.tiles import Tiles
@@ -184,7 +184,7 @@ def test_attention_is_spread_over_a_program_per_row():
 
 
 def test_a_choice_serves_similar_lengths(monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "location", lambda: tmp_path)
+    monkeypatch.setattr(records, "location", lambda: tmp_path)
     monkeypatch.setattr(tuning, "_TIMINGS", 1)
     layer, timings = attending(2, 2, backend="triton"), []
     with running_on(machine := Tuning()), torch.no_grad():

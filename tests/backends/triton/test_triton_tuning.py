@@ -10,7 +10,7 @@ from test_triton import assert_passed
 from test_triton_graphs import results
 
 from cellgen import Forest, H, Input, State, cell, linear, specs, tanh
-from cellgen.runtime.triton import tuning
+from cellgen.runtime.triton import records, tuning
 from cellgen.runtime.triton.candidates import persistent_schedules
 from cellgen.runtime.triton.gpu import gpu_card
 from cellgen.runtime.triton.interpreter import Interpreter
@@ -68,7 +68,7 @@ class Tuning(Interpreter):
 
 @pytest.fixture(autouse=True)
 def _fresh_records(monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "location", lambda: tmp_path)
+    monkeypatch.setattr(records, "location", lambda: tmp_path)
     monkeypatch.setattr(tuning, "_TIMINGS", 1)
 
 
@@ -203,9 +203,9 @@ def test_auto_survives_a_damaged_record(untuned, tmp_path):
     layer, x, expected = untuned
     with running_on(Tuning()):
         results(layer, x)
-    records = list(tmp_path.rglob("*.json"))
-    assert len(records) == 2
-    for record, text in zip(records, ['{"candidate": 99}', '{"cand']):
+    files = list(tmp_path.rglob("*.json"))
+    assert len(files) == 2
+    for record, text in zip(files, ['{"number": 99}', '{"num']):
         record.write_text(text)
     with running_on(machine := Tuning()):
         torch.testing.assert_close(results(layer, x), expected)
