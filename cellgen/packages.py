@@ -7,12 +7,14 @@ import hashlib
 import importlib.util
 import json
 import keyword
+import linecache
 import os
 import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from .runtime import CompiledCell, cache
 from .runtime.export import description
 
 _MANIFEST = ".cellgen-files"
+_loaded: dict[str, weakref.ref[CompiledCell]] = {}  # a package stays imported for as long as its cell is alive
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child would wait for ever for a lock that another thread held at the fork
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -39,12 +42,14 @@ def load_stored(stored: dict[str, Any]) -> CompiledCell:
     stored = upgrade(stored)
     name = "cellgen_" + hashlib.sha256(json.dumps([_compiler_digest(), stored]).encode()).hexdigest()[:24]
     with _lock:
-        if name not in sys.modules:
-            cache.load(name, functools.partial(_fill, stored), functools.partial(_import, name))
-        compiled: CompiledCell = sys.modules[f"{name}.cell"].CELL
-        compiled.recipe = load_stored, (stored,)
-        compiled.equations = functools.partial(without_source, stored)
-        compiled.restore_files = functools.partial(_restore_files, name, stored)
+        compiled = _loaded[name]() if name in _loaded else None
+        if compiled is None:
+            _forget({name, *(other for other, cell in _loaded.items() if cell() is None)})
+            compiled = cache.load(name, functools.partial(_fill, stored), functools.partial(_import, name))
+            compiled.recipe = load_stored, (stored,)
+            compiled.equations = functools.partial(without_source, stored)
+            compiled.restore_files = functools.partial(_restore_files, name, stored)
+            _loaded[name] = weakref.ref(compiled)
     return compiled
 
 
@@ -120,7 +125,7 @@ def _restore_files(name: str, stored: dict[str, Any]) -> None:
     sys.path_importer_cache.pop(folder, None)
 
 
-def _import(name: str, folder: Path) -> None:
+def _import(name: str, folder: Path) -> CompiledCell:
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -129,10 +134,21 @@ def _import(name: str, folder: Path) -> None:
     try:
         spec.loader.exec_module(module)
     except BaseException:
-        for loaded in [key for key in list(sys.modules) if key.partition(".")[0] == name]:
-            del sys.modules[loaded]
-        sys.path_importer_cache.pop(str(folder), None)  # it may remember that the folder was missing
+        _forget({name})
         raise
+    compiled: CompiledCell = vars(sys.modules[f"{name}.cell"]).pop("CELL")  # or `sys.modules` would keep it alive
+    return compiled
+
+
+def _forget(names: Collection[str]) -> None:
+    """Undoes the import of these packages, whole or begun."""
+    for name in names:
+        _loaded.pop(name, None)
+        for folder in getattr(sys.modules.get(name), "__path__", ()):
+            sys.path_importer_cache.pop(folder, None)  # it may remember that the folder was missing
+        for part in ("", "._runtime", ".cell", ".torch_ops", ".c_kernels", ".triton_kernels"):
+            module = sys.modules.pop(name + part, None)
+            linecache.cache.pop(getattr(module, "__file__", ""), None)  # Triton reads its kernels' text
 
 
 def _sources(root: Path) -> Iterator[Path]:

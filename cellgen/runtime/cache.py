@@ -1,6 +1,7 @@
 """The private, disposable store of generated packages and built libraries.
 
 An entry is a folder that appears by one rename, with a checksum of its files; one that does not match is rebuilt.
+Its time of modification is that of its last use, and the entries with the oldest go when the cache is too large.
 """
 
 from __future__ import annotations
@@ -26,6 +27,10 @@ _CHECKSUM = "checksum"
 _UNFINISHED = ".building-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 _RETRIES = 3  # when the cache is cleared meanwhile
+_DEFAULT_MIB = 256
+_TRIMS_PER_FILL = 32  # a trim reads the size of every file, so not each build is followed by one
+
+_added: dict[Path, int] = {}  # by cache, the bytes that this process has built since it last trimmed it
 
 T = TypeVar("T")
 
@@ -35,6 +40,13 @@ def location() -> Path:
     if not base:
         base = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cellgen")
     return Path(os.path.realpath(os.path.expanduser(base))) / f"user-{_user()}"
+
+
+def most_bytes() -> int:
+    text = os.environ.get("CELLGEN_CACHE_MIB") or str(_DEFAULT_MIB)
+    if not text.isdecimal():
+        raise ValueError(f"CELLGEN_CACHE_MIB must be a whole number of MiB, not {text!r}")
+    return int(text) << 20
 
 
 def entry(name: str, build: Callable[[Path], None]) -> Path:
@@ -73,7 +85,8 @@ def load(name: str, build: Callable[[Path], None], read: Callable[[Path], T]) ->
 def entries() -> Iterator[tuple[Path, int]]:
     """Each entry and its size in bytes."""
     for folder in sorted(location().glob("[!.]*")):
-        yield folder, sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        with contextlib.suppress(FileNotFoundError):  # another process has evicted it
+            yield folder, _size(folder)
 
 
 def clear() -> None:
@@ -121,7 +134,10 @@ def _stand_in(problem: str) -> Path:
 def _publish(root: Path, name: str, build: Callable[[Path], None]) -> Path:
     target = root / name
     if _is_whole(target):
+        with contextlib.suppress(OSError):  # the disk may be read-only
+            os.utime(target)
         return target
+    limit = most_bytes()
     _sweep(root)
     with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=root) as scratch:
         draft = Path(scratch) / "new"
@@ -132,6 +148,7 @@ def _publish(root: Path, name: str, build: Callable[[Path], None]) -> Path:
             draft.stat()  # if the folder has gone, the compiler is not to blame
             raise
         (draft / _CHECKSUM).write_text(_digest(draft))
+        size = _size(draft)
         if target.exists() and not _is_whole(target):
             with contextlib.suppress(FileNotFoundError):
                 target.rename(Path(scratch) / "damaged")
@@ -140,7 +157,35 @@ def _publish(root: Path, name: str, build: Callable[[Path], None]) -> Path:
         except OSError:
             if not _is_whole(target):  # else another process got there first
                 raise
+        _added[root] = _added.get(root, limit) + size
+        if _added[root] > limit // _TRIMS_PER_FILL:
+            _added[root] = 0
+            _trim(root, limit - limit // _TRIMS_PER_FILL, target, Path(scratch))
     return target
+
+
+def _trim(root: Path, limit: int, spared: Path, scratch: Path) -> None:
+    """Moves the least recently used entries to `scratch`. After a rename, a reader finds all of an entry or none."""
+    found = []
+    for folder in root.glob("[!.]*"):
+        with contextlib.suppress(OSError):
+            # A folder with no checksum holds small records that stand alone, such as the tuner's choices.
+            for path in [folder] if (folder / _CHECKSUM).exists() else list(folder.iterdir()):
+                status = path.stat()
+                found.append((max(status.st_mtime, 0 if path is folder else status.st_atime), _size(path), path))
+    excess = sum(size for _, size, _ in found) - limit
+    for number, (_, size, path) in enumerate(sorted(found)):
+        if excess > 0 and path != spared:
+            excess -= size
+            with contextlib.suppress(OSError):  # another process was first
+                path.rename(scratch / str(number))
+
+
+def _size(path: Path) -> int:
+    if not path.is_dir():
+        return path.stat().st_size
+    with os.scandir(path) as files:
+        return sum(file.stat().st_size for file in files)
 
 
 def _digest(folder: Path) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +13,9 @@ from .layouts import Steps, Waves
 from .parameters import Parameter, paths_of
 
 _MOST_ROOMS = 256  # sets of lengths that a cell at one set of sizes remembers
+_MOST_RECENT = 128  # cells at one set of sizes that stay loaded though no layer has them
 _MOST_POSITIONS, _WIDEST = 1 << 24, (1 << 31) - 1  # counts are floats, and kernels index a row in 32 bits
-_rooms_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class Argument(NamedTuple):
@@ -140,7 +142,7 @@ class CompiledCell:
         self.random_spaces, self.draws_in_eval, self.children_read = tuple(random_spaces), draws_in_eval, children_read
         self.learned_states = tuple(learned_states)  # these start at what `torch_ops.initial_states` gives
         self._signature = signature
-        self._sized: dict[tuple[int, ...], SizedCell] = {}
+        self._sized = weakref.WeakValueDictionary[tuple[int, ...], SizedCell]()
         self.recipe: tuple[Callable[..., CompiledCell], tuple[Any, ...]] = (cell_of_package, (package,))
         self.equations: Callable[[], Any] | None = None  # for exported programs, which otherwise name the package
         self.restore_files: Callable[[], None] = lambda: None  # for a package in a cache, which may be cleared
@@ -161,10 +163,13 @@ class CompiledCell:
 
     def sized(self, dims: tuple[int, ...]) -> SizedCell:
         """The cell at the constructor's `dims`, and at lengths of 1."""
-        if dims not in self._sized:
-            sized = self._sized.setdefault(dims, SizedCell(self, (*dims, *[1] * len(self.lengths))))
-            SIZED_CELLS[sized.key] = sized
-        return self._sized[dims]
+        sized = self._sized.get(dims) or SizedCell(self, (*dims, *[1] * len(self.lengths)))
+        with _lock:
+            sized = SIZED_CELLS[sized.key] = self._sized.setdefault(dims, sized)
+            _recent[sized] = _recent.pop(sized, None)
+            while len(_recent) > _MOST_RECENT:
+                del _recent[next(iter(_recent))]
+        return sized
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.recipe
@@ -223,7 +228,7 @@ class SizedCell:
                     f"the lengths {dict(zip(self.compiled.lengths, lengths))} are too large: each may be at most "
                     f"{_MOST_POSITIONS}, and a value of one sequence may hold {_WIDEST} numbers"
                 )
-            with _rooms_lock:
+            with _lock:
                 cell = base._rooms.setdefault(lengths, made)
                 if len(base._rooms) > _MOST_ROOMS:
                     del base._rooms[next(iter(base._rooms))]
@@ -245,7 +250,9 @@ class SizedCell:
 
 
 # An operator of torch.compile takes no objects, so it finds its cell by key. This holds only bases.
-SIZED_CELLS: dict[str, SizedCell] = {}
+SIZED_CELLS = weakref.WeakValueDictionary[str, SizedCell]()
+IN_GRAPHS: set[SizedCell] = set()  # a compiled backward may run after its layer has gone
+_recent: dict[SizedCell, None] = {}  # the least recently asked for come first
 
 
 def cell_of_key(key: str) -> SizedCell:

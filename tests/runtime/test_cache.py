@@ -1,20 +1,27 @@
-"""The cache under faults."""
+"""The cache under faults, and the bounds on what long use keeps."""
 
 import errno
+import gc
 import itertools
 import os
+import pickle
 import shlex
 import stat
+import sys
 import tempfile
 import threading
+import time
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
 from cellgen import BackendError, Input, State, cell, packages
-from cellgen.runtime import cache
+from cellgen.runtime import cache, signature
 from cellgen.runtime.c import build as c_build
+from cellgen.runtime.c import memory
+from cellgen.runtime.calls import unused
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
 
@@ -279,3 +286,71 @@ def test_a_changed_compiler_does_not_reuse_entries(monkeypatch):
     function, arguments = rnn._sized[0].compiled.recipe
     monkeypatch.setattr(packages, "_compiler_digest", lambda: "a later release")
     assert function(*arguments).package != rnn._sized[0].compiled.package
+
+
+def fill_a_fifth(folder):
+    (folder / "code").write_bytes(bytes(200_000))
+
+
+def test_the_least_recently_used_entries_are_evicted(root, monkeypatch):
+    monkeypatch.setenv("CELLGEN_CACHE_MIB", "1")
+    for age, name in enumerate("abcde"):
+        os.utime(cache.entry(name, fill_a_fifth), (age + 1, age + 1))
+    (root / "records").mkdir()
+    for name, age in (("old", 0), ("new", time.time())):
+        (root / "records" / name).write_text("{}")
+        os.utime(root / "records" / name, (age, age))
+    cache.entry("a", never)
+    for name in "fg":
+        cache.entry(name, fill_a_fifth)
+    assert sorted(path.name for path in root.iterdir()) == [*"adefg", "records"]
+    assert [path.name for path in (root / "records").iterdir()] == ["new"]
+    monkeypatch.setenv("CELLGEN_CACHE_MIB", "1 GB")
+    with pytest.raises(ValueError, match="CELLGEN_CACHE_MIB must be a whole number"):
+        cache.entry("h", fill)
+
+
+def test_layers_work_while_each_build_evicts_all_others(backend, device, monkeypatch):
+    monkeypatch.setenv("CELLGEN_CACHE_MIB", "0")
+    for rnn, expected in [unseen_layer(backend) for _ in range(2)]:
+        assert rnn.to(device)(torch.ones(1, 1, device=device))[0].item() == expected
+    assert len(list(cache.entries())) <= 2  # the driver may be built beside a cell
+
+
+def test_a_package_and_its_library_are_unloaded_once_nothing_uses_them(root, monkeypatch):
+    monkeypatch.setattr(signature, "_MOST_RECENT", 1)
+    monkeypatch.setattr(signature, "_recent", {})
+    (live, expected), (dropped, other) = unseen_layer("cpu"), unseen_layer("cpu")
+    x = torch.ones(1, 1, requires_grad=True)
+    pending, saved, name = dropped(x)[0], pickle.dumps(dropped), dropped._sized[0].compiled.package
+    (library,) = root.glob("kernels-*")
+
+    def is_loaded():
+        for _ in range(2):
+            unseen_layer("torch")
+            gc.collect()
+        found = any(module.startswith(name) for module in sys.modules)
+        assert sys.platform != "linux" or (str(library) in Path("/proc/self/maps").read_text()) == found
+        return found
+
+    del dropped
+    assert is_loaded() and torch.autograd.grad(pending, x)[0].item() == other
+    del pending
+    for recent in vars(unused).values():  # these are bounded too
+        getattr(recent, "cache_clear", lambda: None)()
+    assert not is_loaded()
+    assert live(x)[0].item() == expected and pickle.loads(saved)(x)[0].item() == other
+
+
+def test_idle_memory_goes_back_to_the_system(monkeypatch):
+    monkeypatch.setattr(memory, "_IDLE_SECONDS", 0.01)
+    in_use, workspace = memory.borrow(1 << 23).fill_(7), memory.Workspace()
+    memory.borrow(1 << 23)
+    workspace.grow(1 << 23)
+    memory.keep_workspace(workspace)
+    idle, deadline = [weakref.ref(memory._idle[-1]), weakref.ref(workspace)], time.monotonic() + 60
+    del workspace
+    while any(one() is not None for one in idle):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert (in_use == 7).all()

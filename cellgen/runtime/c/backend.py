@@ -39,7 +39,7 @@ class _Built(NamedTuple):
     backward: int
     node_bytes: int  # saved for each
     edge_bytes: int
-    tables: Any  # the memory that the programs are in
+    owners: Any  # of the memory that the programs and their code are in
 
 
 class CBackend:
@@ -65,7 +65,8 @@ class CBackend:
             kernels.describe(tables, (ctypes.c_int64 * len(self._lengths))(*self._lengths), programs)
             forward, backward = programs
             # Another thread may be running on tables that it made first.
-            self._built.setdefault(dtype, _Built(run, forward, backward, saved(forward, 0), saved(forward, 1), tables))
+            built = _Built(run, forward, backward, saved(forward, 0), saved(forward, 1), (tables, kernels))
+            self._built.setdefault(dtype, built)
         return self._built[dtype]
 
     def _built_for(self, job: Job) -> _Built:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _ctypes
 import contextlib
 import ctypes
 import errno
@@ -13,6 +14,7 @@ import shlex
 import shutil
 import subprocess
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -38,7 +40,7 @@ def build(source: bytes, defines: Mapping[str, int], factors: torch.dtype) -> tu
     driver_flags = [*flags, *(_bfloat16_flags() if factors == torch.bfloat16 else ()), "-pthread"]
     driver_key = repr((compiler, driver_flags))
     if driver_key in _drivers:
-        return _drivers[driver_key], _load("kernels", source, compiler, [flags + sizes])
+        return _drivers[driver_key], _load_kernels(source, compiler, flags + sizes)
     threads = [[*driver_flags, "-fopenmp"], driver_flags]
     load_driver = functools.partial(_load, "driver", (NATIVE / "driver.c").read_bytes(), compiler, threads)
 
@@ -51,11 +53,18 @@ def build(source: bytes, defines: Mapping[str, int], factors: torch.dtype) -> tu
     with contextlib.suppress(RuntimeError):
         helper.start()
     try:
-        kernels = _load("kernels", source, compiler, [flags + sizes])
+        kernels = _load_kernels(source, compiler, flags + sizes)
     finally:
         if helper.is_alive():
             helper.join()
     return _drivers.get(driver_key) or _drivers.setdefault(driver_key, load_driver()), kernels
+
+
+def _load_kernels(source: bytes, compiler: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
+    """They are unloaded when the result is freed. The system counts how often a library has been opened."""
+    library = _load("kernels", source, compiler, [flags])
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
 
 
 def find_compiler() -> tuple[str, ...]:

@@ -1,13 +1,19 @@
-"""Large blocks of memory that are used again, since the first touch of fresh pages costs as much as the arithmetic."""
+"""Large blocks of memory that are used again, since the first touch of fresh pages costs as much as the arithmetic.
+
+The system gets them back when they have been idle for a while.
+"""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import mmap
 import os
+import time
 import weakref
 from collections import deque
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +22,73 @@ _SMALLEST_POOLED = 1 << 17  # below this, malloc reuses memory well enough
 _LARGEST_KEPT_WORKSPACE = 1 << 28
 _MOST_IDLE_BLOCKS = 8
 _MOST_IDLE_BYTES = 1 << 30
+_SMALLEST_WATCHED = 1 << 22  # smaller blocks are not worth a thread
+_IDLE_SECONDS = 5.0  # an idle block goes after once to twice this
+
+
+class _Block(mmap.mmap):
+    is_stale = False  # whether it has been idle since the last sweep
+
 
 # A deque needs no lock, which matters: blocks come back in finalisers, and those can run at any time.
-_idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE_BLOCKS)
+_idle: deque[_Block] = deque(maxlen=_MOST_IDLE_BLOCKS)
+_watched: list[weakref.ref[_Block]] = []
+_sweeper = _thread.allocate_lock()  # held while a thread sweeps
 
 
-def _new_block(size: int) -> mmap.mmap:
+def _new_block(size: int) -> _Block:
     # Room to grow, so that sizes that change a little find the same block; untouched pages cost nothing.
     try:
-        block = mmap.mmap(-1, size + size // 4, flags=mmap.MAP_PRIVATE)
+        block = _Block(-1, size + size // 4, flags=mmap.MAP_PRIVATE)
     except OSError:
         raise MemoryError(f"cellgen could not allocate {size} bytes") from None
     with contextlib.suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
+    if size >= _SMALLEST_WATCHED:
+        _watched.append(weakref.ref(block, _watched.remove))
+        _start_sweeping()
     return block
 
 
-def _give_back(block: mmap.mmap) -> None:
+def _start_sweeping() -> None:
+    if _watched and _sweeper.acquire(blocking=False):
+        try:
+            _thread.start_new_thread(_sweep, ())  # `threading` takes locks, and this may run in a signal's handler
+        except RuntimeError:  # Python is shutting down
+            _sweeper.release()
+
+
+def _sweep() -> None:
+    while _watched:
+        time.sleep(_IDLE_SECONDS)
+        _drop_stale(_idle)
+        _drop_stale(_workspaces)
+    _sweeper.release()
+    _start_sweeping()  # a block may have come since the test above
+
+
+def _drop_stale(pool: deque[Any]) -> None:
+    for item in pool.copy():
+        if item.is_stale:
+            with contextlib.suppress(ValueError):  # it has been taken meanwhile
+                pool.remove(item)
+        item.is_stale = True
+
+
+def _forget_after_fork() -> None:
+    """The child has no sweeping thread, and would only copy the parent's idle pages."""
+    global _sweeper
+    _sweeper = _thread.allocate_lock()
+    _idle.clear()
+    _workspaces.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _give_back(block: _Block) -> None:
+    block.is_stale = False
     _idle.append(block)
     with contextlib.suppress(IndexError):
         while sum(map(len, _idle.copy())) > _MOST_IDLE_BYTES:
@@ -63,7 +119,8 @@ class Workspace:
     """Memory that the kernels use during a call."""
 
     address = size = 0
-    _block: mmap.mmap | None = None
+    is_stale = False
+    _block: _Block | None = None
 
     def grow(self, size: int) -> None:
         self._block = None  # the old one goes first
@@ -84,4 +141,5 @@ def take_workspace() -> Workspace:
 
 def keep_workspace(workspace: Workspace) -> None:
     if workspace.size <= _LARGEST_KEPT_WORKSPACE:
+        workspace.is_stale = False
         _workspaces.append(workspace)

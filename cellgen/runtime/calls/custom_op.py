@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..layouts import Steps
-from ..signature import cell_of_key
+from ..signature import IN_GRAPHS, cell_of_key
 from ..torch import backend as torch_backend
 from . import flops, saving
 from .backends import kernels_of
@@ -96,6 +96,7 @@ def _forward(recipe: str, sizes: Sequence[int], dtype: torch.dtype, tensors: Seq
 @_forward.register_fake
 def _forward_shapes(recipe: str, sizes: Sequence[int], dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:
     job, kernels, _, save = _unpack(recipe, sizes, dtype, tensors)
+    IN_GRAPHS.add(job.cell.base)
     saved = tensors[0].new_empty(kernels.saved_bytes(job) if save else 0, dtype=torch.uint8)
     return [saved, *_present(empty_results(job, tensors[0]))]
 

@@ -30,7 +30,7 @@ class _Course(NamedTuple):
         return torch.where(distance < self.cycle, distance, (distance - self.cycle) % period + self.cycle)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _course(cell: SizedCell, given: int) -> _Course:
     signature = cell.signature
     first, states = len(signature.outputs), signature.reach[-len(signature.states) :]
@@ -141,7 +141,7 @@ def _courses(cell: SizedCell, given: int, resets: bool) -> list[_Course]:
     return [_course(cell, given), *[_course(cell, given % (1 << len(cell.signature.outputs)))] * resets]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _closed_guards(cell: SizedCell, given: int, resets: bool) -> list[tuple[int, list[bool]]]:
     """The guards that ever close: each one's place, and whether it is closed at each position."""
     used = [results for course in _courses(cell, given, resets) for results in course.used]
@@ -149,7 +149,7 @@ def _closed_guards(cell: SizedCell, given: int, resets: bool) -> list[tuple[int,
     return [(place, closed) for place, closed in guards if any(closed)]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _used_operands(cell: SizedCell, given: int, one_step: bool, skips: bool) -> tuple[bool, ...]:
     signature = cell.signature
     ever = given if one_step else functools.reduce(int.__or__, _course(cell, given).used)

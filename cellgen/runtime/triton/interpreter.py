@@ -13,7 +13,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -213,7 +213,7 @@ def _restoring(scope: Any) -> Iterator[None]:
         scope.restore()
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
     rewritten: Callable[..., Any] = interpreter.InterpretedFunction(function).rewrite()
     return rewritten

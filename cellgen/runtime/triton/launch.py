@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from inspect import signature
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -190,6 +190,6 @@ def _share(rows: int, programs: int, tile: int) -> int:
     return ceil_div(ceil_div(rows, programs), tile) * tile
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _names(function: Kernel) -> tuple[str, ...]:
     return tuple(signature(function).parameters)
