@@ -17,12 +17,12 @@
 #define TERMS_PER_LANE 2
 
 // To the nearest, in the upper half of each lane.
-INLINE uvec rounded(vec x) {
+INLINE uvec upper_half(vec x) {
     const uvec bits = (uvec)x;
     return (uvec)choose(x == x, (vec)(bits + 0x7FFF + (bits >> 16 & 1)), splat(NOT_A_NUMBER)) & 0xFFFF0000;
 }
 
-INLINE vec factors(vec first, vec second) { return (vec)(rounded(first) >> 16 | rounded(second)); }
+INLINE vec factors(vec first, vec second) { return (vec)(upper_half(first) >> 16 | upper_half(second)); }
 
 INLINE vec splat_factor(const real *at) {  // as bits, since a pair may look like any real
     typedef lane_bits any_bits __attribute__((may_alias));
