@@ -52,6 +52,7 @@ from .frontend.language.size import D, Dim, H, Length
 from .frontend.language.value import Value
 from .frontend.tracing.annotations import Children, Edge, Index, Init, Input, State, Static
 from .runtime import BackendError, Forest
+from .runtime.imports import whole_imports as _whole_imports
 
 if TYPE_CHECKING:
     from .importer import from_module, from_rnn, from_tree_module, scan
@@ -164,11 +165,12 @@ __all__ = [
 _moved.install()
 
 
+@_whole_imports()
 def __getattr__(name: str) -> Any:
     if name in ("from_module", "from_rnn", "from_tree_module", "scan"):  # their tracer is slow to import
         from . import importer
 
-        return getattr(importer, name)
+        return globals().setdefault(name, getattr(importer, name))
     if name in ("bench", "check", "explain"):
         return getattr(importlib.import_module(".tools.cli.functions", __name__), name)
     if name == "specs":  # they import this module

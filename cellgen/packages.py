@@ -25,6 +25,7 @@ from .ir.graph import ancestors
 from .ir.stored import restore, store, upgrade, without_source
 from .runtime import CompiledCell, cache
 from .runtime.export import description
+from .runtime.imports import whole_imports
 
 _MANIFEST = ".cellgen-files"
 _loaded: dict[str, weakref.ref[CompiledCell]] = {}  # a package stays imported for as long as its cell is alive
@@ -106,6 +107,7 @@ def _foreign_files(package: Path) -> list[str]:
     return [path.as_posix() for path in found if path.as_posix() not in ours and "__pycache__" not in path.parts]
 
 
+@whole_imports()
 def _generate(stored: dict[str, Any]) -> dict[str, str]:
     from .compiler import generate  # slow to import, and a warm cache does not need it
 

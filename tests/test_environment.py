@@ -152,3 +152,45 @@ def test_only_a_copy_to_cuda_is_left_unfinished():
     sources = (PACKAGE / "runtime").rglob("*.py")
     deciding = {path.name for path in sources if re.search(r"non_blocking=", path.read_text(encoding="utf-8"))}
     assert deciding == {"uploads.py", "tree.py"}  # the latter asks `Forest.to`, which asks the former
+
+
+INTERRUPTED = """
+import signal, sys, torch, cellgen
+
+class Interrupt:
+    def __init__(self, module, how):
+        self.module, self.how = module, how
+
+    def find_spec(self, name, path, target=None):
+        if name == self.module:
+            sys.meta_path.remove(self)
+            self.how(signal.SIGINT)
+
+def run_out(_):
+    raise MemoryError
+
+def call():
+    return cellgen.scan(lambda h, x: (h.tanh() + x, h), torch.zeros(1, 1), torch.ones(1, 1, 1), backend="torch")[0]
+
+for module, how in [
+    ("cellgen.importer.tracer", signal.raise_signal),
+    ("sympy.polys.polytools", run_out),
+    ("sympy.solvers", signal.raise_signal),
+]:
+    sys.meta_path.insert(0, Interrupt(module, how))
+    try:
+        call()
+    except (KeyboardInterrupt, MemoryError) as error:
+        print(type(error).__name__, module in sys.modules)
+print(call().item(), signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+"""
+
+
+def test_an_interrupt_during_the_first_calls_imports_leaves_the_next_call_working(run_python, tmp_path):
+    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + INTERRUPTED
+    assert run_python(script, CELLGEN_CACHE_DIR=tmp_path / "cold").splitlines() == [
+        "KeyboardInterrupt True",
+        "MemoryError False",
+        "KeyboardInterrupt True",
+        "1.0 True",
+    ]

@@ -13,6 +13,7 @@ from .. import packages
 from ..errors import CellError
 from ..ir.cell import TracedCell
 from ..runtime.constructor import size_cell
+from ..runtime.imports import whole_imports
 from ..runtime.signature import SizedCell
 from .check import find_difference, unseen_difference
 from .fused import Plan
@@ -47,6 +48,7 @@ def working_dtype(seen: Look) -> torch.dtype:
     return dtype or torch.get_default_dtype()
 
 
+@whole_imports()
 def import_step(
     convention: Convention, real: Look, examples: Sequence[Tensor], lengths: Sequence[Axes], free: Collection[int]
 ) -> Import:

@@ -19,6 +19,7 @@ from ..ir.cell import Argument
 from ..ir.graph import Node, ancestors
 from ..ir.types import STEP
 from ..runtime import Forest, noise
+from ..runtime.imports import whole_imports
 from ..runtime.tree import TreeLayer
 from . import catalogue, check, importing
 from .calling import state_name
@@ -126,6 +127,7 @@ def _is_scaled(usual: Tape, prime: int, tape: Tape, count: int) -> bool:
     )
 
 
+@whole_imports()
 def _import(
     module: nn.Module,
     calling: NodeCalling,

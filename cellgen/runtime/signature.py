@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from .imports import whole_imports
 from .layouts import Steps, Waves
 from .parameters import Parameter, paths_of
 
@@ -157,7 +158,8 @@ class CompiledCell:
         before = {key: package[key] for key in (name, "_runtime") if key in package}
         package["_runtime"] = sys.modules[f"{self.package}._runtime"]
         try:
-            return importlib.import_module(path)
+            with whole_imports():
+                return importlib.import_module(path)
         finally:
             package.update(before)
 

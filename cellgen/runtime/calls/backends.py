@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import BackendError
+from ..imports import whole_imports
 from ..signature import SizedCell, cell_of_key
 from ..triton.verified import Verified
 from . import replay
@@ -41,6 +42,7 @@ def choose(key: str, backend: str, schedule: str, device_type: str, dtype: torch
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+@whole_imports()
 def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str, dtype: torch.dtype) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"CELLGEN_BACKEND must be one of {BACKENDS}, not {backend!r}")

@@ -14,6 +14,7 @@ from ..calls.backends import kernels_of
 from ..calls.job import Job, Tensors, output_dtypes
 from ..calls.ordering import running_steps
 from ..errors import BackendError
+from ..imports import whole_imports
 from ..layouts import Steps
 from ..signature import SizedCell
 from . import tuning
@@ -182,6 +183,7 @@ def machine_for(device: torch.device) -> Machine:
 
 
 @cache
+@whole_imports()
 def _default_machine(device: torch.device) -> Machine:
     if device.type == "cuda":
         return Gpu(device)
