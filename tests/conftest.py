@@ -1,4 +1,4 @@
-"""Fixtures for all tests: a private cache, the back ends, and fresh processes."""
+"""Fixtures for all tests: a private cache, quick C builds, the back ends, and fresh processes."""
 
 import gc
 import importlib.util
@@ -13,6 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from cellgen.runtime.c import build as c_build
+from cellgen.runtime.signature import SIZED_CELLS
+
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
@@ -23,12 +26,15 @@ SMALL = {"rssm": {"variables": 3, "classes": 4, "blocks": 2}, "rwkv7": {"rank": 
 SMALL["location_attention"] = {"attention_size": 5, "filters": 2, "kernel_size": 3}
 WIDEST = {"kalman": 4, "ltc": 64}  # each row of these works on hidden_size squared values
 
+_quick = []  # not empty while unoptimised kernels may be loaded
+
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="write tests/golden from the compiler as it is")
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # compilers make many objects and little garbage
     if hasattr(config, "workerinput"):  # an xdist worker inherits the environment, and so the cache
         return
     os.environ.pop("CELLGEN_BACKEND", None)
@@ -39,6 +45,10 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="cellgen-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["CELLGEN_CACHE_DIR"] = folder
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would list all of the frozen heap as leaked
 
 
 def pytest_runtest_setup(item):
@@ -55,6 +65,28 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def _small_heap():
     gc.freeze()  # or each collection would walk all that earlier files have imported and compiled
+
+
+@pytest.fixture(autouse=True)
+def _quick_builds(request, monkeypatch):
+    """A cell's C is built with -O0, in a sixth of the time, unless the test is marked `optimised` or `large`.
+
+    The driver is always optimised, since it is built only once.
+    """
+    if not any(map(request.node.get_closest_marker, ("optimised", "large"))):
+        load = c_build._load_kernels
+
+        def load_quickly(source, compiler, flags):
+            _quick.append(True)
+            return load(source, compiler, [*flags, "-O0"])
+
+        monkeypatch.setattr(c_build, "_load_kernels", load_quickly)
+    elif _quick:  # layers of equal sizes share their kernels
+        _quick.clear()
+        for base in list(SIZED_CELLS.values()):
+            for cell in (base, *base._rooms.values()):
+                cell.backends.pop("cpu", None)
+                cell.shortcuts = ()
 
 
 def pytest_runtest_teardown(item):
@@ -111,10 +143,11 @@ def run_python(tmp_path):
         script = tmp_path / "script.py"
         script.write_text(textwrap.dedent(source), encoding="utf-8")
         search = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        usual = {"PYTHONPATH": search, "CELLGEN_CFLAGS": os.environ.get("CELLGEN_CFLAGS", "") + " -O0"}
         done = subprocess.run(
             [sys.executable, script],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": search} | {name: str(value) for name, value in environment.items()},
+            env=os.environ | usual | {name: str(value) for name, value in environment.items()},
             capture_output=True,
             text=True,
             timeout=timeout,

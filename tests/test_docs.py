@@ -24,7 +24,6 @@ def read(page):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     text, module = read(page), types.ModuleType("page")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CELLGEN_CFLAGS", "-O0")  # building would take most of the time
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in BLOCK.finditer(text):
         # Padded, so that tracebacks and cells' errors show the page's own lines.

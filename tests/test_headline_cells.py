@@ -7,6 +7,8 @@ from plain import TOLERANCE, assert_same_with_gradients, dense_ln_lstm, randomis
 from cellgen import Forest
 from cellgen.specs import ln_lstm, tree_lstm
 
+pytestmark = pytest.mark.optimised
+
 TREES = [[-1], [1, -1], [2, 2, 4, 4, -1, 4, 5]]
 CASES = [(width, dtype) for width in (1, 37, 300) for dtype in TOLERANCE] + [(1500, torch.float32)]
 

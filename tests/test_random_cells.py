@@ -10,6 +10,8 @@ from fuzz import worst_comparison
 from cellgen import Children, D, H, Input, State, Static, cell, concat, linear, param, sin, sum_children, tanh, where
 from cellgen.tools.oracle import compare, compare_layer, example_inputs, example_layer
 
+pytestmark = pytest.mark.optimised
+
 
 def assert_matches_the_oracle(seed, **settings):
     result = worst_comparison(seed, **settings)

@@ -6,6 +6,8 @@ from torch import nn
 from cellgen import H, Input, State, cell, linear, specs, tanh
 from cellgen.tools.oracle import Oracle, compare, compare_layer, example_inputs, example_layer
 
+pytestmark = pytest.mark.optimised
+
 # Nothing is a multiple of a vector's length, and sLSTM's four heads divide the hidden size.
 SIZES = {"input_size": 5, "hidden_size": 12}
 ONE_OF_EACH_KIND = ("ln_lstm", "lif", "tree_lstm", "gated_delta", "kalman", "bahdanau")

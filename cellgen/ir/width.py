@@ -13,7 +13,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 
@@ -46,6 +46,10 @@ def dim_identifier(name: str) -> str:
     )
 
 
+def _shown(name: str) -> str:
+    return name.removeprefix(_LENGTH)
+
+
 class Width:
     """Immutable, and equal polynomials compare equal. Its value is an integer whenever its conditions hold."""
 
@@ -62,7 +66,7 @@ class Width:
         """A number, or the dimension of that name."""
         if isinstance(value, Width):
             return value
-        return Width([((value,), Fraction(1))] if isinstance(value, str) else [((), Fraction(value))])
+        return _single(value)
 
     @staticmethod
     def of_length(name: str) -> Width:
@@ -90,13 +94,13 @@ class Width:
         return self._hash
 
     def __add__(self, other: Width | int) -> Width:
-        return Width(self.terms + Width.of(other).terms)
+        return _sum(self, Width.of(other))
 
     def __sub__(self, other: Width | int) -> Width:
         return self + Width.of(other) * -1
 
     def __mul__(self, other: Width | int | Fraction) -> Width:
-        return Width((m + n, c * d) for m, c in self.terms for n, d in Width.of(other).terms)
+        return _product(self, Width.of(other))
 
     def __floordiv__(self, other: Width | int) -> Width:
         divisor = Width.of(other)
@@ -123,7 +127,7 @@ class Width:
             terms.append((tuple(rest), coefficient / scale))
         return Width(terms)
 
-    @property
+    @cached_property
     def number(self) -> int | None:
         """The value, if it depends on no dimension."""
         return None if any(monomial for monomial, _ in self.terms) else int(sum(c for _, c in self.terms))
@@ -151,8 +155,9 @@ class Width:
         return self._text(dim_identifier, "FLOOR_DIVIDE({}, {})", "/")
 
     def __repr__(self) -> str:
-        return self._text(lambda name: name.removeprefix(_LENGTH), "({} // {})", "//")
+        return self._text(_shown, "({} // {})", "//")
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def _text(self, name: Any, floor: str, divide: str) -> str:
         def operand(width: Width) -> str:
             text = width._text(name, floor, divide)
@@ -185,6 +190,22 @@ class Width:
             (tuple(f if isinstance(f, str) else Floor(*map(Width.restore, f)) for f in m), Fraction(top, bottom))
             for m, top, bottom in stored
         )
+
+
+# A cell has few distinct widths, and the passes would spend a third of their time making them again.
+@lru_cache(maxsize=4096)
+def _single(value: int | Fraction | str) -> Width:
+    return Width([((value,), Fraction(1))] if isinstance(value, str) else [((), Fraction(value))])
+
+
+@lru_cache(maxsize=4096)
+def _sum(one: Width, other: Width) -> Width:
+    return Width(one.terms + other.terms)
+
+
+@lru_cache(maxsize=4096)
+def _product(one: Width, other: Width) -> Width:
+    return Width((m + n, c * d) for m, c in one.terms for n, d in other.terms)
 
 
 ZERO, ONE = Width.of(0), Width.of(1)

@@ -104,7 +104,7 @@ for folder, _ in cache.entries():
             os.truncate(file, file.stat().st_size // 2)
 print(exit_codes(work, work))
 """
-    assert run_python(PRELUDE + script, CELLGEN_CFLAGS="-O0").splitlines() == [
+    assert run_python(PRELUDE + script).splitlines() == [
         "[-9] 0",
         "[-9] 1",
         "[0, 0, 0, 0] True",
@@ -137,7 +137,7 @@ options = {"batch_size": 2, "num_workers": 2, "timeout": 100, "multiprocessing_c
 for forest, found in torch.utils.data.DataLoader([[-1], [1, -1]] * 2, collate_fn=collate, **options):
     print(forest.num_nodes, torch.allclose(found, expected, atol=1e-5))
 """
-    assert run_python(PRELUDE + script, CELLGEN_CFLAGS="-O0").splitlines() == ["3 True"] * 2
+    assert run_python(PRELUDE + script).splitlines() == ["3 True"] * 2
 
 
 def test_an_entry_is_built_once_and_is_private(root):

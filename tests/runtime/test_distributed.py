@@ -62,10 +62,5 @@ torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_gloo_available(), reason="needs gloo and fork")
 def test_two_ranks_with_different_lengths_and_trees(run_python, tmp_path):
-    environment = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": 1,
-        "CUDA_VISIBLE_DEVICES": "",
-        "CELLGEN_CFLAGS": "-O0",
-    }
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
     assert run_python(SCRIPT, CELLGEN_CACHE_DIR=tmp_path / "cold", **environment).split() == ["agreed"] * 2

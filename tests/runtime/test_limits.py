@@ -14,6 +14,8 @@ from cellgen import CellError, Children, Forest, H, Input, State, cell, linear, 
 from cellgen.compiler import generate
 from cellgen.specs import ln_lstm, tree_lstm
 
+pytestmark = pytest.mark.optimised
+
 
 @cell
 def total(x: Input, h: State):

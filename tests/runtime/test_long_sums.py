@@ -8,6 +8,8 @@ from torch import nn
 
 from cellgen import Children, Forest, H, Input, State, cell, from_rnn, linear, num_children, sum_children
 
+pytestmark = pytest.mark.optimised
+
 
 def assert_accurate(found, expected, tolerance=3e-6):
     for ours, exact in zip(found, expected, strict=True):

@@ -14,6 +14,8 @@ from cellgen import Input, State, cell, layer_norm, linear, param, tanh
 from cellgen.tools.bench import Task
 from cellgen.tools.oracle import compare_layer, example_inputs, example_layer
 
+pytestmark = pytest.mark.optimised
+
 
 @cell
 def small_network(x: Annotated[Input, 2], h: Annotated[State, 3], scale: Annotated[State, 1]):

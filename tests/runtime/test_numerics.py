@@ -16,6 +16,8 @@ import cellgen
 from cellgen import Forest, Input, State
 from cellgen.specs import ln_lstm, tree_lstm, zoneout_lstm
 
+pytestmark = pytest.mark.optimised
+
 
 @cellgen.cell
 def normalised(x: Input, h: State):

@@ -1,7 +1,5 @@
 """`pytest -p simulated_gpu.plugin -m gpu` runs the tests marked `gpu` on the simulated device."""
 
-import gc
-
 import pytest
 
 from . import Unsupported, start
@@ -23,7 +21,3 @@ def pytest_runtest_setup(item):
         pytest.skip(OBSTACLE)
     if item.get_closest_marker("card"):
         pytest.skip("needs a real card")
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # conftest.py freezes the heap, and Triton's bindings would list all of it as leaked

@@ -9,7 +9,7 @@ import torch
 from cellgen import H, Input, State, cell, linear, specs
 from cellgen.tools.oracle import compare
 
-pytestmark = pytest.mark.xdist_group("bfloat16 products")
+pytestmark = [pytest.mark.optimised, pytest.mark.xdist_group("bfloat16 products")]
 
 
 @pytest.fixture(autouse=True, params=["the processor's", "emulated"])

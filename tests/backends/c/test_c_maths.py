@@ -8,6 +8,8 @@ import torch
 
 from cellgen.runtime.c import build as c_build
 
+pytestmark = pytest.mark.optimised
+
 # The largest error allowed, in units of the last place. docs/performance.md states these.
 BOUNDS = {
     "exp": 2,

@@ -39,7 +39,7 @@ os.wait()
 
 def test_the_first_call_comes_after_the_main_thread_has_ended(run_python, tmp_path):
     script = "threading.Thread(target=lambda: (threading.main_thread().join(), call())).start()"
-    cold = {"CELLGEN_CACHE_DIR": tmp_path / "cache", "CELLGEN_CFLAGS": "-O0"}
+    cold = {"CELLGEN_CACHE_DIR": tmp_path / "cache"}
     assert run_python("import threading, torch" + CALL + script, **cold) == "done\n"
 
 

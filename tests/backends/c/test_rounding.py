@@ -9,6 +9,8 @@ from plain import gradients_of, randomised
 from cellgen import H, Input, State, cell, param, softmax, sqrt
 from cellgen.specs import ln_lstm
 
+pytestmark = pytest.mark.optimised
+
 # Tuning for Zen 3 makes gcc fuse other products in forward than in backward.
 FLAGS = "-mtune=znver3 -mno-avx512f" if platform.machine() == "x86_64" else ""
 

@@ -7,6 +7,8 @@ from cellgen import H, Input, State, cell, concat, exp, linear, log, sigmoid, so
 from cellgen.backends.c.subnormals import choose_flushing
 from cellgen.compiler import lower_cell
 
+pytestmark = pytest.mark.optimised
+
 TINY = torch.finfo(torch.float32).tiny
 
 

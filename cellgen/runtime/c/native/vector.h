@@ -2,7 +2,11 @@
 #pragma once
 #include <stdint.h>
 
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
+#else  // inlining would take most of the time of an unoptimised build
+#define INLINE static inline
+#endif
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
