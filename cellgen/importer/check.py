@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import CellError
 from ..runtime import noise
-from ..runtime.precision import PLAIN
+from ..runtime.precision import PLAIN, InexactInteger
 from . import fused
 from .draws import SameDraws, read_draw
 from .look import Convention, Look
@@ -57,23 +57,27 @@ def find_difference(
     sandbox: Sandbox,
     leaves: Mapping[str, Tensor],
     plan: fused.Plan,
-    parameters: Callable[[], list[Tensor]],
+    parameters: Callable[[torch.dtype], list[Tensor]],
 ) -> str | None:
     """What differs between a tape, with these leaves, and a cell."""
-    replay, roles = Replay(seen.tape, sandbox.dtype, sandbox.lowered), [role for _, role in convention.arguments]
-    batch, precision = len(examples[0]), PLAIN[sandbox.dtype]
+    replay, roles = Replay(seen.tape, sandbox), [role for _, role in convention.arguments]
+    batch, precision = len(examples[0]), PLAIN[sandbox.dtype if plan.cell.largest_integer is None else torch.float64]
 
     def run_both(seed: int, kind: str) -> list[Summary]:
         tensors = [sandbox.example(example, kind) for example in examples]
         torch.default_generator.manual_seed(seed)
-        with GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), sandbox.dtype))):
+        with GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), precision.exact))):
             expected = replay.run([tensor.clone() for tensor in tensors], list(leaves.values()))
         inputs, statics, states = (
             [t for t, r in zip(tensors, roles) if r == role] for role in ("input", "static", "state")
         )
         given = fused.Tensors([tensor[None] for tensor in inputs], statics, states)
         torch.default_generator.manual_seed(seed)
-        outputs, last = fused.run(plan, parameters(), given, expected, (1, batch), precision, {"backend": "torch"})
+        values = parameters(precision.parameters)
+        try:
+            outputs, last = fused.run(plan, values, given, expected, (1, batch), precision, {"backend": "torch"})
+        except InexactInteger as cause:
+            raise CellError(str(cause), *convention.definition()) from None
         sources = {name: tensor for (name, _), tensor in zip(convention.arguments, tensors)} | dict(leaves)
         return summarise(convention, seen, (expected, [*(output[0] for output in outputs), *last]), sources)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..frontend.context import error
 from ..frontend.language.functions import custom_grad
 from ..frontend.language.value import Value, as_value
-from .replay import Call, Function, Number, Replay
+from .casts import Number
+from .replay import Call, Function, Replay
 from .tape import storage_of
 from .weights import Slot
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -10,9 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.precision import Precision
+from ..runtime.precision import InexactInteger, Precision, check_integers
 from ..runtime.sequence import SequenceLayer
 from ..runtime.signature import Form, SizedCell
+from .casts import is_integer
+from .precision import Dtypes, autocast_for
+from .surroundings import without_autocast
+from .tape import Tape
 from .weights import Like, WeightProgram, moved
 
 MOST_AXES = 4
@@ -26,14 +31,16 @@ class Plan(NamedTuple):
     sources: tuple[int, ...]  # for each of the weights' leaves, its place among the tape's leaves and then `free`
     free: tuple[int, ...]  # the places, among the tape's numbers, of those that are not compiled in
     outputs: tuple[str | None, ...]  # the name under which each is collected; None for the cell's own output
+    dtypes: Dtypes
 
     def parameters(self, leaves: Sequence[Tensor], numbers: Sequence[Any], like: Like) -> list[Tensor]:
+        """In the dtype of `like`, which is at least as wide as `dtypes.rows`."""
+        dtype, like = like[0], (torch.promote_types(like[0], self.dtypes.weights), like[1])
         if self.free:
-            like = (torch.promote_types(like[0], torch.float32), like[1])
             leaves = [*leaves, *[torch.full((), numbers[at], dtype=like[0], device=like[1]) for at in self.free]]
         values = self.weights.apply([leaves[source] for source in self.sources], like, numbers)
         # Torch lets a single number on the CPU meet tensors anywhere.
-        return [moved(value, like) if value.numel() == 1 else value for value in values]
+        return [moved(value, (dtype, like[1] if value.numel() == 1 else value.device)) for value in values]
 
 
 def packed(shape: Sequence[Any]) -> tuple[Any, ...]:
@@ -53,6 +60,12 @@ def entered(tensor: Tensor, leading: int, form: Form, precision: Precision) -> T
         return tensor if tensor.dtype == torch.int64 else tensor.long()
     fits = tensor.dtype == precision.parameters or (precision.mixed and tensor.dtype == precision.products)
     return tensor if fits else tensor.to(precision.parameters)
+
+
+def check_kept(cell: SizedCell, state: Tensor, dtype: torch.dtype) -> None:
+    """A sequence that takes no step gets its state back, by way of `dtype` but past the cell's own check."""
+    if cell.largest_integer is not None and is_integer(state.dtype):
+        check_integers(cell, state.to(dtype).abs(), is_final=False)
 
 
 def left(tensor: Tensor, leading: int, like: Tensor) -> Tensor:
@@ -98,6 +111,30 @@ class Tensors(NamedTuple):
     fresh: Sequence[Tensor] | None = None  # the states after a reset
 
 
+def run_step(
+    plan: Plan, tape: Tape, tensors: Tensors, results: Sequence[Tensor], *call: Any, **keywords: Any
+) -> tuple[list[Tensor], list[Tensor]]:
+    """As `run`, on the tape's leaves and in the dtypes that the step needs. `call` is `leading` and `settings`.
+
+    The CPU tries integers in float32 first. Where that would need a look at them, they are float64 from the start.
+    """
+    device, dtypes = results[0].device, {result.dtype for result in results[: len(plan.outputs)]}
+
+    def attempt(exactly: bool) -> tuple[list[Tensor], list[Tensor]]:
+        precision = plan.dtypes.precision(plan.cell, exactly, next(iter(dtypes)) if len(dtypes) == 1 else None)
+        with without_autocast(device):
+            values = plan.parameters(tape.outside(), tape.numbers, (precision.parameters, device))
+        with autocast_for(precision, device):
+            return run(plan, values, tensors, results, call[0], precision, call[1], **keywords)
+
+    if device.type == "mps":  # which has no float64
+        return attempt(False)
+    if device.type == "cpu" and not torch.compiler.is_compiling():
+        with contextlib.suppress(InexactInteger):
+            return attempt(False)
+    return attempt(True)
+
+
 def run(
     plan: Plan,
     values: list[Tensor],
@@ -128,6 +165,8 @@ def run(
         pairs = zip((*given, *written), compiled.state_forms)
         return tuple([entered(state, 1, form, precision).unsqueeze(0) for state, form in pairs]) or None
 
+    for state in tensors.states if any(keywords.get(name) is not None for name in ("lengths", "mask")) else ():
+        check_kept(cell, state, precision.exact)
     if tensors.fresh is not None:
         keywords["reset_state"] = states(tensors.fresh)
     keywords.update(zip([argument.name for argument in cell.signature.arguments[1:]], further))

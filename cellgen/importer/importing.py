@@ -39,15 +39,6 @@ class Import(NamedTuple):
     sizes: tuple[Term, ...] | None  # those of the tapes that it is right for; None if only for the one that was seen
 
 
-def working_dtype(seen: Look) -> torch.dtype:
-    """The widest of the floats that go in and come out."""
-    tape, dtype = seen.tape, None
-    for tensor in (*tape.tensors[: tape.inputs], *[tape.tensors[slot] for slot in tape.results]):
-        if tensor.dtype != dtype and tensor.is_floating_point():
-            dtype = tensor.dtype if dtype is None else torch.promote_types(dtype, tensor.dtype)
-    return dtype or torch.get_default_dtype()
-
-
 @whole_imports()
 def import_step(
     convention: Convention, real: Look, examples: Sequence[Tensor], lengths: Sequence[Axes], free: Collection[int]
@@ -78,21 +69,22 @@ def import_step(
         stand = stand_for(convention, real.tape, order, tape, free, sandbox)
         states = range(tape.inputs - real.states, tape.inputs)
         indices = index_arguments(tape, dict(zip(states, tape.results[real.outputs :])))
-        cell, weights, outputs = trace_step(convention, first.seen, stand, first.primes[1:], indices)
+        cell, weights, outputs, dtypes = trace_step(convention, first.seen, stand, first.primes[1:], indices)
     if not any(tensor.is_meta or is_fake(tensor) for tensor in tape.tensors):
         refuse_if(unseen_difference(convention, first.seen, first.examples), convention)
 
     # A path is only a hint at a name, so two leaves may have equal ones.
     places = {id(path): place for path, place in zip(stand.paths.values(), itertools.count())}
-    plan = Plan(sized_cell(cell, convention), weights, tuple(places[id(path)] for path in weights.paths), free, outputs)
+    sources = tuple(places[id(path)] for path in weights.paths)
+    plan = Plan(sized_cell(cell, convention), weights, sources, free, outputs, dtypes)
     stand_ins, labels = list(stand.paths), [dotted(path) for path in stand.paths.values()]
     with sandboxed():
         for seen, tensors in [(second.seen, second.examples), *[(real, examples)] * (sizes is None)]:
             own = _order_of_leaves(seen.tape, real.tape) or []
             leaves = {labels[at] + "'" * labels[:at].count(labels[at]): stand_ins[at] for at in own}
 
-            def parameters(numbers: Sequence[Any] = seen.tape.numbers) -> list[Tensor]:
-                return plan.parameters(stand_ins[: len(order)], numbers, (sandbox.dtype, torch.device("cpu")))
+            def parameters(dtype: torch.dtype, numbers: Sequence[Any] = seen.tape.numbers) -> list[Tensor]:
+                return plan.parameters(stand_ins[: len(order)], numbers, (dtype, torch.device("cpu")))
 
             difference = find_difference(convention, seen, tensors, sandbox, leaves, plan, parameters)
             if difference is not None and seen is real:
@@ -112,12 +104,7 @@ def fits(sizes: Sequence[Term] | None, seen: Look, lengths: Sequence[Axes]) -> b
 
 
 def sandbox_for(seen: Look) -> Sandbox:
-    tape = seen.tape
-    lowered = {t.dtype for t in (*tape.tensors[: tape.inputs], *tape.outside()) if t.is_floating_point()}
-    kind = tape.tensors[0].device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        lowered.add(torch.get_autocast_dtype(kind))
-    return Sandbox(torch.promote_types(working_dtype(seen), torch.float32), {t for t in lowered if t.itemsize < 4})
+    return Sandbox({tensor.dtype for tensor in seen.tape.tensors})
 
 
 def stand_for(
@@ -194,8 +181,6 @@ def refuse_if(difference: str | None, convention: Convention) -> None:
     if difference is not None:
         raise CellError(
             f"{difference} differs between the step and its trace, so the step does something that torch's operations "
-            "do not show (through .data, a hook, or code outside torch). Write it with plain operations, or with "
-            "@cell. Or it relies on a dtype: a cell holds all numbers as one kind of float, so an integer past 2**24, "
-            "one that wraps round, and .double() within the step do not carry over",
+            "do not show (through .data, a hook, or code outside torch). Write it with plain torch operations",
             *convention.definition(),
         )

@@ -11,7 +11,7 @@ from ..ir.types import STEP
 _KEEP_ZEROS = ("add", "sub", "concat", "maximum", "minimum")
 _KEEP_ZERO = (
     *("neg", "abs", "tanh", "sin", "atan", "erf", "expm1", "log1p", "div", "matmul", "reduce", "cumsum", "detach"),
-    *("spread", "fold", "expand", "slice", "reshape", "permute", "flip"),
+    *("spread", "fold", "expand", "slice", "reshape", "permute", "flip", "to_float32", "to_float16", "to_bfloat16"),
 )
 _HARMLESS = ("detach", "where", "reshape", "slice", "add")  # a gradient of 0 stays 0, whatever a leaf holds
 

@@ -1,43 +1,46 @@
-"""The dtypes in which an imported step is computed."""
+"""The dtypes in which an imported step is computed. No value gets fewer bits than the step gives it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..errors import CellError
-from ..frontend.context import LARGEST_INDEX
-from ..runtime.precision import PLAIN, Precision, autocast_dtype
-from .importing import working_dtype
-from .look import Convention, Look
-from .tape import storage_of
+from ..runtime.precision import FLOAT_TYPES, PLAIN, Precision, autocast_dtype
+from ..runtime.signature import SizedCell
 
 
-def is_integer(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() and tensor.dtype != torch.bool
+class Dtypes(NamedTuple):
+    """What a step's tape says. Pickled layers name this class."""
+
+    rows: torch.dtype  # holds all that depends on the step's arguments. It has 16 bits only if all else has too
+    weights: torch.dtype  # holds all that is computed once for a call
+    products: torch.dtype | None  # the 16 bits in which the step does all its products with weights, if it does
+    is_uniform: bool  # all its numbers have one dtype, or are indices or bools
+
+    def precision(self, cell: SizedCell, exactly: bool, output: torch.dtype | None = None) -> Precision:
+        """With `exactly`, integers are held as well as can be. `output` is a dtype that all outputs have."""
+        if self.is_uniform:
+            return PLAIN[self.rows]
+        watches = cell.largest_integer is not None
+        if self.rows == torch.float64 or (watches and exactly):
+            return PLAIN[torch.float64]
+        if self.products is None or torch.compiler.is_exporting():  # a program goes by its tensors' dtypes
+            return PLAIN[torch.float32]
+        output = self.products if output == self.products and not watches else torch.float32
+        return Precision(torch.float32, torch.float32, self.products, output, output, True)
 
 
-def precision_of(seen: Look, kind: str, counts: bool) -> Precision:
-    """Under autocast, only a GPU's products gain from 16 bits. They cannot hold whole numbers exactly."""
-    dtype, wide = working_dtype(seen), [tensor for tensor in seen.tape.tensors if tensor.dtype is torch.float64]
-    if wide and dtype != torch.float64 and not seen.tape.with_rows().isdisjoint(map(storage_of, wide)):
-        dtype = torch.float64  # the step asks for it on the way
-    lower = autocast_dtype(kind)
-    if lower and kind == "cuda" and dtype != torch.float64 and not counts and not torch.compiler.is_compiling():
-        tape = seen.tape
-        if any(tensor.dtype == lower for tensor in tape.tensors):
-            is_low = all(tape.tensors[slot].dtype == lower for slot in tape.results[: seen.outputs])
-            output = lower if is_low else torch.float32
-            return Precision(torch.float32, torch.float32, lower, output, output, True)
-    return PLAIN[torch.promote_types(dtype, torch.float32) if lower or counts else dtype]
+def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Of the floats among them, and at least float32."""
+    return functools.reduce(torch.promote_types, [one for one in dtypes if one in FLOAT_TYPES], torch.float32)
 
 
-def check_exact(integers: Sequence[Tensor], precision: Precision, convention: Convention) -> None:
-    limit = 2**53 - 1 if precision.exact == torch.float64 else LARGEST_INDEX
-    for tensor in integers:
-        is_hidden = tensor.is_meta or torch.compiler.is_compiling()
-        is_hidden = is_hidden or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-        if tensor.dtype.itemsize > 2 and not is_hidden and int(tensor.abs().max()) > limit:
-            raise CellError(f"a cell holds integers as floats, and one here is above {limit}", *convention.definition())
+def autocast_for(precision: Precision, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Torch's share of a call, such as a product with a static, is then lowered only if the step's products are."""
+    if precision.mixed or autocast_dtype(device.type) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)

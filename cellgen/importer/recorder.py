@@ -14,7 +14,7 @@ from ..frontend.language.parameters import param
 from ..ir.graph import Node
 from .refusals import batch_statistics
 from .sandbox import dotted
-from .weights import Instruction, Path, Slot, WeightProgram
+from .weights import Fixed, Instruction, Path, Slot, WeightProgram
 
 aten = torch.ops.aten
 
@@ -85,7 +85,7 @@ class Recorder:
             self._parameters.clear()
         reads = tuple(self._slot(tensor) for tensor in given)
         stored_args, stored_kwargs = tuple(map(self._stored, args)), {k: self._stored(v) for k, v in kwargs.items()}
-        result = operator(*args, **kwargs)
+        result = operator(*args, **{key: one.dtype if isinstance(one, Fixed) else one for key, one in kwargs.items()})
         sources = tuple(dict.fromkeys(leaf for t in given for leaf in self._sources.get(storage_of(t), ())))
         slots = []
         for made in result if isinstance(result, list | tuple) else (result,):
@@ -172,6 +172,6 @@ class Recorder:
         return self._slots[tensor]
 
     def _stored(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple) and not isinstance(value, Fixed):
             return [self._stored(item) for item in value]
         return Slot(self._slot(value)) if isinstance(value, Tensor) else value

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ir.graph import Location
+from ..runtime.torch.operations import rounded
+from .casts import Casts, Number, converted, is_integer
 from .operators import Operator, run_without_trace
 from .portable import PORTABLE
+from .sandbox import Sandbox
 from .tape import FALSE, NUMBER, SIZE, TRUE, Attach, Backward, Constant, Tape, storage_of
 from .weights import Slot
 
 aten = torch.ops.aten
 
 _LOOK_UP = ("embedding", "one_hot", "gather", "index", "index_select", "index_put", "scatter", "scatter_add", "take")
-
-
-class Number(NamedTuple):
-    value: Any
-    position: int  # among the tape's
 
 
 class Call(NamedTuple):
@@ -111,7 +109,7 @@ def index_arguments(tape: Tape, states: Mapping[int, int]) -> frozenset[int]:
 
     def integers(slots: Iterable[int | None]) -> set[int]:
         tensors = [tape.tensors[slot] for slot in slots if slot is not None]
-        return {storage_of(t) for t in tensors if not t.is_floating_point() and t.dtype != torch.bool}
+        return {storage_of(t) for t in tensors if is_integer(t.dtype)}
 
     calls = [step for step in needed(tape) if type(step) is Call]
     found: set[int] = set()
@@ -126,12 +124,15 @@ def index_arguments(tape: Tape, states: Mapping[int, int]) -> frozenset[int]:
 
 
 class Replay:
-    """With `dtype`, it runs on the CPU, with that in place of each of `lowered`. Without, it runs as recorded."""
+    """With a sandbox, it runs on the CPU, in the one float that a cell would have. Without, it runs as recorded."""
 
-    def __init__(self, tape: Tape, dtype: torch.dtype | None = None, lowered: Collection[torch.dtype] = ()) -> None:
+    def __init__(self, tape: Tape, sandbox: Sandbox | None = None) -> None:
         self.tape, self.steps = tape, needed(tape)
         self.slots: dict[int, Tensor] = {}
-        self._dtype, self._lowered = dtype, lowered
+        self._sandbox, self._in_backward = sandbox, False
+        self._dtype, self._lowered = sandbox.dtype if sandbox else None, sandbox.lowered if sandbox else set()
+        calls = [call for step in self.steps for call in ([step] if isinstance(step, Call) else step.backward)]
+        self.casts = Casts(tape, calls, sandbox.narrow if sandbox else ())
         self._targets = {step.reads()[0] for step in self.steps if isinstance(step, Call) and step.operator.written}
 
     def run(self, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
@@ -145,13 +146,13 @@ class Replay:
         return [self.slots[slot] for slot in self.tape.results]
 
     def call(self, call: Call, slots: dict[int, Tensor]) -> None:
-        args = [self._argument(item, slots) for item in call.args]
-        kwargs = {name: self._argument(item, slots) for name, item in call.kwargs.items()}
         with torch.set_grad_enabled(torch.is_grad_enabled() and not call.cut):
+            args = [self._operand(call, place, item, slots) for place, item in enumerate(call.args)]
+            kwargs = {name: self._operand(call, name, item, slots) for name, item in call.kwargs.items()}
             made = self._evaluate(call, args, kwargs)
-        for slot, value in zip(call.results, made if isinstance(made, list | tuple) else (made,)):
-            if slot is not None:
-                slots[slot] = value
+            for slot, value in zip(call.results, made if isinstance(made, list | tuple) else (made,)):
+                if slot is not None:  # a constant, or a quotient of integers, has torch's default dtype
+                    slots[slot] = value.to(self._dtype) if value.dtype in self._lowered else value
 
     def function(self, function: Function, outputs: Sequence[int]) -> Sequence[Tensor]:
         values, inputs = [self.slots[slot] for slot in outputs], [self.slots[slot] for slot in function.inputs]
@@ -168,23 +169,38 @@ class Replay:
                 like = self.tape.tensors[slot]
                 placed = {name: self._argument(getattr(like, name), slots) for name in ("dtype", "device")}
                 slots[slot] = torch.zeros(like.shape, **placed)
+        self._in_backward = True
         for call in function.backward:
             self.call(call, slots)
+        self._in_backward = False
         return [None if slot is None else slots[slot] for slot in function.results]
 
     def plain(self) -> Replay:
         """One that is at the same place, and only computes."""
-        other = Replay(self.tape, self._dtype, self._lowered)
+        other = Replay(self.tape, self._sandbox)
         other.slots = self.slots
         return other
 
-    def number(self, number: Number) -> Any:
-        return number.value
+    def number(self, number: Number, dtype: torch.dtype | None = None, decides: bool = False) -> Any:
+        """As `dtype` holds it. If it `decides` a comparison or a choice, its last bit matters."""
+        return number.value if dtype is None else converted(number.value, dtype)
+
+    def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return rounded(tensor, dtype)
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator.draws and self._dtype is None:
             return run_without_trace(operator, args, kwargs)
         return operator.overload(*args, **kwargs)
+
+    def _operand(self, call: Call, key: int | str, item: Any, slots: Mapping[int, Tensor]) -> Any:
+        dtype = self.casts.of_argument(call, key, item, self._in_backward) if self._sandbox else None
+        if dtype is None:
+            return self._argument(item, slots)
+        if type(item) is Number:
+            return self.number(item, dtype, self.casts.decides_in(call) is not None)
+        tensor = slots[item.number]
+        return self.rounded(tensor.to(self._dtype), dtype) if dtype.is_floating_point else tensor.to(dtype)
 
     def _evaluate(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = call.operator.name
@@ -193,6 +209,9 @@ class Replay:
             return torch.tensor(data, dtype=dtype, device=self._argument(device, {})).view(shape)
         if self._dtype is not None and name in PORTABLE:
             return PORTABLE[name](*args, **kwargs)
+        if name.startswith("nan_to_num") and (dtype := self.casts.result(call)) and dtype.is_floating_point:
+            given, largest = (*args[1:], None, None, None), torch.finfo(dtype).max
+            args[1:] = [default if one is None else one for one, default in zip(given, (0.0, largest, -largest))]
         is_cast = name == "_to_copy" and self._dtype is not None and call.args[0].number in self.tape.leaves
         if is_cast and kwargs.get("dtype", args[0].dtype) == args[0].dtype and call.results[0] not in self._targets:
             return args[0]  # so that autocast leaves the cell as it is

@@ -9,14 +9,20 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..runtime.precision import FLOAT_TYPES
+from .casts import is_integer
+from .precision import widest
 from .surroundings import is_fake, real_like
 from .weights import Path
 
 
 class Sandbox:
-    def __init__(self, dtype: torch.dtype, lowered: Collection[torch.dtype]) -> None:
-        """It computes in `dtype` where the step has one of `lowered`, which are those of 16 bits."""
-        self.dtype, self.lowered = dtype, lowered
+    def __init__(self, dtypes: Collection[torch.dtype]) -> None:
+        """For a step with these dtypes. It computes in `dtype` where the step has one of `lowered`."""
+        self.dtype = widest(dtypes)
+        self.lowered = {dtype for dtype in FLOAT_TYPES if dtype.itemsize < self.dtype.itemsize}
+        # The floats that a cell may hold in more bits. It runs in float64 for the sake of large integers.
+        self.narrow = self.lowered | ({torch.float32} if any(map(is_integer, dtypes)) else set())
         self.generator = torch.Generator().manual_seed(0)
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -47,8 +53,8 @@ class Sandbox:
         copy = self.copy(tensor)
         if copy.dtype == torch.bool and kind != "near":
             return self._uniform(copy.shape, torch.float32) < 0.5
-        if not copy.is_floating_point():
-            return copy
+        if not copy.is_floating_point():  # each call checks its own integers, and one import serves them all
+            return copy.fmod(1 << 12) if copy.dtype == torch.int64 else copy
         noise = torch.randn(copy.shape, dtype=copy.dtype, generator=self.generator)
         if kind == "near":
             noise = copy.nan_to_num(1, 1, 1) * (1 + 1e-3 * noise) + 1e-3 * noise.abs()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,14 +13,14 @@ from ..errors import CellError
 from ..runtime.calls.backends import BACKENDS, SCHEDULES
 from ..runtime.precision import FLOAT_TYPES
 from . import exporting, fallback, fused
+from .casts import is_integer
 from .catalogue import find_plan
 from .effects import Watch
 from .look import Convention, Role, Unsteady, look
 from .loop import Loop, check_outputs, pair_of
-from .precision import check_exact, is_integer, precision_of
 from .recording import StepFailed
 from .structures import arranged, flatten, shown, unflatten
-from .surroundings import apart, is_fake, is_transformed, without_autocast, without_dynamo
+from .surroundings import apart, is_fake, is_transformed, without_dynamo
 
 
 def scan(
@@ -126,10 +125,6 @@ def _fuse_rest(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any,
         exporting.check_mode(plan, watch)
     tape, (y_structure, new_structure, order) = seen.tape, seen.details
     results = [tape.tensors[slot] for slot in tape.results]
-    cell = plan.cell.compiled
-    forms = (*cell.argument_forms[not loop.xs :], *cell.state_forms)
-    counts = [tensor for tensor, form in zip(given, forms) if is_integer(tensor) and not form.indices]
-    precision = precision_of(seen, loop.device.type, bool(counts) or any(map(is_integer, results)))
 
     keywords: dict[str, Any] = {"reverse": loop.reverse, "lengths": loop.lengths, "mask": loop.mask}
     if loop.ys and loop.skips:
@@ -141,13 +136,10 @@ def _fuse_rest(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any,
     steps = loop.steps - len(loop.ys)
     tensors = fused.Tensors(list(map(loop.rest, loop.xs)), loop.statics, states, fresh)
     leading = (loop.batch, steps) if loop.dim else (steps, loop.batch)
-    with contextlib.nullcontext() if precision.mixed else without_autocast(loop.device):
-        values = plan.parameters(tape.outside(), tape.numbers, (precision.parameters, loop.device))
-        try:
-            ys, last = fused.run(plan, values, tensors, results, leading, precision, settings, **keywords)
-        except ValueError as cause:  # such as a negative index, which torch may allow
-            raise CellError(str(cause), *convention.definition()) from None
-    check_exact([*counts, *(value for value in (*ys, *last) if is_integer(value))], precision, convention)
+    try:
+        ys, last = fused.run_step(plan, tape, tensors, results, leading, settings, **keywords)
+    except ValueError as cause:  # such as a negative index, which torch may allow
+        raise CellError(str(cause), *convention.definition()) from None
 
     finals = dict(zip(tape.results[seen.outputs :], last))
     for change in () if is_exported else seen.writes:
@@ -183,11 +175,7 @@ def _convention(loop: Loop, structure: Any, count: int) -> Convention:
 
 
 def _is_like(new: Any, old: Tensor) -> bool:
-    if not isinstance(new, Tensor) or new.shape != old.shape:
-        return False
-    # Autocast picks a dtype for each operation, and the cell has one for all.
-    lowered = (torch.float32, torch.float16, torch.bfloat16) if torch._C._is_any_autocast_enabled() else ()
-    return new.dtype == old.dtype or (new.dtype in lowered and old.dtype in lowered)
+    return isinstance(new, Tensor) and new.shape == old.shape and new.dtype == old.dtype
 
 
 def _is_usable(tensor: Tensor, loop: Loop) -> bool:
@@ -200,7 +188,7 @@ def _is_usable(tensor: Tensor, loop: Loop) -> bool:
 def _first_rows(loop: Loop) -> list[Tensor]:
     """One step of `xs`. An index that is skipped may be anything, and the step would fail on it."""
     rows = [x.detach().select(loop.dim, loop.time()) for x in loop.xs]
-    if loop.skips and any(map(is_integer, rows)):
+    if loop.skips and any(is_integer(row.dtype) for row in rows):
         runs = loop.running().select(loop.dim, loop.time())  # type: ignore[union-attr]
-        return [row * runs.view(-1, *[1] * (row.dim() - 1)) if is_integer(row) else row for row in rows]
+        return [row * runs.view(-1, *[1] * (row.dim() - 1)) if is_integer(row.dtype) else row for row in rows]
     return rows

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,13 +20,16 @@ from ..ir.cell import Argument, TracedCell
 from ..ir.graph import ancestors
 from ..ir.types import SEQUENCE, STEP
 from ..ir.width import ONE, Width
+from ..runtime.signature import LARGEST_INTEGER
+from .casts import Number, is_integer
 from .composites import COMPOSITES
 from .functions import with_gradients
 from .fused import packed
 from .look import Convention, Look
 from .operators import Operator
+from .precision import Dtypes, widest
 from .recorder import tensors_in
-from .replay import Call, Function, Number, Replay
+from .replay import Call, Function, Replay
 from .sandbox import Sandbox
 from .tape import Tape
 from .tracer import Changing, Tracer, changing
@@ -34,14 +40,19 @@ class Following(Replay):
     """A replay whose every operation goes to a tracer. `free` has a leaf for each number that is not compiled in."""
 
     def __init__(self, tape: Tape, sandbox: Sandbox, tracer: Tracer, free: Mapping[int, Tensor]) -> None:
-        super().__init__(tape, sandbox.dtype, sandbox.lowered)
+        super().__init__(tape, sandbox)
         self._tracer, self._free = tracer, free
         self._trace = tracer.rows.trace
         self._start = self._trace.pinned
+        self._of_rows: set[torch.dtype] = set()  # the step's dtypes, of what the cell computes
+        self._of_products: set[torch.dtype | None] = set()
 
     def run(self, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
         try:
-            return super().run(inputs, leaves)
+            results = super().run(inputs, leaves)
+            self._trace.pinned = self._start
+            self._tracer.watch_integers(results)
+            return results
         except CellError:
             raise
         except (RuntimeError, LookupError, TypeError, ValueError) as cause:
@@ -51,11 +62,33 @@ class Following(Replay):
 
     def call(self, call: Call, slots: dict[int, Tensor]) -> None:
         self._trace.pinned, self._tracer.method = call.where or self._start, call.method
-        if self._tracer.is_on:
+        if str(call.operator) == "aten.view.dtype":
+            raise error("this reads a tensor's bits as another dtype, which cannot be fused. Do it outside the step")
+        nodes, known = self._trace.graph.nodes, len(self._trace.graph.nodes)
+        with contextlib.nullcontext() if self._tracer.is_on else self._tracer:
             super().call(call, slots)
-        else:
-            with self._tracer:
-                super().call(call, slots)
+        if any(self._tracer.rows.holds(slots[slot]) for slot in call.results if slot in slots):
+            self._of_rows.update(filter(None, (self.casts.result(call), self.casts.decides_in(call))))
+            if any(node.op == "matmul" for node in itertools.islice(reversed(nodes.values()), len(nodes) - known)):
+                self._of_products.add(self.casts.result(call))
+
+    def dtypes(self, indices: Collection[int]) -> Dtypes:
+        """Once it has run. `indices` are the arguments that hold indices."""
+        tape = self.tape
+        ends = [*range(tape.inputs), *tape.results]
+        read = {slot for step in self.steps if isinstance(step, Call) for slot in step.reads()}
+        floats = {tape.tensors[slot].dtype for slot in (*ends, *read) if tape.tensors[slot].is_floating_point()}
+        given = [slot for slot in (*range(tape.inputs), *read.intersection(tape.leaves)) if slot not in indices]
+        counts = self._tracer.integers.is_used or any(is_integer(tape.tensors[slot].dtype) for slot in given)
+        only, *others = floats or [torch.float32]
+        # A Python number that is read on each call needs float32, which is what torch gives it.
+        if not others and only.itemsize == 2 and not (counts or self._free):
+            return Dtypes(only, only, only, True)
+        rows = widest([*self._of_rows, *(tape.tensors[slot].dtype for slot in ends)])
+        lower, *unlike = self._of_products or [None]
+        products = lower if lower in (torch.float16, torch.bfloat16) and not unlike else None
+        is_uniform = not others and only == rows and LARGEST_INTEGER not in self._trace.emitted
+        return Dtypes(rows, widest(floats), products, is_uniform)
 
     def function(self, function: Function, outputs: Sequence[int]) -> Sequence[Tensor]:
         self._trace.pinned = function.where or self._start
@@ -66,9 +99,18 @@ class Following(Replay):
         self._trace.pinned = function.where or self._start
         return results
 
-    def number(self, number: Number) -> Any:
-        leaf = self._free.get(number.position)
-        return number.value if leaf is None else changing(number.value, number.position, leaf)
+    def number(self, number: Number, dtype: torch.dtype | None = None, decides: bool = False) -> Any:
+        leaf, value = self._free.get(number.position), super().number(number, dtype)
+        if leaf is None:
+            return value
+        if dtype is None or not decides or (dtype == torch.int64 and type(number.value) is int):
+            return changing(value, number.position, leaf)
+        if not dtype.is_floating_point:
+            raise error(f"a Python number that changes cannot become a {dtype} here. Keep it fixed")
+        return changing(value, number.position, self.rounded(leaf, dtype), is_rounded=True)
+
+    def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._tracer.rounded(tensor, dtype)
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator.name not in COMPOSITES or not any(map(self._tracer.rows.holds, tensors_in(args))):
@@ -81,6 +123,7 @@ class TracedStep(NamedTuple):
     cell: TracedCell
     weights: WeightProgram
     outputs: tuple[str | None, ...]  # as for a `Plan`
+    dtypes: Dtypes
 
 
 class Stand(NamedTuple):
@@ -126,8 +169,11 @@ def trace_step(
             arguments.insert(0, Argument("nothing", STEP))
             add_input(trace, arguments[0])
 
-        values = []
-        for result in Following(tape, stand.sandbox, tracer, stand.free).run(tensors, stand.leaves):
+        values, following = [], Following(tape, stand.sandbox, tracer, stand.free)
+        for tensor in tensors[len(tensors) - seen.states :]:  # even one that is not read: see `fused.check_kept`
+            if is_integer(tensor.dtype):
+                tracer.integers.watch(tracer.rows.read(tensor), tensor.dtype)
+        for result in following.run(tensors, stand.leaves):
             if result.shape[:1] != (batch,):
                 raise error(
                     f"the step returns or stores a tensor of shape {list(result.shape)} for a batch of {batch}. "
@@ -142,7 +188,7 @@ def trace_step(
         trace.emitted.update({f"y{place}": value._node for place, value in enumerate(outputs) if place})
         cell = finish(trace, convention.name, "", arguments, outputs[0] if outputs else None, states)
     names = tuple(f"y{place}" if place else None for place in range(len(outputs)))
-    return TracedStep(*with_weights(cell, tracer), names)
+    return TracedStep(*with_weights(cell, tracer), names, following.dtypes(indices))
 
 
 def with_weights(cell: TracedCell, tracer: Tracer) -> tuple[TracedCell, WeightProgram]:

@@ -11,6 +11,7 @@ import torch
 from ..frontend.language import functions as f
 from ..frontend.language.value import Value
 from ..ir.graph import Node, ancestors
+from ..ir.ops import Kind
 from . import indexing, layout, products, reductions
 from .refusals import unfusable
 from .rows import Rows, Shadow
@@ -18,7 +19,7 @@ from .rows import Rows, Shadow
 # These give whole numbers from whole numbers.
 _KEEP_WHOLE = frozenset(
     "add sub neg mul abs maximum minimum where reduce cumsum fold detach custom_grad "  # noqa: SIM905
-    "lift spread expand slice concat reshape permute flip".split()
+    "to_float32 to_float16 to_bfloat16 lift spread expand slice concat reshape permute flip".split()
 )
 
 
@@ -31,10 +32,19 @@ def convert(rows: Rows, shadow: Shadow, source: torch.dtype, target: torch.dtype
 
     def unrounded(v: Value) -> Value:
         if target.itemsize < 4 or not _is_whole(v._node):
-            raise unfusable(f"rounding to {target} cannot be imported. For a few levels, add up comparisons")
+            raise unfusable(f"rounding to {target} cannot be fused. For a few levels, add up comparisons")
         return v if v._node.type.indices else f.detach(v)
 
     return rows.pointwise(unrounded, shadow)
+
+
+def rounded_to(dtype: torch.dtype, v: Value) -> Value:
+    """What is exact already stays as it is, and so can still serve as an index."""
+    sources = ancestors([v._node], stop=lambda node: node.kind is not Kind.LAYOUT and node.op != "detach")
+    is_flag = all(node.kind is Kind.LAYOUT or node.op in (*indexing.COMPARISONS, "detach") for node in sources)
+    if is_flag or (v._node.type.indices and dtype == torch.float32):
+        return v
+    return Value(v._node.map("to_" + str(dtype).removeprefix("torch.")))
 
 
 def _is_whole(value: Node) -> bool:
@@ -52,12 +62,12 @@ def _is_whole(value: Node) -> bool:
 
 
 def _nan_to_num(rows: Rows, v: Shadow, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Shadow:
+    """For floats, the replay has filled in the defaults of the step's dtype."""
+
     def replaced(v: Value, nan: Any, posinf: Any, neginf: Any) -> Value:
         return f.where(v != v, nan, f.where(v == math.inf, posinf, f.where(v == -math.inf, neginf, v)))
 
-    largest = torch.finfo(rows.recorder.floating_dtype()).max
-    given = zip((nan, posinf, neginf), (0, largest, -largest))
-    return rows.pointwise(replaced, v, *(default if number is None else number for number, default in given))
+    return rows.pointwise(replaced, v, *(0 if number is None else number for number in (nan, posinf, neginf)))
 
 
 def _glu(rows: Rows, v: Shadow, dim: int = -1) -> Shadow:

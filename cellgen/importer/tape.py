@@ -79,7 +79,8 @@ class Tape:
     def key(self) -> tuple[Any, ...]:
         """All that decides what the step computes, apart from `numbers`, `sizes` and the shapes of its arguments."""
         leaves = [(t.shape, t.dtype, t.requires_grad or type(t) is nn.Parameter) for t in self.outside()]
-        return tuple(self.events), tuple(self.leaves), tuple(leaves), self.results, self.grad
+        dtypes = tuple([tensor.dtype for tensor in self.tensors])  # 2 and 2.0 are equal numbers, with unequal effects
+        return tuple(self.events), tuple(self.leaves), tuple(leaves), dtypes, self.results, self.grad
 
     def all_sizes(self) -> list[int]:
         """With the shapes of all tensors: a slice that is whole at one size may cut at another."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +15,15 @@ from ..frontend.context import Trace, current, error
 from ..frontend.language import functions
 from ..frontend.language.value import Value
 from ..ir.width import Width
+from ..runtime.torch.operations import rounded, straight_through
 from . import draws, pointwise, structured
+from .casts import COMPARISONS, is_integer
+from .integers import Integers
 from .operators import LIKE, Operator, Watching, describe, with_safe_settings
 from .recorder import Recorder, storage_of, tensors_in
 from .refusals import BRANCH, explain, mixes_rows, unfusable, unknown_operation
 from .rows import Rows, Shadow
-from .weights import Path
+from .weights import Fixed, Path
 
 aten = torch.ops.aten
 
@@ -31,6 +35,7 @@ class Changing:
 
     position: int
     leaf: Tensor
+    is_rounded: bool  # then only `leaf` has the right value in a later call
 
 
 class _Integer(Changing, int):
@@ -41,9 +46,9 @@ class _Real(Changing, float):
     pass
 
 
-def changing(value: float, position: int, leaf: Tensor) -> Changing:
+def changing(value: float, position: int, leaf: Tensor, is_rounded: bool = False) -> Changing:
     number = _Integer(value) if isinstance(value, int) else _Real(value)
-    number.position, number.leaf = position, leaf
+    number.position, number.leaf, number.is_rounded = position, leaf, is_rounded
     return number
 
 
@@ -53,6 +58,7 @@ class Tracer(Watching):
     ) -> None:
         self.recorder = Recorder(leaves)
         self.rows = Rows(trace, self.recorder, batch, lengths)
+        self.integers = Integers(self.rows)
         self.method = ""  # the torch function that the step was in
         self._owners: dict[int, Tensor] = {}  # the first tensor in each storage, which also keeps the key unique
         self._expected: tuple[Any, Sequence[Any], dict[str, Any]] | None = None
@@ -72,6 +78,25 @@ class Tracer(Watching):
         """Makes a new tensor a pointwise function of others."""
         self._owners[storage_of(tensor)] = tensor
         self.rows.write(tensor, self.rows.pointwise(formula, *self._operands(operands, None)))
+
+    def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A new tensor of the same dtype, whose numbers `dtype` could hold."""
+        with _disable_current_modes():
+            if self.rows.holds(tensor):
+                result = rounded(tensor, dtype).clone()
+                self.assign(result, functools.partial(structured.rounded_to, dtype), [tensor])
+                return result
+            nearest = self.recorder.run(aten.detach.default, tensor)
+            for target in (Fixed(dtype), tensor.dtype):
+                nearest = self.recorder.run(aten._to_copy.default, nearest, dtype=target)
+        return straight_through(tensor, nearest)
+
+    def watch_integers(self, results: Sequence[Tensor]) -> None:
+        """Ends the step, which has these results."""
+        for result in results:
+            if is_integer(result.dtype) and result.numel():
+                self.integers.watch(self._operand(result), result.dtype)
+        self.integers.emit_largest()
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls it, so that autograd sees it and then `dispatch` does."""
@@ -146,6 +171,8 @@ class Tracer(Watching):
     ) -> Any:
         operands = [a if isinstance(a, Changing) else b for a, b in zip(args, self._operands(args, target))]
         keywords = {name: a if isinstance(a, Changing) else self._operand(a) for name, a in kwargs.items()}
+        if numbers and numbers[0].is_rounded and describe(operator).name.removesuffix("_") in COMPARISONS:
+            operator, operands[1], numbers = operator.overloadpacket.Tensor, numbers[0].leaf, ()
         result = self.recorder.run(operator, *operands, **keywords)
         if numbers and not all(map(self.recorder.is_variable, tensors_in(result))):
             # The recorder takes what depends on no leaf for a constant.
@@ -156,27 +183,28 @@ class Tracer(Watching):
     def _apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
         operands, keywords = self._operands(args, None), self._keywords(kwargs)
         if result.is_complex():
-            raise unfusable(f"this makes a {result.dtype} value, and a cell's values are real")
+            raise unfusable(f"this makes a {result.dtype} value, and a fused loop has only real numbers")
         if result.dtype.is_floating_point and result.dtype.itemsize < 4:
-            raise error(f"this makes a {result.dtype} value inside the step. Leave the cast out, and use autocast")
-        if name == "_to_copy":
-            return structured.convert(self.rows, operands[0], args[0].dtype, result.dtype)
-        if name == "copy":
-            return structured.convert(
-                self.rows, structured.RULES[name](self.rows, *operands), args[1].dtype, result.dtype
-            )
+            raise error(f"this makes a {result.dtype} value, which cannot be fused. Use float16 or bfloat16")
+        if name in ("_to_copy", "copy"):
+            source = args[name == "copy"]
+            shadow = operands[0] if name == "_to_copy" else structured.RULES[name](self.rows, *operands)
+            if is_integer(result.dtype) and is_integer(source.dtype) and source.dtype.itemsize < 4:
+                self.integers.watch(shadow, source.dtype)  # which makes its range known
+            shadow = structured.convert(self.rows, shadow, source.dtype, result.dtype)
+            is_whole = is_integer(result.dtype) and source.dtype not in (result.dtype, torch.bool)
+            return self.integers.wrapped(shadow, result.dtype) if is_whole else shadow
         if name in structured.RULES:
             own = filter(self.rows.holds, tensors_in(args[1]) if name in ("index", "index_put") else ())
             is_lone_mask = name == "index_put" and len(args[1]) == 1
             if any((index.dtype == torch.bool) != is_lone_mask for index in own):  # a shadow has no dtype
                 raise unfusable("this chooses elements by a mask or indices that depend on the data. Use torch.where")
-            return structured.RULES[name](self.rows, *operands, **keywords)
-        if name in pointwise.RULES and not (name.startswith("bitwise") and result.dtype != torch.bool):
-            shadow = self.rows.pointwise(pointwise.RULES[name], *operands, **keywords)
-            return structured.convert(self.rows, shadow, torch.int64, result.dtype) if name == "add" else shadow
-        if result.dim() == 0:  # such as `h.max()`
-            raise mixes_rows()
-        raise unknown_operation(name)
+            rule = functools.partial(structured.RULES[name], self.rows, **keywords)
+        elif name in pointwise.RULES and not (name.startswith("bitwise") and result.dtype != torch.bool):
+            rule = functools.partial(self.rows.pointwise, pointwise.RULES[name], **keywords)
+        else:
+            raise mixes_rows() if result.dim() == 0 else unknown_operation(name)  # such as `h.max()`
+        return self.integers.follow(name, rule, args, operands, result.dtype)
 
     def _target(self, operator: Any, args: Sequence[Any]) -> Tensor | None:
         """The tensor that the operation changes in place, if any."""

@@ -190,7 +190,8 @@ def _trace(
                 raise error("the module returns a row for each child. Reduce them to the node, as with sum(dim=0)")
             return trace.graph.move(trace.graph.reshape(tracer.take(result)._node, rows.widths(shape)), STEP)
 
-        results = Following(tape, stand.sandbox, tracer, stand.free).run(tensors, stand.leaves)
+        following = Following(tape, stand.sandbox, tracer, stand.free)
+        results = following.run(tensors, stand.leaves)
         shapes = [row_shape(results[0].shape), *(state.shape for state in calling.states)]
         if math.prod(shapes[0]) != results[half].numel():
             raise error(f"the output is {list(results[0].shape)} at a node, but {list(results[half].shape)} at a leaf")
@@ -206,7 +207,8 @@ def _trace(
         cell, weights = with_weights(finish(trace, convention.name, "", [argument], output, new_states), tracer)
     places = {id(path): place for place, path in enumerate(stand.paths.values())}
     sources = tuple(places[id(path)] for path in weights.paths)
-    return Plan(importing.sized_cell(cell, convention), weights, sources, tuple(stand.free), (None,)), (own, others)
+    sized, dtypes = importing.sized_cell(cell, convention), following.dtypes([0, half] * kind.indices)
+    return Plan(sized, weights, sources, tuple(stand.free), (None,), dtypes), (own, others)
 
 
 def _draws_of(roots: Sequence[Node], drawn: Mapping[int, Layout]) -> Draws:
@@ -274,7 +276,7 @@ def _difference(
         x, layer = sandbox.example(example, kind), OneCall([plan.cell], (), backend="torch")
         torch.default_generator.manual_seed(seed)
         with check.GivenDraws(_SameDraws(plan.cell.compiled.random_spaces, draws, sandbox.dtype, nodes)):
-            expected = Replay(whole.tape, sandbox.dtype, sandbox.lowered).run([x.clone()], leaves_of(whole))
+            expected = Replay(whole.tape, sandbox).run([x.clone()], leaves_of(whole))
         layer._values = [plan.parameters(leaves_of(seen), seen.tape.numbers, (sandbox.dtype, torch.device("cpu")))]
         torch.default_generator.manual_seed(seed)
         output, _, states = layer(x, forest, collect=names)

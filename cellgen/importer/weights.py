@@ -30,6 +30,12 @@ class Free(NamedTuple):
     position: int  # among the numbers of a tape
 
 
+class Fixed(NamedTuple):
+    """A dtype that the step rounds to. Any other float among the arguments stands for the program's own."""
+
+    dtype: torch.dtype
+
+
 class Instruction(NamedTuple):
     operator: tuple[str, str, str]  # namespace, name and overload, under `torch.ops`
     args: tuple[Any, ...]
@@ -102,6 +108,8 @@ def moved(tensor: Tensor, like: Like | None) -> Tensor:
 def _fill(value: Any, slots: dict[int, Tensor], like: Like | None, numbers: Sequence[Any]) -> Any:
     if isinstance(value, Slot):
         return slots[value.number]
+    if isinstance(value, Fixed):
+        return value.dtype
     if isinstance(value, Free):
         return numbers[value.position]
     if isinstance(value, list):

@@ -188,6 +188,12 @@ OPS: dict[str, Op] = {
         cheap=True,
     ),
     "as_indices": _pointwise(None, type=lambda a: a._replace(indices=True), gradient_to=_NOWHERE, cheap=True),
+    # Only imported steps have these, for their casts and for integers that wrap round.
+    **{
+        f"to_{dtype}": _pointwise(lambda g, y, a: (g,), keeps_zero=True, cheap=True)
+        for dtype in ("float32", "float16", "bfloat16")
+    },
+    "floor": _pointwise(None, gradient_to=_NOWHERE, cheap=True),
     "sigmoid": _smooth("1 / (1 + exp(-a))"),
     "tanh": _smooth("tanh(a)"),
     "softplus": _smooth("log(1 + exp(a))"),

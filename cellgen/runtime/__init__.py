@@ -9,7 +9,7 @@ from .layouts import Steps, Waves
 from .noise import random_like
 from .parameters import Parameter
 from .signature import Argument, CompiledCell, Form, Limit, Product, RowInput, Signature, State, require
-from .torch.operations import custom_grad, embedding, grouped_linear, guard, guarded_product, shift
+from .torch.operations import custom_grad, embedding, grouped_linear, guard, guarded_product, rounded, shift
 from .torch.positions import at_positions, filled
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "guarded_product",
     "random_like",
     "require",
+    "rounded",
     "shift",
 ]
 

@@ -19,7 +19,7 @@ from .layouts import Steps, Waves
 from .memory import first_freed, freed
 from .noise import draw_keys
 from .parameters import Parameter
-from .precision import PLAIN, Precision, autocast_dtype, has_float32
+from .precision import PLAIN, Precision, autocast_dtype, check_integers, has_float32
 from .signature import Argument, SizedCell
 from .torch.positions import Extent, is_readable
 from .uploads import to_device
@@ -205,6 +205,8 @@ class Layer(nn.Module):
                 operands.append(row)
             operands += initial if converts else [s if s is None or s.dtype == dtype else s.to(dtype) for s in initial]
         finals = precision.parameters if converts and not cell.index_states else precision.exact
+        if cell.largest_integer is not None:
+            wanted = tuple([use or place == cell.largest_integer for place, use in enumerate(wanted)])
         rounds = backend == "cpu" and precision.products == torch.bfloat16
         job = Job(
             cell, call.layout, call.rows, call.edges, reverse, dtype, device, wanted, self.schedule, finals, rounds
@@ -213,7 +215,10 @@ class Layer(nn.Module):
             exact_outputs = enumerate(signature.exact_outputs)
             wide = tuple([exact or precision.of_output(cell, place) != dtype for place, exact in exact_outputs])
             job = job._replace(mixed=True, wide_outputs=wide)
-        return self._execute(job, backend, operands if converts else with_initial_states(job, operands))
+        results = self._execute(job, backend, operands if converts else with_initial_states(job, operands))
+        if cell.largest_integer is not None:
+            check_integers(cell, results[cell.largest_integer])
+        return results
 
     def _draw_keys(self, call: Call, cell: SizedCell, batch: int) -> dict[str, Tensor]:
         rows = {"param": 1, "sequence": batch, "node": call.rows, "edge": call.edges}

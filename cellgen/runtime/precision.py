@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .memory import is_plain
 from .signature import SizedCell
 
 FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -35,6 +36,31 @@ def autocast_dtype(kind: str) -> torch.dtype | None:
     """What autocast lowers to on that kind of device, if it is on."""
     is_on = torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
+
+
+class InexactInteger(ValueError):
+    """An integer was too large for the floats that held it."""
+
+
+def check_integers(cell: SizedCell, sizes: Tensor, is_final: bool = True) -> None:
+    """That the dtype of `sizes` holds every integer up to them.
+
+    On a GPU the host waits for the answer only until one call has passed. Later calls assert it on the device.
+    `is_final` says that the call has no further check.
+    """
+    bits, base = 53 if sizes.dtype == torch.float64 else 24, cell.base
+    problem = (
+        f"an integer in the step is near 2**{bits} or above, past which a fused loop cannot keep it exact. "
+        "Keep it smaller, as by subtracting an offset before the loop, or convert it to a float"
+    )
+    fits = (sizes.detach() < 2**bits).all()
+    is_hidden = torch.compiler.is_compiling() or sizes.is_meta or not is_plain(fits)
+    if is_hidden or (sizes.is_cuda and (base.has_small_integers or torch.cuda.is_current_stream_capturing())):
+        torch._assert_async(fits, problem)
+    elif not fits:
+        raise InexactInteger(problem)
+    elif sizes.is_cuda and is_final:
+        base.has_small_integers = True
 
 
 def has_float32(nest: Any) -> bool:

@@ -112,6 +112,7 @@ def remember_step(
     if (
         _TensorGuards is None
         or batch == 0
+        or any(cell.largest_integer is not None for cell in cells)
         or dtype not in (torch.float32, torch.float64)
         or not all(is_plain(tensor) and tensor.device == x.device for tensor in tensors)
         or not all(tensor.dtype == dtype or tensor is flags[0] or tensor is flags[1] for tensor in tensors)

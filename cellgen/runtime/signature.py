@@ -18,6 +18,9 @@ _MOST_RECENT = 128  # cells at one set of sizes that stay loaded though no layer
 _MOST_POSITIONS, _WIDEST = 1 << 24, (1 << 31) - 1  # counts are floats, and kernels index a row in 32 bits
 _lock = threading.RLock()
 
+# An imported step emits this if it has integers that a float might not hold. No name of a user's has a space.
+LARGEST_INTEGER = "largest integer"
+
 
 class Argument(NamedTuple):
     name: str
@@ -212,6 +215,8 @@ class SizedCell:
         shapes = (*signature.argument_shapes, *signature.state_shapes, *signature.output_shapes)
         self.has_axes = any(len(shape) > 1 for shape in shapes)  # then the layer reshapes at its edge
         self.first_only = (True,) + (False,) * (len(signature.outputs) - 1)  # the outputs that a plain call wants
+        self.largest_integer = compiled.collectable.get(LARGEST_INTEGER)  # its place among the outputs
+        self.has_small_integers = False  # whether a call has seen that they fit: see `precision.check_integers`
         self.backends: dict[str, Any] = {}  # each a `job.Backend`
         self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`
         self.distrusted: set[Any] = set()  # of a base: the dtypes in which its Triton kernels failed on a GPU

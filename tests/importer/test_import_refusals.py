@@ -146,9 +146,14 @@ def rounding(m, x, h):
     return h.long().float()  # here
 
 
-@refused("float16")
+@refused("float8")
 def lower_precision(m, x, h):
-    return h.half().float()  # here
+    return h.to(torch.float8_e5m2).float()  # here
+
+
+@refused("bits as another dtype")
+def reinterpreted(m, x, h):
+    return h.bfloat16().view(torch.float16).float()  # here
 
 
 @refused("size of the batch")

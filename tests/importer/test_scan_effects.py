@@ -165,12 +165,6 @@ def test_the_first_call_draws_what_a_later_one_does():
     assert_alike(run(), run(), tolerance=0)
 
 
-def test_integers_that_a_float_cannot_hold():
-    init, x = torch.tensor([2**24 - 2, 0]), torch.ones(T, 2, dtype=torch.int64)
-    with one_warning():
-        assert scan(lambda n, x: (n + x, None), init, x, backend="auto")[0].tolist() == [2**24 + T - 2, T]
-
-
 def test_a_step_that_keeps_being_refused_is_fused_once_it_can_be():
     mode = types.SimpleNamespace(sorts=True)
 

@@ -89,6 +89,10 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "eq": "({0} == {1}).to(dtype)",
     "ne": "({0} != {1}).to(dtype)",
     "where": "torch.where({0} != 0, {1}, {2})",
+    "to_float32": "_runtime.rounded({0}, torch.float32)",
+    "to_float16": "_runtime.rounded({0}, torch.float16)",
+    "to_bfloat16": "_runtime.rounded({0}, torch.bfloat16)",
+    "floor": "{0}.detach().floor()",
     "sigmoid": "{0}.sigmoid()",
     "tanh": "{0}.tanh()",
     "softplus": "-F.logsigmoid(-{0})",  # with no overflow and no threshold

@@ -18,6 +18,16 @@ def summable(value: Tensor, terms: int) -> Tensor:
     return value.double() if not is_symbolic() and terms > LONGEST_SUM and not value.is_mps else value
 
 
+def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """To the nearest number that `dtype` has. It keeps its own dtype, and its gradient is not rounded."""
+    return value if value.dtype == dtype else straight_through(value, value.detach().to(dtype).to(value.dtype))
+
+
+def straight_through(value: Tensor, nearest: Tensor) -> Tensor:
+    """`nearest`, with the gradient of `value`. The choice is for infinities, whose difference is NaN."""
+    return torch.where(nearest == value, value, value + (nearest - value.detach()))
+
+
 def _inside(places: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Which of these floats, NaN included, are an index below `count`; and integers that all are."""
     inside = (places >= 0) & (places < count)

@@ -36,6 +36,33 @@ INLINE vec clamped(vec x, real low, real high) {
 #endif
 }
 
+INLINE vec with_sign_of(vec source, vec x) { return (vec)((ivec)x ^ ((ivec)source & (ivec)splat(-0.0))); }
+
+INLINE vec vec_floor(vec x) {
+    const real whole = BY_TYPE(0x1p23, 0x1p52);  // from here on no number has a fraction
+    vec size = vec_abs(x), nearest = with_sign_of(x, choose(size < whole, (size + whole) - whole, size));
+    return nearest - truth(nearest > x);
+}
+
+INLINE vec vec_to_float32(vec x) {
+    typedef float floats __attribute__((vector_size(LANES * sizeof(float))));
+    return __builtin_convertvector(__builtin_convertvector(x, floats), vec);
+}
+
+// The nearest number of a format with so many bits of fraction and this range, by way of float32 as in torch.
+INLINE vec shortened(vec x, int fraction_bits, real smallest_normal, real largest) {
+    const int dropped = FRACTION_BITS - fraction_bits;
+    const lane_bits unit = (lane_bits)1 << dropped;
+    const real shift = smallest_normal * (real)unit;  // its last bit is worth the smallest subnormal number
+    vec size = vec_abs(vec_to_float32(x));
+    vec normal = (vec)(((uvec)size + (unit / 2 - 1) + (((uvec)size >> dropped) & 1)) & ~(unit - 1));
+    size = choose(size >= smallest_normal, normal, (size + shift) - shift);
+    return with_sign_of(x, choose(size > largest, splat(INF), size));
+}
+
+INLINE vec vec_to_float16(vec x) { return shortened(x, 10, 0x1p-14, 65504); }
+INLINE vec vec_to_bfloat16(vec x) { return shortened(x, 7, 0x1p-126, 0x1.fep127); }
+
 // The sum of `coefficients[i] * x^i`.
 INLINE vec polynomial(vec x, const double *coefficients, int count) {
     vec total = splat((real)coefficients[count - 1]);
@@ -110,8 +137,6 @@ INLINE vec vec_log1p(vec x) {
 }
 
 INLINE vec vec_softplus(vec x) { return choose(x < 0, splat(0), x) + vec_log1p(vec_exp(-vec_abs(x))); }
-
-INLINE vec with_sign_of(vec source, vec x) { return (vec)((ivec)x ^ ((ivec)source & (ivec)splat(-0.0))); }
 
 #ifdef DOUBLE
 LANE_BY_LANE(vec_erf, __builtin_erf)
