@@ -11,7 +11,7 @@ import torch
 from corpus import Vocabulary, read_text
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from training import parser_for, train
+from training import parser_for, positive, train
 
 from cellgen.specs import ln_lstm
 
@@ -39,10 +39,12 @@ class CharModel(nn.Module):
 
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
-    options = parser_for(__doc__, "a UTF-8 text file", steps=400).parse_args(arguments)
-    text = read_text(options.file)
+    parser = parser_for(__doc__, "a UTF-8 text file", steps=400)
+    parser.add_argument("--limit", type=positive, help="read only this many characters")
+    options = parser.parse_args(arguments)
+    text = read_text(options.file)[: options.limit]
     if len(text) < 20:
-        raise SystemExit(f"{options.file} has {len(text)} characters, too few to learn from")
+        raise SystemExit(f"{options.file or 'the text'} has {len(text)} characters, too few to learn from")
     cut = len(text) - min(len(text) // 10, 20_000)
     vocabulary = Vocabulary(text[:cut])
     seen, held_out = (vocabulary.encode(part).to(options.device) for part in (text[:cut], text[cut:]))

@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     print("\n== LayerNorm LSTM: predicting the next character of Python's language reference")
     compile_spec(str(SPECS / "ln_lstm.py"), options.output)
-    char_model.main(training)
+    char_model.main(training + ["--limit", "40"] * options.tiny)
     workload = Workload(shipped("ln_lstm"), steps, batch, hidden, device=device)
     race(f"T={steps}, B={batch}, H={hidden}", workload, ["eager", "lstm"], seconds)
 

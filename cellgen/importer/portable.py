@@ -1,4 +1,4 @@
-"""Operators that torch dispatches only on a GPU, in terms of those that it has everywhere."""
+"""Operators that torch dispatches, or lets do more, only on a GPU, in terms of those that it has everywhere."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ def _dropout(v: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return v * (kept if train is False or p == 1 else kept / (1 - p)), kept != 0
 
 
+def _not_widening(softmax: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On a GPU it may also convert float16 to float32, where a replay has one dtype for both."""
+    return lambda v, dim, half_to_float: softmax(v, dim, False)
+
+
 def _rms_norm(v: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
     eps = torch.finfo(v.dtype).eps if eps is None else eps
     scale = (v.pow(2).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
@@ -42,4 +47,6 @@ PORTABLE: dict[str, Callable[..., Any]] = {
     "_thnn_fused_gru_cell": _gru,
     "native_dropout": _dropout,
     "_fused_rms_norm": _rms_norm,
+    "_softmax": _not_widening(torch.ops.aten._softmax.default),
+    "_log_softmax": _not_widening(torch.ops.aten._log_softmax.default),
 }
