@@ -23,22 +23,18 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
 
 
+def _bent(gap: Tensor, bend: Any) -> Tensor:
+    """A parabola up to `bend`, and beyond it a line of slope 1."""
+    near = torch.where(gap >= bend, 0, gap)  # or an infinite gap would give the parabola a gradient of NaN
+    return torch.where(gap >= bend, gap - 0.5 * bend, 0.5 * near * near / (bend + (bend == 0)))
+
+
 def _huber(v: Tensor, target: Tensor, reduction: int = 1, delta: Any = 1.0) -> Tensor:
-    gap = (v - target).abs()
-    return _reduced(torch.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+    return _reduced(delta * _bent((v - target).abs(), delta), reduction)
 
 
 def _smooth_l1(v: Tensor, target: Tensor, reduction: int = 1, beta: Any = 1.0) -> Tensor:
-    gap = (v - target).abs()
-    return _reduced(torch.where(gap < beta, 0.5 * gap * gap / (beta + (beta == 0)), gap - 0.5 * beta), reduction)
-
-
-def _binary_cross_entropy(v: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1) -> Tensor:
-    """Torch bounds the logarithms and the slope separately, so the slope is not that of the value."""
-    p = v.detach()
-    losses = (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
-    losses = losses + (v - p) * ((p - target.detach()) / (p * (1 - p)).clamp(min=1e-12))
-    return _reduced(losses if weight is None else losses * weight, reduction)
+    return _reduced(_bent((v - target).abs(), beta), reduction)
 
 
 def _nll(v: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor]:
@@ -74,10 +70,22 @@ def _windows(v: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, cei
     return v.flatten(-2)
 
 
+def _is_largest(v: Tensor) -> Tensor:
+    """Along the last axis."""
+    kept = v.detach() / 1  # as in `argmax`: kernels keep a quotient, and might round anything else anew
+    return kept == kept.amax(-1, keepdim=True)
+
+
 def _max_pool(
     v: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> tuple[Tensor]:
-    return (_windows(v, size, stride, padding, dilation, ceil_mode, -math.inf).max(-1).values,)
+    """The gradient goes to a window's last NaN, or else to its first maximum, and never to the padding."""
+    windows = _windows(v, size, stride, padding, dilation, ceil_mode, -math.inf)
+    wins = _is_largest(windows)
+    if any(padding):
+        wins = wins & (_windows(v.new_ones(v.shape[-2:]), size, stride, padding, dilation, ceil_mode, 0) > 0)
+    ranks = torch.where(windows.isnan(), torch.arange(windows.shape[-1]) + 2.0, wins.to(v.dtype))
+    return (windows.gather(-1, ranks.argmax(-1, keepdim=True)).squeeze(-1),)
 
 
 def _average_pool(
@@ -96,43 +104,29 @@ def _average_pool(
 
 
 def _top(v: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> tuple[Tensor, Tensor]:
-    """Of equal elements the first wins, which torch leaves open."""
+    """NaN counts as the largest number. Of equal elements the first wins, which torch leaves open."""
     if k > _MOST_CHOSEN:
         raise unfusable(f"topk takes up to {_MOST_CHOSEN} elements in a fused loop")
     v = v.movedim(dim, -1)
     scores = v.detach() if largest else -v.detach()
     places, indices = torch.arange(v.shape[-1]), list[Tensor]()
-    is_free = torch.ones_like(v, dtype=torch.bool)
+    is_free, is_nan = torch.ones_like(v, dtype=torch.bool), scores.isnan()
     for _ in range(k):
         # Scores may be -inf themselves, so that cannot mark the ones that are taken.
-        best = torch.where(is_free, scores, -math.inf).amax(-1, keepdim=True)
-        wins = is_free & ((scores == best) | scores.isnan())
-        indices.append(wins.to(torch.int64).argmax(-1, keepdim=True))
+        wins = _is_largest(torch.where(is_free & ~is_nan, scores, -math.inf))
+        ranks = torch.where(is_nan, 2.0 if largest else 0.5, wins.to(v.dtype))
+        indices.append(torch.where(is_free, ranks, 0).argmax(-1, keepdim=True))
         is_free = is_free & (places != indices[-1])
     values = [v.gather(-1, index) for index in indices]
     return torch.cat(values, -1).movedim(-1, dim), torch.cat(indices, -1).movedim(-1, dim)
 
 
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    scale = torch.maximum(a.abs(), b.abs()).detach()
-    scale = torch.where((scale == 0) | scale.isinf(), 1, scale)
-    length: Tensor = torch.linalg.vector_norm(torch.stack([a / scale, b / scale], -1), dim=-1)
-    return scale * length
-
-
-def _asinh(v: Tensor) -> Tensor:
-    sign = torch.where(v < 0, -1, 1)
-    size = v * sign
-    return sign * (size + size * (size / (1 + _hypot(size, torch.ones_like(size))))).log1p()
-
-
-def _cosine_of_asin(v: Tensor) -> Tensor:
-    return ((1 - v) * (1 + v)).sqrt()
-
-
 def _sinc(v: Tensor) -> Tensor:
-    angle = math.pi * torch.where(v == 0, 1, v)
-    return torch.where(v == 0, 1, angle.sin() / angle)
+    """Near 0 its series, since the two terms of a quotient's gradient would cancel."""
+    is_near = v.abs() < 0.03
+    angle, square = math.pi * torch.where(is_near, 1, v), (math.pi * torch.where(is_near, v, 0)) ** 2
+    series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72)))
+    return torch.where(is_near, series, angle.sin() / angle)
 
 
 def _nan_sum(v: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -140,14 +134,7 @@ def _nan_sum(v: Tensor, dim: list[int] | None = None, keepdim: bool = False, dty
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
-    "acos": lambda v: torch.atan2(_cosine_of_asin(v), v),
-    "acosh": lambda v: (v - 1 + (v - 1).sqrt() * (v + 1).sqrt()).log1p(),
-    "asin": lambda v: torch.atan2(v, _cosine_of_asin(v)),
-    "asinh": _asinh,
-    "hypot": _hypot,
     "sinc": _sinc,
-    "fmax": lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
-    "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
     "nansum": _nan_sum,
     "count_nonzero": lambda v, dim=None: (v != 0).sum(dim),
     "topk": _top,
@@ -157,6 +144,5 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "avg_pool2d": _average_pool,
     "huber_loss": _huber,
     "smooth_l1_loss": _smooth_l1,
-    "binary_cross_entropy": _binary_cross_entropy,
     "nll_loss_forward": _nll,
 }

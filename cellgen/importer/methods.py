@@ -93,7 +93,7 @@ def _one_hot(recording: Any, func: Any, tensor: Tensor, num_classes: int = -1) -
 
 def _at_least(v: Tensor, eps: float) -> Tensor:
     """What torch gets by clamping in place under `no_grad`."""
-    return v.detach().clamp(min=eps) + (v - v.detach())
+    return torch.where(v < eps, eps + (v - v.detach()), v)
 
 
 def _cosine(_: Any, func: Any, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:

@@ -18,6 +18,7 @@ from ..frontend.language.parameters import layer_norm
 from ..frontend.language.value import Value
 from ..ir.types import EDGE
 from .layout import view
+from .pointwise import with_slopes
 from .refusals import batch_statistics, mixes_rows, unfusable
 from .rows import Along, Operand, Rows, Shadow
 
@@ -60,7 +61,7 @@ def _amax_children(v: Value, dims: Axes) -> Value:
 def _logsumexp_children(v: Value, dims: Axes) -> Value:
     top = f.detach(children.max_children(_amax(v, dims)))
     top = f.where(abs(top) == math.inf, 0, top)
-    return top + f.log(_sum_children(f.exp(v - top), dims))
+    return Value(reductions.shifted_log(_sum_children(f.exp(v - top), dims)._node, top._node))
 
 
 def _reduce(rows: Rows, v: Shadow, dim: Dims, keepdim: bool, function: Along, over_children: Along | None) -> Any:
@@ -232,6 +233,14 @@ def _loss(each: Callable[..., Value], operands: int) -> Callable[..., Shadow]:
     return rule
 
 
+def _binary_cross_entropy(v: Value, target: Value, weight: Value | None = None) -> Value:
+    """Torch bounds the logarithms and the slope separately, so the slopes are not those of the value."""
+    hit, miss = f.log(v), f.log1p(-v)
+    value = (target - 1) * f.maximum(miss, -100) - target * f.maximum(hit, -100)
+    losses = with_slopes(value, (v, (v - target) / f.maximum(v * (1 - v), 1e-12)), (target, miss - hit))
+    return losses if weight is None else losses * weight
+
+
 def _cross_entropy(v: Value, target: Value, weight: Value | None = None, positive: Value | None = None) -> Value:
     surprise = f.logsigmoid(v) if positive is None else f.logsigmoid(v) * ((positive - 1) * target + 1)
     return (1 - target) * v - surprise if weight is None else ((1 - target) * v - surprise) * weight
@@ -264,5 +273,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "mse_loss": _loss(lambda a, b: (a - b) ** 2, 2),
+    "binary_cross_entropy": _loss(_binary_cross_entropy, 3),
     "binary_cross_entropy_with_logits": _loss(_cross_entropy, 4),
 }

@@ -201,7 +201,9 @@ class Tracer(Watching):
                 raise unfusable("this chooses elements by a mask or indices that depend on the data. Use torch.where")
             rule = functools.partial(structured.RULES[name], self.rows, **keywords)
         elif name in pointwise.RULES and not (name.startswith("bitwise") and result.dtype != torch.bool):
-            rule = functools.partial(self.rows.pointwise, pointwise.RULES[name], **keywords)
+            has_number = name in pointwise.WITH_NUMBERS and any(isinstance(item, Changing) for item in args[1:])
+            rules = pointwise.WITH_NUMBERS if has_number else pointwise.RULES
+            rule = functools.partial(self.rows.pointwise, rules[name], **keywords)
         else:
             raise mixes_rows() if result.dim() == 0 else unknown_operation(name)  # such as `h.max()`
         return self.integers.follow(name, rule, args, operands, result.dtype)

@@ -113,6 +113,11 @@ def _power(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
     return to_base, to_exponent
 
 
+def _x_log_y(g: Value, _: Value, x: Value, y: Value) -> tuple[Value, Value]:
+    """It is a primitive since a gradient of 0 must stay 0 where the logarithm is infinite, which no product does."""
+    return (x.map("eq", 0) * y.map("le", 0)).select(0, g.map("xlogy", y)), g * x / y
+
+
 def _extreme(g: Value, a_loses: Value, b_loses: Value, tie: Value) -> tuple[Value, Value]:
     share = tie.select(g * 0.5, g)
     return a_loses.select(0, share), b_loses.select(0, share)
@@ -173,6 +178,7 @@ OPS: dict[str, Op] = {
     "mul": _pointwise(lambda g, y, a, b: (g * b, g * a), cheap=True),
     "div": _pointwise(_quotient),
     "pow": _pointwise(_power),
+    "xlogy": _pointwise(_x_log_y),
     "abs": _pointwise(lambda g, y, a: (g * ((a > 0) - (a < 0)),), cheap=True),
     "maximum": _pointwise(lambda g, y, a, b: _extreme(g, a < b, b < a, a.map("eq", b)), cheap=True),
     "minimum": _pointwise(lambda g, y, a, b: _extreme(g, b < a, a < b, a.map("eq", b)), cheap=True),

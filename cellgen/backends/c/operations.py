@@ -13,6 +13,7 @@ TEXT = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "pow": "vec_pow({0}, {1})",
+    "xlogy": "choose(({0} == 0) & ({1} == {1}), splat(0), {0} * vec_log({1}))",
     "abs": "vec_abs({0})",
     "as_indices": "{0}",
     "maximum": "vec_maximum({0}, {1})",

@@ -16,7 +16,7 @@ from ...ir.program import Program, Rows
 
 # The arguments at some value of which an operation jumps, or has no bounded slope.
 _ABRUPT = dict.fromkeys(("lt", "le", "eq", "ne", "log", "log1p", "sqrt", "rsqrt", "pow"), slice(None))
-_ABRUPT |= {"where": slice(1), "div": slice(1, 2)}
+_ABRUPT |= {"where": slice(1), "div": slice(1, 2), "xlogy": slice(1, 2)}
 
 
 def rounded_products(program: Program) -> frozenset[Variable]:

@@ -80,6 +80,7 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "pow": "{0} ** {1}",
+    "xlogy": "torch.xlogy({0}, {1})",
     "abs": "{0}.abs()",
     "as_indices": "{0}",
     "maximum": "torch.maximum({0}, {1})",
@@ -95,7 +96,7 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "floor": "{0}.detach().floor()",
     "sigmoid": "{0}.sigmoid()",
     "tanh": "{0}.tanh()",
-    "softplus": "-F.logsigmoid(-{0})",  # with no overflow and no threshold
+    "softplus": "0 - F.logsigmoid(-{0})",  # with no overflow, no threshold and no -0
     "exp": "{0}.exp()",
     "expm1": "{0}.expm1()",
     "log": "{0}.log()",

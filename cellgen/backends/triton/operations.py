@@ -7,6 +7,7 @@ TEXT = {
     "div": "lib.divide({0}, {1})",
     "neg": "{0} * -1",  # Triton's own negation is `0 - x`, which loses the sign of zero
     "pow": "lib.power({0}, {1})",
+    "xlogy": "tl.where(({0} == 0) & ({1} == {1}), 0, {0} * tl.log({1}))",
     "abs": "tl.abs({0})",
     "as_indices": "{0}",
     "maximum": "lib.maximum({0}, {1})",

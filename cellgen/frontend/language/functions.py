@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import numbers
+import operator
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -13,6 +16,8 @@ from ..context import current, error, operation
 from .axes import check_broadcast
 from .lengths import with_rows
 from .value import Like, Value, as_index, as_node, as_numbers, as_value, pointwise, select, with_gradient
+
+SHARES_TIES = torch.__version__ >= "2.14"  # which changed the gradients of clamp, fmax and fmin
 
 
 @operation
@@ -112,8 +117,8 @@ def leaky_relu(v: Like, negative_slope: float = 0.01) -> Value:
 
 @operation
 def elu(v: Like, alpha: float = 1.0) -> Value:
-    above = as_value(v) > 0
-    return select(above, v, alpha * expm1(select(above, 0, v)))
+    below = as_value(v) <= 0
+    return select(below, alpha * expm1(select(below, v, 0)), v)
 
 
 @operation
@@ -133,9 +138,10 @@ def silu(v: Like) -> Value:
 
 @operation
 def softplus(v: Like, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    scaled = as_value(v) if beta == 1 else as_value(v) * beta
+    is_plain = not isinstance(beta, Value) and beta == 1
+    scaled = as_value(v) if is_plain else as_value(v) * beta
     smooth = pointwise("softplus", scaled)
-    return select(scaled > threshold, v, smooth if beta == 1 else smooth / beta)
+    return select(scaled > threshold, v, smooth if is_plain else smooth / beta)
 
 
 @operation
@@ -152,33 +158,55 @@ def hardtanh(v: Like, min_val: float = -1.0, max_val: float = 1.0) -> Value:
 @operation
 def hardsigmoid(v: Like) -> Value:
     v = as_value(v)
-    return select(v <= -3, 0, select(v >= 3, 1, (v + 3) / 6))
+    return select(abs(v) < 3, (v + 3) / 6, _limited(detach(v), 0, 1))
 
 
 @operation
 def clamp(v: Like, min: Like | None = None, max: Like | None = None) -> Value:
     if min is None and max is None:
         raise error("clamp needs a min, a max or both")
-    v = as_value(v)
-    if torch.__version__ >= "2.14":
-        return _clamp_sharing_ties(v, min, max)
-    if min is not None:
-        v = select(_or_nan(v < min, min), min, v)
-    return v if max is None else select(_or_nan(v > max, max), max, v)
-
-
-def _clamp_sharing_ties(v: Value, min: Like | None, max: Like | None) -> Value:
-    """From torch 2.14, a value at a bound shares its gradient with the bound, or gets none if that is a number."""
     if isinstance(min, Value) or isinstance(max, Value):
-        v = v if min is None else maximum(v, min)
-        return v if max is None else minimum(v, max)
-    v = v if min is None else select(v <= min, min, v)
-    return v if max is None else select(v >= max, max, v)
+        return _clamp_to_values(as_value(v), min, max)
+    return clamp_to_numbers(as_value(v), min, max)
 
 
-def _or_nan(beyond: Value, bound: Like) -> Value:
-    """A bound that is NaN is passed on, as in torch."""
-    return beyond | (bound != bound) if isinstance(bound, Value) else beyond
+def clamp_to_numbers(v: Value, min: Like | None = None, max: Like | None = None) -> Value:
+    """NaN gets no gradient, and from torch 2.14 nor does a value at a bound."""
+    below: Callable[..., Value] = operator.lt if SHARES_TIES else operator.le
+    inside = below(v, max) if min is None else below(min, v) if max is None else below(min, v) & below(v, max)
+    return select(inside, v, _limited(detach(v), min, max))
+
+
+def _clamp_to_values(v: Value, min: Like | None, max: Like | None) -> Value:
+    """From torch 2.14, a value at a bound shares its gradient with the bound. Before, it keeps it."""
+    limited = _limited(v, min, max)
+    if min is None or max is None:
+        bound, beyond = (max, v > max) if min is None else (min, v < min)  # type: ignore[operator]
+        return limited if SHARES_TIES else select(beyond, bound, select(limited == v, v, detach(limited)))
+    min, max = as_value(min), as_value(max)
+    to_min, to_max = v < min, (v > max) | (max < min)
+    if SHARES_TIES:
+        on_min, on_max = (min < max) & (v == min), (min < max) & (v == max)
+        to_v, share = ~(to_min | (v > max)), select(on_min | on_max, 0.5, 1)
+        to_min, to_max = to_min & (min <= max) | on_min, to_max & (min == min) | on_max
+    else:
+        to_v, to_min, share = (min <= v) & (v <= max), to_min & (min < max), as_value(1)
+    return custom_grad(limited, select(to_v, v, 0) + select(to_min, min, 0) + select(to_max, max, 0), share)
+
+
+def _limited(v: Value, min: Like | None, max: Like | None) -> Value:
+    v = v if min is None else maximum(v, min)
+    return v if max is None else minimum(v, max)
+
+
+def lerp(start: Like, end: Like, weight: Like) -> Value:
+    """From the nearer end, so that a weight of 1 gives exactly `end`."""
+    gap = as_value(end) - start
+    if isinstance(weight, numbers.Real):
+        return start + gap * weight if abs(weight) < 0.5 else end + gap * (weight - 1)
+    weight = as_value(weight)
+    near = abs(weight) < 0.5
+    return select(near, start, end) + gap * select(near, weight, weight - 1)
 
 
 @operation

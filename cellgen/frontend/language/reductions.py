@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Sequence
 
 from ...ir.graph import Node
-from ...ir.types import size_of
+from ...ir.types import Outer, size_of
 from ...ir.width import ONE, Width
 from ..context import OPERATIONS, current, error, operation
 from .axes import Dims, axes_of, axis_of, is_matrix, permuted, without_axes
@@ -23,8 +23,7 @@ def reduction(how: str, v: Value, dim: Dims | None, keepdim: bool | None, correc
         raise error("a reduction's first argument is dim. Write correction=0 or correction=1 by keyword")
     axes = axes_of(node, -1 if dim is None and is_matrix(node) else dim, how)
     if how in ("var", "std"):
-        result = _variance(node, axes, correction)
-        result = _deviation(result) if how == "std" else result
+        result = _spread(node, axes, correction, root=how == "std")
     elif how == "amax":
         result = unless_empty(_count(node, axes), _largest(node, axes), 0)
     else:
@@ -81,17 +80,25 @@ def _largest_in_stages(node: Node, axes: Sequence[int]) -> Node:
     return node
 
 
-def _variance(node: Node, axes: Sequence[int], correction: float) -> Node:
-    centred, squares = centre(node, axes)
-    count = _count(node, axes)
+def _spread(node: Node, axes: Sequence[int], correction: float, root: bool) -> Node:
+    """The variance, or its root."""
+    scale, count = _safe_scale(node, axes), _count(node, axes)
+    centred, squares = centre(node * scale, axes)
     freedom = unless_empty(count, (own(count, node) - correction).map("maximum", 0), 1)
-    return with_gradient(squares / freedom, node, centred * (node.graph.value(2) / freedom))
+    variance = squares / freedom
+    if not root:
+        return with_gradient(variance / scale / scale, node, centred * (node.graph.value(2) / (freedom * scale)))
+    flat = variance.map("eq", 0)  # as in torch, such a row drops even a gradient that is not finite
+    slope = centred * (flat.select(1, variance).map("rsqrt") / freedom)
+    return with_gradient(variance.map("sqrt") / scale, flat.select(0, node), slope)
 
 
-def _deviation(variance: Node) -> Node:
-    flat = variance.map("eq", 0)
-    uneven = flat.select(1, variance)  # as in torch, a flat row drops even a gradient that is not finite
-    return with_gradient(variance.map("sqrt"), uneven, uneven.map("rsqrt") * 0.5)
+def _safe_scale(node: Node, axes: Sequence[int]) -> Node:
+    """A power of two that keeps squares within float32's range, where torch would square in float64."""
+    if node.outer <= Outer.PARAM:  # which may be in float16
+        return node.graph.value(1)
+    size = _along("max", node.graph.add("detach", node).map("abs"), axes)
+    return (size > 2.0**40).select(2.0**-74, (size < 2.0**-30).select(2.0**80, 1))
 
 
 def _below_largest(v: Value, dim: int, what: str) -> tuple[Node, int]:
@@ -121,8 +128,16 @@ def logsumexp(v: Value, dim: Dims | None = None, keepdim: bool = False) -> Value
     largest = node.graph.add("detach", _along("max", node, axes))
     shift = largest.map("abs").map("eq", math.inf).select(0, largest)
     total = _along("sum", (node - shift).map("exp"), axes)
-    result = unless_empty(_count(node, axes), total, 1).map("log") + shift
+    result = shifted_log(unless_empty(_count(node, axes), total, 1), shift)
     return Value(result if keepdim else without_axes(result, axes))
+
+
+def shifted_log(total: Node, shift: Node) -> Node:
+    """`log(total) + shift`. Torch's gradient is `exp(v - result)`, so where the result is too large to show that
+    several numbers tie, as in a row that is all masked with -1e9, each of them gets the whole gradient."""
+    result = total.map("log") + shift
+    is_lost = result.map("eq", shift) * (total > 1.5)
+    return with_gradient(result, total, total.graph.value(1) / is_lost.select(1, total))
 
 
 @operation
@@ -144,7 +159,10 @@ def norm(v: Value, p: float, dim: Dims | None, keepdim: bool, what: str) -> Valu
         raise error(f"{what}'s p is a number from 1 to math.inf, not {p!r}. Give the axis by keyword: dim=-1")
     axes = axes_of(node, dim, what)
     if p == math.inf:
-        result = unless_empty(_count(node, axes), _largest(node.map("abs"), axes), 0)
+        sizes = node.map("abs")
+        top = _along("max", node.graph.add("detach", sizes), axes)
+        sizes = top.map("eq", top).select(sizes, math.nan)  # unlike `amax`, a row with NaN gets no gradient
+        result = unless_empty(_count(node, axes), _largest(sizes, axes), 0)
     else:
         powers = _along("sum", (Value(node if p == 2 else node.map("abs")) ** p)._node, axes)
         zero = powers.map("eq", 0)  # the root's slope is infinite there, and torch takes it as 0

@@ -192,7 +192,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "square": lambda input: input * input,
     "reciprocal": lambda input: 1 / input,
     "sign": lambda input: (input > 0) - (input < 0),
-    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "lerp": lambda input, end, weight: functions.lerp(input, end, weight),
     "logical_and": operator.and_,
     "logical_or": operator.or_,
     "logical_not": operator.invert,

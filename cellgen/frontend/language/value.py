@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -85,6 +86,14 @@ def with_gradient(value: Node, wrt: Node, grad: Node) -> Node:
     return graph.add("custom_grad", *(graph.align(node, whole) for node in in_rows))
 
 
+def _inverse_root(v: Value) -> Value:
+    """`v ** -0.5`. In torch it is `rsqrt`, but its slope is a power, which ignores the sign of 0 and of infinity."""
+    node = as_numbers(current(), v)
+    root = node.map("rsqrt")
+    slope = node.map("eq", -math.inf).select(0, (root * root * root).map("abs") * -0.5)
+    return Value(with_gradient(root, node, slope))
+
+
 def _run(name: str, *args: object) -> Value:
     result: Value = OPERATIONS[name](*args)
     return result
@@ -145,7 +154,7 @@ class Value:
             3: lambda: self * self * self,
             -1: lambda: 1 / self,
             0.5: lambda: pointwise("sqrt", self),
-            -0.5: lambda: pointwise("rsqrt", self),
+            -0.5: lambda: _inverse_root(self),
         }
         if isinstance(other, int | float) and other in shortcuts:
             return shortcuts[other]()

@@ -377,7 +377,7 @@ def expm1(x):
 def tanh(x):
     fall = expm1(tl.abs(x) * -2)
     size = fall / (-2 - fall)
-    return tl.where(x < 0, -size, size)
+    return tl.where(x == 0, x, tl.where(x < 0, -size, size))
 
 
 @triton.jit
@@ -406,7 +406,7 @@ def atan(x):
         series = 1 / (2 * (TERMS - done) - 1) - slope * slope * series
     angle = 4 * slope * series
     angle = tl.where(steep, 1.5707963267948966 - angle, angle)
-    return tl.where(x < 0, -angle, angle)
+    return tl.where(x == 0, x, tl.where(x < 0, -angle, angle))
 
 
 @triton.jit
@@ -415,5 +415,6 @@ def power(base, exponent):
     size = tl.where((tl.abs(base) == 1) & (exponent == exponent), 1, size)
     whole = tl.floor(exponent) == exponent
     odd = whole & (tl.floor(exponent * 0.5) * 2 != exponent)
-    signed = tl.where(odd, -size, tl.where(whole | (base == float("-inf")), size, float("nan")))
-    return tl.where((exponent == 0) | (base == 1), 1, tl.where(base < 0, signed, size))
+    signed = tl.where(odd, size * -1, tl.where(whole | (base == float("-inf")) | (base == 0), size, float("nan")))
+    negative = (base < 0) | (1 / base < 0)  # -0 too
+    return tl.where((exponent == 0) | (base == 1), 1, tl.where(negative, signed, size))

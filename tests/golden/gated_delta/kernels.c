@@ -3,7 +3,7 @@
 #include "maths.h"
 
 // Whether the lanes of a vector are sequences, rather than the columns of one row.
-#define NARROW IS_NARROW(49 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 6 * DIM_heads * D + 9 * H * D + 78 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 120 * DIM_heads + 52 * H + 3 * D + 36, 41 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 76 * DIM_heads + 9 * H + 219)
+#define NARROW IS_NARROW(49 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 6 * DIM_heads * D + 9 * H * D + 78 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 124 * DIM_heads + 52 * H + 3 * D + 36, 41 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 76 * DIM_heads + 9 * H + 223)
 
 // ---- forward ----
 
@@ -87,11 +87,11 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         const real *const saved_add_0_ahead = row_of(&frame->views[FORWARD_SAVED_ADD_0], row + (row + 1 < last));
         const real *const saved_sigmoid_0_ahead = row_of(&frame->views[FORWARD_SAVED_SIGMOID_0], row + (row + 1 < last));
         const vec const_0 = splat(1.0);
-        const vec const_1 = splat(0.0);
-        const vec const_2 = const_1;
-        const vec const_3 = const_0;
-        const vec const_4 = splat(1e-12);
-        const vec const_5 = const_4;
+        const vec const_1 = splat(1e-12);
+        const vec const_2 = splat(0.0);
+        const vec const_3 = const_2;
+        const vec const_4 = const_0;
+        const vec const_5 = const_1;
         const vec const_6 = splat(20.0);
         const vec const_7 = const_6;
         const vec const_8 = splat((real)(FLOOR_DIVIDE(H, DIM_heads)));
@@ -168,9 +168,9 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec matmul_8 = load(matmul_0_row + (3 * H) + j, n);
             const vec weight_1 = load(weight_1_row + j, n);
             const vec add_1 = matmul_8 + weight_1;
-            const vec lt_1 = truth(const_7 < add_1);
+            const vec lt_0 = truth(const_7 < add_1);
             const vec softplus_0 = vec_softplus(add_1);
-            const vec elapsed_0 = choose(lt_1 != 0, add_1, softplus_0);
+            const vec elapsed_0 = choose(lt_0 != 0, add_1, softplus_0);
             const vec mul_4 = weight_0 * elapsed_0;
             const vec keep_0 = vec_exp(mul_4);
             store(keep_0_kept + j, keep_0, LANES);
@@ -185,23 +185,25 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec sum_1 = load(sum_1_kept + j, LANES);
             store(saved_sum_0_row + j, sum_0, n);
             store(saved_sum_1_row + j, sum_1, n);
-            const vec eq_0 = truth(sum_1 == const_2);
-            const vec where_0 = choose(eq_0 != 0, const_3, sum_1);
+            const vec eq_0 = truth(sum_1 == const_3);
+            const vec where_0 = choose(eq_0 != 0, const_4, sum_1);
             const vec sqrt_0 = vec_sqrt(where_0);
-            const vec where_1 = choose(eq_0 != 0, const_2, sqrt_0);
-            const vec lt_0 = truth(where_1 < const_5);
+            const vec where_1 = choose(eq_0 != 0, const_3, sqrt_0);
+            const vec le_0 = truth(const_5 <= where_1);
+            const vec maximum_0 = vec_maximum(where_1, const_5);
             fetch(saved_add_0_ahead + j);
-            const vec where_2 = choose(lt_0 != 0, const_5, where_1);
-            const vec div_0 = const_3 / where_2;
+            const vec where_2 = choose(le_0 != 0, where_1, maximum_0);
+            const vec div_0 = const_4 / where_2;
             store(div_0_kept + j, div_0, LANES);
-            const vec eq_1 = truth(sum_0 == const_2);
-            const vec where_3 = choose(eq_1 != 0, const_3, sum_0);
+            const vec eq_1 = truth(sum_0 == const_3);
+            const vec where_3 = choose(eq_1 != 0, const_4, sum_0);
             const vec sqrt_1 = vec_sqrt(where_3);
-            const vec where_4 = choose(eq_1 != 0, const_2, sqrt_1);
-            const vec lt_2 = truth(where_4 < const_5);
-            const vec where_5 = choose(lt_2 != 0, const_5, where_4);
+            const vec where_4 = choose(eq_1 != 0, const_3, sqrt_1);
+            const vec le_1 = truth(const_5 <= where_4);
+            const vec maximum_1 = vec_maximum(where_4, const_5);
+            const vec where_5 = choose(le_1 != 0, where_4, maximum_1);
             fetch(saved_sigmoid_0_ahead + j);
-            const vec div_1 = const_3 / where_5;
+            const vec div_1 = const_4 / where_5;
             store(div_1_kept + j, div_1, LANES);
         }
         for (int64_t i0 = 0; i0 < DIM_heads; i0++) {
@@ -377,18 +379,19 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec sigmoid_3[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_3[i0][i1] = vec_sigmoid(matmul_7[i0][i1]);
             vec v_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) v_0[i0][i1] = sigmoid_3[i0][i1] * matmul_7[i0][i1];
             const vec const_0 = splat(1.0);
-            const vec const_1 = splat(0.0);
-            const vec const_2 = const_1;
-            vec eq_0[DIM_heads]; EACH(i0, DIM_heads) eq_0[i0] = truth(sum_1[i0] == const_2);
-            const vec const_3 = const_0;
-            vec where_0[DIM_heads]; EACH(i0, DIM_heads) where_0[i0] = choose(eq_0[i0] != 0, const_3, sum_1[i0]);
+            const vec const_1 = splat(1e-12);
+            const vec const_2 = splat(0.0);
+            const vec const_3 = const_2;
+            vec eq_0[DIM_heads]; EACH(i0, DIM_heads) eq_0[i0] = truth(sum_1[i0] == const_3);
+            const vec const_4 = const_0;
+            vec where_0[DIM_heads]; EACH(i0, DIM_heads) where_0[i0] = choose(eq_0[i0] != 0, const_4, sum_1[i0]);
             vec sqrt_0[DIM_heads]; EACH(i0, DIM_heads) sqrt_0[i0] = vec_sqrt(where_0[i0]);
-            vec where_1[DIM_heads]; EACH(i0, DIM_heads) where_1[i0] = choose(eq_0[i0] != 0, const_2, sqrt_0[i0]);
-            const vec const_4 = splat(1e-12);
-            const vec const_5 = const_4;
-            vec lt_0[DIM_heads]; EACH(i0, DIM_heads) lt_0[i0] = truth(where_1[i0] < const_5);
-            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(lt_0[i0] != 0, const_5, where_1[i0]);
-            vec div_0[DIM_heads]; EACH(i0, DIM_heads) div_0[i0] = const_3 / where_2[i0];
+            vec where_1[DIM_heads]; EACH(i0, DIM_heads) where_1[i0] = choose(eq_0[i0] != 0, const_3, sqrt_0[i0]);
+            const vec const_5 = const_1;
+            vec le_0[DIM_heads]; EACH(i0, DIM_heads) le_0[i0] = truth(const_5 <= where_1[i0]);
+            vec maximum_0[DIM_heads]; EACH(i0, DIM_heads) maximum_0[i0] = vec_maximum(where_1[i0], const_5);
+            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(le_0[i0] != 0, where_1[i0], maximum_0[i0]);
+            vec div_0[DIM_heads]; EACH(i0, DIM_heads) div_0[i0] = const_4 / where_2[i0];
             vec k_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_0[i0][i1] = mul_2[i0][i1] * div_0[i0];
             vec k_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_1[i0][i1] = k_0[i0][i1];
             vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_2_row[i0]);
@@ -397,9 +400,9 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec weight_1[DIM_heads]; EACH(i0, DIM_heads) weight_1[i0] = splat(weight_1_row[i0]);
             vec add_1[DIM_heads]; EACH(i0, DIM_heads) add_1[i0] = matmul_8[i0] + weight_1[i0];
             const vec const_7 = const_6;
-            vec lt_1[DIM_heads]; EACH(i0, DIM_heads) lt_1[i0] = truth(const_7 < add_1[i0]);
+            vec lt_0[DIM_heads]; EACH(i0, DIM_heads) lt_0[i0] = truth(const_7 < add_1[i0]);
             vec softplus_0[DIM_heads]; EACH(i0, DIM_heads) softplus_0[i0] = vec_softplus(add_1[i0]);
-            vec elapsed_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_0[i0] = choose(lt_1[i0] != 0, add_1[i0], softplus_0[i0]);
+            vec elapsed_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_0[i0] = choose(lt_0[i0] != 0, add_1[i0], softplus_0[i0]);
             vec mul_4[DIM_heads]; EACH(i0, DIM_heads) mul_4[i0] = weight_0[i0] * elapsed_0[i0];
             vec keep_0[DIM_heads]; EACH(i0, DIM_heads) keep_0[i0] = vec_exp(mul_4[i0]);
             vec mul_5[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_5[i0][i1][i2] = keep_0[i0] * s_0[i0][i1][i2];
@@ -416,13 +419,14 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec mul_9[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_9[i0][i1][i2] = k_1[i0][i1] * mul_8[i0][i2];
             vec s_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) s_1[i0][i1][i2] = mul_5[i0][i1][i2] + mul_9[i0][i1][i2];
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) if (!lean) store(output_1_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, s_1[i0][i1][i2], n);
-            vec eq_1[DIM_heads]; EACH(i0, DIM_heads) eq_1[i0] = truth(sum_0[i0] == const_2);
-            vec where_3[DIM_heads]; EACH(i0, DIM_heads) where_3[i0] = choose(eq_1[i0] != 0, const_3, sum_0[i0]);
+            vec eq_1[DIM_heads]; EACH(i0, DIM_heads) eq_1[i0] = truth(sum_0[i0] == const_3);
+            vec where_3[DIM_heads]; EACH(i0, DIM_heads) where_3[i0] = choose(eq_1[i0] != 0, const_4, sum_0[i0]);
             vec sqrt_1[DIM_heads]; EACH(i0, DIM_heads) sqrt_1[i0] = vec_sqrt(where_3[i0]);
-            vec where_4[DIM_heads]; EACH(i0, DIM_heads) where_4[i0] = choose(eq_1[i0] != 0, const_2, sqrt_1[i0]);
-            vec lt_2[DIM_heads]; EACH(i0, DIM_heads) lt_2[i0] = truth(where_4[i0] < const_5);
-            vec where_5[DIM_heads]; EACH(i0, DIM_heads) where_5[i0] = choose(lt_2[i0] != 0, const_5, where_4[i0]);
-            vec div_1[DIM_heads]; EACH(i0, DIM_heads) div_1[i0] = const_3 / where_5[i0];
+            vec where_4[DIM_heads]; EACH(i0, DIM_heads) where_4[i0] = choose(eq_1[i0] != 0, const_3, sqrt_1[i0]);
+            vec le_1[DIM_heads]; EACH(i0, DIM_heads) le_1[i0] = truth(const_5 <= where_4[i0]);
+            vec maximum_1[DIM_heads]; EACH(i0, DIM_heads) maximum_1[i0] = vec_maximum(where_4[i0], const_5);
+            vec where_5[DIM_heads]; EACH(i0, DIM_heads) where_5[i0] = choose(le_1[i0] != 0, where_4[i0], maximum_1[i0]);
+            vec div_1[DIM_heads]; EACH(i0, DIM_heads) div_1[i0] = const_4 / where_5[i0];
             vec mul_10[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_10[i0][i1] = mul_0[i0][i1] * div_1[i0];
             const vec const_8 = splat((real)(FLOOR_DIVIDE(H, DIM_heads)));
             const vec sqrt_2 = vec_sqrt(const_8);
@@ -521,15 +525,15 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
     real *const sum_7_kept = d_keep_0_kept + PADDED(DIM_heads);
     real *const mul_9_kept = sum_7_kept + PADDED(DIM_heads);
     real *const sqrt_3_kept = mul_9_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
-    real *const lt_2_kept = sqrt_3_kept + PADDED(DIM_heads);
-    real *const where_6_kept = lt_2_kept + PADDED(DIM_heads);
+    real *const le_1_kept = sqrt_3_kept + PADDED(DIM_heads);
+    real *const where_6_kept = le_1_kept + PADDED(DIM_heads);
     real *const d_s_0_kept = where_6_kept + PADDED(DIM_heads);
     real *const k_0_kept = d_s_0_kept + (FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const mul_8_kept = k_0_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const div_1_kept = mul_8_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const sqrt_0_kept = div_1_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
-    real *const lt_1_kept = sqrt_0_kept + PADDED(DIM_heads);
-    real *const where_2_kept = lt_1_kept + PADDED(DIM_heads);
+    real *const le_0_kept = sqrt_0_kept + PADDED(DIM_heads);
+    real *const where_2_kept = le_0_kept + PADDED(DIM_heads);
     real *const mul_2_kept = where_2_kept + PADDED(DIM_heads);
     real *const d_k_0_kept = mul_2_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const keep_0_kept = d_k_0_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
@@ -580,10 +584,10 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         const vec const_1 = splat(20.0);
         const vec const_2 = const_1;
         const vec const_3 = splat(1.0);
-        const vec const_4 = const_0;
-        const vec const_5 = const_3;
-        const vec const_6 = splat(1e-12);
-        const vec const_7 = const_6;
+        const vec const_4 = splat(1e-12);
+        const vec const_5 = const_0;
+        const vec const_6 = const_3;
+        const vec const_7 = const_4;
         const vec const_8 = const_0;
         const vec const_9 = splat((real)(FLOOR_DIVIDE(H, DIM_heads)));
         const vec sqrt_1 = vec_sqrt(const_9);
@@ -602,28 +606,30 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec keep_0 = vec_exp(mul_0);
             store(keep_0_kept + j, keep_0, LANES);
             const vec saved_sum_0 = load(saved_sum_1_row + j, n);
-            const vec eq_0 = truth(saved_sum_0 == const_4);
-            const vec where_0 = choose(eq_0 != 0, const_5, saved_sum_0);
+            const vec eq_0 = truth(saved_sum_0 == const_5);
+            const vec where_0 = choose(eq_0 != 0, const_6, saved_sum_0);
             const vec sqrt_0 = vec_sqrt(where_0);
             store(sqrt_0_kept + j, sqrt_0, LANES);
-            const vec where_1 = choose(eq_0 != 0, const_4, sqrt_0);
-            const vec lt_1 = truth(where_1 < const_7);
-            store(lt_1_kept + j, lt_1, LANES);
-            const vec where_2 = choose(lt_1 != 0, const_7, where_1);
+            const vec where_1 = choose(eq_0 != 0, const_5, sqrt_0);
+            const vec le_0 = truth(const_7 <= where_1);
+            store(le_0_kept + j, le_0, LANES);
+            const vec maximum_0 = vec_maximum(where_1, const_7);
+            const vec where_2 = choose(le_0 != 0, where_1, maximum_0);
             store(where_2_kept + j, where_2, LANES);
-            const vec div_0 = const_5 / where_2;
+            const vec div_0 = const_6 / where_2;
             store(div_0_kept + j, div_0, LANES);
             const vec saved_sum_1 = load(saved_sum_0_row + j, n);
-            const vec eq_1 = truth(saved_sum_1 == const_4);
-            const vec where_4 = choose(eq_1 != 0, const_5, saved_sum_1);
+            const vec eq_1 = truth(saved_sum_1 == const_5);
+            const vec where_4 = choose(eq_1 != 0, const_6, saved_sum_1);
             const vec sqrt_3 = vec_sqrt(where_4);
             store(sqrt_3_kept + j, sqrt_3, LANES);
-            const vec where_5 = choose(eq_1 != 0, const_4, sqrt_3);
-            const vec lt_2 = truth(where_5 < const_7);
-            store(lt_2_kept + j, lt_2, LANES);
-            const vec where_6 = choose(lt_2 != 0, const_7, where_5);
+            const vec where_5 = choose(eq_1 != 0, const_5, sqrt_3);
+            const vec le_1 = truth(const_7 <= where_5);
+            store(le_1_kept + j, le_1, LANES);
+            const vec maximum_1 = vec_maximum(where_5, const_7);
+            const vec where_6 = choose(le_1 != 0, where_5, maximum_1);
             store(where_6_kept + j, where_6, LANES);
-            const vec div_2 = const_5 / where_6;
+            const vec div_2 = const_6 / where_6;
             store(div_2_kept + j, div_2, LANES);
         }
         {
@@ -766,20 +772,20 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const int n = lanes_at(j, DIM_heads);
             const vec d_rate_0 = load(d_rate_0_kept + j, LANES);
             const vec sqrt_3 = load(sqrt_3_kept + j, LANES);
-            const vec lt_2 = load(lt_2_kept + j, LANES);
+            const vec le_1 = load(le_1_kept + j, LANES);
             const vec sum_1 = load(sum_1_kept + j, LANES);
             const vec where_6 = load(where_6_kept + j, LANES);
             const vec saved_sum_1 = load(saved_sum_0_row + j, n);
-            const vec eq_1 = truth(saved_sum_1 == const_4);
+            const vec eq_1 = truth(saved_sum_1 == const_5);
             const vec div_3 = sum_1 / where_6;
             const vec neg_0 = -div_3;
-            const vec where_8 = choose(input_0 != 0, const_4, neg_0);
-            const vec where_9 = choose(lt_2 != 0, const_4, where_8);
-            const vec where_10 = choose(eq_1 != 0, const_4, where_9);
+            const vec where_8 = choose(input_0 != 0, const_5, neg_0);
+            const vec where_9 = choose(le_1 != 0, where_8, const_5);
+            const vec where_10 = choose(eq_1 != 0, const_5, where_9);
             const vec mul_11 = where_10 * const_11;
             const vec div_4 = mul_11 / sqrt_3;
-            const vec where_11 = choose(input_0 != 0, const_4, div_4);
-            const vec where_12 = choose(eq_1 != 0, const_4, where_11);
+            const vec where_11 = choose(input_0 != 0, const_5, div_4);
+            const vec where_12 = choose(eq_1 != 0, const_5, where_11);
             store(where_12_kept + j, where_12, LANES);
             store(d_rate_0_row + j, d_rate_0, n);
         }
@@ -835,9 +841,9 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                     const vec mul_8 = load(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     const vec div_1 = load(div_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     const vec mul_7 = div_1 * splat(*(div_2_kept + i0));
-                    const vec where_7 = choose(input_0 != 0, const_4, mul_7);
+                    const vec where_7 = choose(input_0 != 0, const_5, mul_7);
                     const vec mul_12 = splat(*(where_12_kept + i0)) * mul_8;
-                    const vec where_13 = choose(input_0 != 0, const_4, mul_12);
+                    const vec where_13 = choose(input_0 != 0, const_5, mul_12);
                     const vec add_0 = where_7 + where_13;
                     const vec add_1 = add_0 + where_13;
                     store(add_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, add_1, n);
@@ -859,20 +865,20 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         for (int64_t j = 0; j < DIM_heads; j += LANES) {
             const int n = lanes_at(j, DIM_heads);
             const vec sqrt_0 = load(sqrt_0_kept + j, LANES);
-            const vec lt_1 = load(lt_1_kept + j, LANES);
+            const vec le_0 = load(le_0_kept + j, LANES);
             const vec sum_7 = load(sum_7_kept + j, LANES);
             const vec where_2 = load(where_2_kept + j, LANES);
             const vec d_keep_0 = load(d_keep_0_kept + j, LANES);
             const vec saved_sum_0 = load(saved_sum_1_row + j, n);
-            const vec eq_0 = truth(saved_sum_0 == const_4);
+            const vec eq_0 = truth(saved_sum_0 == const_5);
             store(d_keep_0_row + j, d_keep_0, n);
             const vec div_5 = sum_7 / where_2;
             const vec neg_3 = -div_5;
-            const vec where_17 = choose(lt_1 != 0, const_4, neg_3);
-            const vec where_18 = choose(eq_0 != 0, const_4, where_17);
+            const vec where_17 = choose(le_0 != 0, neg_3, const_5);
+            const vec where_18 = choose(eq_0 != 0, const_5, where_17);
             const vec mul_22 = where_18 * const_11;
             const vec div_6 = mul_22 / sqrt_0;
-            const vec where_19 = choose(eq_0 != 0, const_4, div_6);
+            const vec where_19 = choose(eq_0 != 0, const_5, div_6);
             store(where_19_kept + j, where_19, LANES);
         }
         {
@@ -1076,18 +1082,19 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec sigmoid_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_0[i0][i1] = vec_sigmoid(saved_slice_0[i0][i1]);
             vec mul_2[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_2[i0][i1] = sigmoid_0[i0][i1] * saved_slice_0[i0][i1];
             const vec const_3 = splat(1.0);
+            const vec const_4 = splat(1e-12);
             vec saved_sum_0[DIM_heads]; EACH(i0, DIM_heads) saved_sum_0[i0] = load(saved_sum_1_track.row + (i0) * n, n);
-            const vec const_4 = const_0;
-            vec eq_0[DIM_heads]; EACH(i0, DIM_heads) eq_0[i0] = truth(saved_sum_0[i0] == const_4);
-            const vec const_5 = const_3;
-            vec where_0[DIM_heads]; EACH(i0, DIM_heads) where_0[i0] = choose(eq_0[i0] != 0, const_5, saved_sum_0[i0]);
+            const vec const_5 = const_0;
+            vec eq_0[DIM_heads]; EACH(i0, DIM_heads) eq_0[i0] = truth(saved_sum_0[i0] == const_5);
+            const vec const_6 = const_3;
+            vec where_0[DIM_heads]; EACH(i0, DIM_heads) where_0[i0] = choose(eq_0[i0] != 0, const_6, saved_sum_0[i0]);
             vec sqrt_0[DIM_heads]; EACH(i0, DIM_heads) sqrt_0[i0] = vec_sqrt(where_0[i0]);
-            vec where_1[DIM_heads]; EACH(i0, DIM_heads) where_1[i0] = choose(eq_0[i0] != 0, const_4, sqrt_0[i0]);
-            const vec const_6 = splat(1e-12);
-            const vec const_7 = const_6;
-            vec lt_1[DIM_heads]; EACH(i0, DIM_heads) lt_1[i0] = truth(where_1[i0] < const_7);
-            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(lt_1[i0] != 0, const_7, where_1[i0]);
-            vec div_0[DIM_heads]; EACH(i0, DIM_heads) div_0[i0] = const_5 / where_2[i0];
+            vec where_1[DIM_heads]; EACH(i0, DIM_heads) where_1[i0] = choose(eq_0[i0] != 0, const_5, sqrt_0[i0]);
+            const vec const_7 = const_4;
+            vec le_0[DIM_heads]; EACH(i0, DIM_heads) le_0[i0] = truth(const_7 <= where_1[i0]);
+            vec maximum_0[DIM_heads]; EACH(i0, DIM_heads) maximum_0[i0] = vec_maximum(where_1[i0], const_7);
+            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(le_0[i0] != 0, where_1[i0], maximum_0[i0]);
+            vec div_0[DIM_heads]; EACH(i0, DIM_heads) div_0[i0] = const_6 / where_2[i0];
             vec k_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_0[i0][i1] = mul_2[i0][i1] * div_0[i0];
             vec k_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_1[i0][i1] = k_0[i0][i1];
             vec rate_0[DIM_heads]; EACH(i0, DIM_heads) rate_0[i0] = load(saved_sigmoid_0_track.row + (i0) * n, n);
@@ -1107,15 +1114,16 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec sqrt_2 = sqrt_1;
             vec div_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) div_1[i0][i1] = d_q_0[i0][i1] / sqrt_2;
             vec saved_sum_1[DIM_heads]; EACH(i0, DIM_heads) saved_sum_1[i0] = load(saved_sum_0_track.row + (i0) * n, n);
-            vec eq_1[DIM_heads]; EACH(i0, DIM_heads) eq_1[i0] = truth(saved_sum_1[i0] == const_4);
-            vec where_4[DIM_heads]; EACH(i0, DIM_heads) where_4[i0] = choose(eq_1[i0] != 0, const_5, saved_sum_1[i0]);
+            vec eq_1[DIM_heads]; EACH(i0, DIM_heads) eq_1[i0] = truth(saved_sum_1[i0] == const_5);
+            vec where_4[DIM_heads]; EACH(i0, DIM_heads) where_4[i0] = choose(eq_1[i0] != 0, const_6, saved_sum_1[i0]);
             vec sqrt_3[DIM_heads]; EACH(i0, DIM_heads) sqrt_3[i0] = vec_sqrt(where_4[i0]);
-            vec where_5[DIM_heads]; EACH(i0, DIM_heads) where_5[i0] = choose(eq_1[i0] != 0, const_4, sqrt_3[i0]);
-            vec lt_2[DIM_heads]; EACH(i0, DIM_heads) lt_2[i0] = truth(where_5[i0] < const_7);
-            vec where_6[DIM_heads]; EACH(i0, DIM_heads) where_6[i0] = choose(lt_2[i0] != 0, const_7, where_5[i0]);
-            vec div_2[DIM_heads]; EACH(i0, DIM_heads) div_2[i0] = const_5 / where_6[i0];
+            vec where_5[DIM_heads]; EACH(i0, DIM_heads) where_5[i0] = choose(eq_1[i0] != 0, const_5, sqrt_3[i0]);
+            vec le_1[DIM_heads]; EACH(i0, DIM_heads) le_1[i0] = truth(const_7 <= where_5[i0]);
+            vec maximum_1[DIM_heads]; EACH(i0, DIM_heads) maximum_1[i0] = vec_maximum(where_5[i0], const_7);
+            vec where_6[DIM_heads]; EACH(i0, DIM_heads) where_6[i0] = choose(le_1[i0] != 0, where_5[i0], maximum_1[i0]);
+            vec div_2[DIM_heads]; EACH(i0, DIM_heads) div_2[i0] = const_6 / where_6[i0];
             vec mul_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_7[i0][i1] = div_1[i0][i1] * div_2[i0];
-            vec where_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_7[i0][i1] = choose(input_0 != 0, const_4, mul_7[i0][i1]);
+            vec where_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_7[i0][i1] = choose(input_0 != 0, const_5, mul_7[i0][i1]);
             vec saved_slice_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) saved_slice_1[i0][i1] = load(saved_slice_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, n);
             vec sigmoid_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_1[i0][i1] = vec_sigmoid(saved_slice_1[i0][i1]);
             vec mul_8[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_8[i0][i1] = sigmoid_1[i0][i1] * saved_slice_1[i0][i1];
@@ -1127,17 +1135,17 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_1[i0] = sum_1[i0] + mul_10[i0][i1];
             vec div_3[DIM_heads]; EACH(i0, DIM_heads) div_3[i0] = sum_1[i0] / where_6[i0];
             vec neg_0[DIM_heads]; EACH(i0, DIM_heads) neg_0[i0] = -div_3[i0];
-            vec where_8[DIM_heads]; EACH(i0, DIM_heads) where_8[i0] = choose(input_0 != 0, const_4, neg_0[i0]);
-            vec where_9[DIM_heads]; EACH(i0, DIM_heads) where_9[i0] = choose(lt_2[i0] != 0, const_4, where_8[i0]);
-            vec where_10[DIM_heads]; EACH(i0, DIM_heads) where_10[i0] = choose(eq_1[i0] != 0, const_4, where_9[i0]);
+            vec where_8[DIM_heads]; EACH(i0, DIM_heads) where_8[i0] = choose(input_0 != 0, const_5, neg_0[i0]);
+            vec where_9[DIM_heads]; EACH(i0, DIM_heads) where_9[i0] = choose(le_1[i0] != 0, where_8[i0], const_5);
+            vec where_10[DIM_heads]; EACH(i0, DIM_heads) where_10[i0] = choose(eq_1[i0] != 0, const_5, where_9[i0]);
             const vec const_10 = splat(0.5);
             const vec const_11 = const_10;
             vec mul_11[DIM_heads]; EACH(i0, DIM_heads) mul_11[i0] = where_10[i0] * const_11;
             vec div_4[DIM_heads]; EACH(i0, DIM_heads) div_4[i0] = mul_11[i0] / sqrt_3[i0];
-            vec where_11[DIM_heads]; EACH(i0, DIM_heads) where_11[i0] = choose(input_0 != 0, const_4, div_4[i0]);
-            vec where_12[DIM_heads]; EACH(i0, DIM_heads) where_12[i0] = choose(eq_1[i0] != 0, const_4, where_11[i0]);
+            vec where_11[DIM_heads]; EACH(i0, DIM_heads) where_11[i0] = choose(input_0 != 0, const_5, div_4[i0]);
+            vec where_12[DIM_heads]; EACH(i0, DIM_heads) where_12[i0] = choose(eq_1[i0] != 0, const_5, where_11[i0]);
             vec mul_12[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_12[i0][i1] = where_12[i0] * mul_8[i0][i1];
-            vec where_13[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_13[i0][i1] = choose(input_0 != 0, const_4, mul_12[i0][i1]);
+            vec where_13[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_13[i0][i1] = choose(input_0 != 0, const_5, mul_12[i0][i1]);
             vec add_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_0[i0][i1] = where_7[i0][i1] + where_13[i0][i1];
             vec add_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_1[i0][i1] = add_0[i0][i1] + where_13[i0][i1];
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_0_held[i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = add_1[i0][i1];
@@ -1190,11 +1198,11 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_7[i0] = sum_7[i0] + mul_21[i0][i1];
             vec div_5[DIM_heads]; EACH(i0, DIM_heads) div_5[i0] = sum_7[i0] / where_2[i0];
             vec neg_3[DIM_heads]; EACH(i0, DIM_heads) neg_3[i0] = -div_5[i0];
-            vec where_17[DIM_heads]; EACH(i0, DIM_heads) where_17[i0] = choose(lt_1[i0] != 0, const_4, neg_3[i0]);
-            vec where_18[DIM_heads]; EACH(i0, DIM_heads) where_18[i0] = choose(eq_0[i0] != 0, const_4, where_17[i0]);
+            vec where_17[DIM_heads]; EACH(i0, DIM_heads) where_17[i0] = choose(le_0[i0] != 0, neg_3[i0], const_5);
+            vec where_18[DIM_heads]; EACH(i0, DIM_heads) where_18[i0] = choose(eq_0[i0] != 0, const_5, where_17[i0]);
             vec mul_22[DIM_heads]; EACH(i0, DIM_heads) mul_22[i0] = where_18[i0] * const_11;
             vec div_6[DIM_heads]; EACH(i0, DIM_heads) div_6[i0] = mul_22[i0] / sqrt_0[i0];
-            vec where_19[DIM_heads]; EACH(i0, DIM_heads) where_19[i0] = choose(eq_0[i0] != 0, const_4, div_6[i0]);
+            vec where_19[DIM_heads]; EACH(i0, DIM_heads) where_19[i0] = choose(eq_0[i0] != 0, const_5, div_6[i0]);
             vec mul_23[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_23[i0][i1] = where_19[i0] * mul_2[i0][i1];
             vec add_5[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_5[i0][i1] = mul_20[i0][i1] + mul_23[i0][i1];
             vec add_6[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_6[i0][i1] = add_5[i0][i1] + mul_23[i0][i1];
@@ -1377,7 +1385,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
         .skip_leaves = 0,
         .barrier = 1,
     };
-    // forward_loop_0: fused rows (43 operations, 4 reductions) -> saved_s_0, saved_slice_0, saved_slice_1, saved_slice_2, saved_sum_0, saved_sum_1, saved_add_0, saved_sigmoid_0, saved_sub_0, output_1, output_0, state_0
+    // forward_loop_0: fused rows (45 operations, 4 reductions) -> saved_s_0, saved_slice_0, saved_slice_1, saved_slice_2, saved_sum_0, saved_sum_1, saved_add_0, saved_sigmoid_0, saved_sub_0, output_1, output_0, state_0
     t->forward_phases[1] = (Phase){
         .kind = ROWS,
         .run = forward_loop_0,
@@ -1431,7 +1439,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->backward_buffers[BACKWARD_INPUT_0] = (Buffer){INPUT, 0, 0, 0, 0, D, 0};
     t->backward_buffers[BACKWARD_D_WEIGHT_0] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 0, D, 2 * DIM_heads + 3 * H};
 #if !NARROW
-    // backward_loop_0: fused rows (79 operations, 9 reductions) -> add_0, d_input_3, sum_0, d_v_0, d_rate_0, sum_1, sum_2, d_state0_0, d_keep_0, add_1
+    // backward_loop_0: fused rows (81 operations, 9 reductions) -> add_0, d_input_3, sum_0, d_v_0, d_rate_0, sum_1, sum_2, d_state0_0, d_keep_0, add_1
     t->backward_phases[0] = (Phase){
         .kind = ROWS,
         .run = backward_loop_0,

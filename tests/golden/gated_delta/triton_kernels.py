@@ -82,28 +82,30 @@ def forward_before0(
             if saved_sum_0_ptr is not None:
                 tl.store((saved_sum_0_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_0, 0), mask_block1)
             const_0 = tl.full((1, 1), 1.0, FLOAT)
-            const_1 = tl.full((1, 1), 0.0, FLOAT)
-            const_2 = const_1[:, None, :]
-            eq_0 = (sum_0 == const_2).to(FLOAT)
-            const_3 = const_0[:, None, :]
-            where_0 = tl.where(eq_0 != 0, const_3, sum_0)
+            const_1 = tl.full((1, 1), 1e-12, FLOAT)
+            const_2 = tl.full((1, 1), 0.0, FLOAT)
+            const_3 = const_2[:, None, :]
+            eq_0 = (sum_0 == const_3).to(FLOAT)
+            const_4 = const_0[:, None, :]
+            where_0 = tl.where(eq_0 != 0, const_4, sum_0)
             sqrt_0 = lib.sqrt(where_0)
-            where_1 = tl.where(eq_0 != 0, const_2, sqrt_0)
-            const_4 = tl.full((1, 1), 1e-12, FLOAT)
-            const_5 = const_4[:, None, :]
-            lt_0 = (where_1 < const_5).to(FLOAT)
-            where_2 = tl.where(lt_0 != 0, const_5, where_1)
-            div_0 = lib.divide(const_3, where_2)
+            where_1 = tl.where(eq_0 != 0, const_3, sqrt_0)
+            const_5 = const_1[:, None, :]
+            le_0 = (const_5 <= where_1).to(FLOAT)
+            maximum_0 = lib.maximum(where_1, const_5)
+            where_2 = tl.where(le_0 != 0, where_1, maximum_0)
+            div_0 = lib.divide(const_4, where_2)
             tl.store((div_0_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_0, 0), mask_block1)
             if saved_sum_1_ptr is not None:
                 tl.store((saved_sum_1_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_1, 0), mask_block1)
-            eq_1 = (sum_1 == const_2).to(FLOAT)
-            where_3 = tl.where(eq_1 != 0, const_3, sum_1)
+            eq_1 = (sum_1 == const_3).to(FLOAT)
+            where_3 = tl.where(eq_1 != 0, const_4, sum_1)
             sqrt_1 = lib.sqrt(where_3)
-            where_4 = tl.where(eq_1 != 0, const_2, sqrt_1)
-            lt_1 = (where_4 < const_5).to(FLOAT)
-            where_5 = tl.where(lt_1 != 0, const_5, where_4)
-            div_1 = lib.divide(const_3, where_5)
+            where_4 = tl.where(eq_1 != 0, const_3, sqrt_1)
+            le_1 = (const_5 <= where_4).to(FLOAT)
+            maximum_1 = lib.maximum(where_4, const_5)
+            where_5 = tl.where(le_1 != 0, where_4, maximum_1)
+            div_1 = lib.divide(const_4, where_5)
             tl.store((div_1_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_1, 0), mask_block1)
             add_0 = matmul_5 + elapsed_bias_0
             if saved_add_0_ptr is not None:
@@ -558,17 +560,18 @@ def backward_loop0_work(
     sigmoid_0 = lib.sigmoid(saved_slice_0)
     mul_2 = sigmoid_0 * saved_slice_0
     const_3 = tl.full((1, 1), 1.0, FLOAT)
-    const_4 = const_0[:, None, :]
-    eq_0 = (saved_sum_0 == const_4).to(FLOAT)
-    const_5 = const_3[:, None, :]
-    where_0 = tl.where(eq_0 != 0, const_5, saved_sum_0)
+    const_4 = tl.full((1, 1), 1e-12, FLOAT)
+    const_5 = const_0[:, None, :]
+    eq_0 = (saved_sum_0 == const_5).to(FLOAT)
+    const_6 = const_3[:, None, :]
+    where_0 = tl.where(eq_0 != 0, const_6, saved_sum_0)
     sqrt_0 = lib.sqrt(where_0)
-    where_1 = tl.where(eq_0 != 0, const_4, sqrt_0)
-    const_6 = tl.full((1, 1), 1e-12, FLOAT)
-    const_7 = const_6[:, None, :]
-    lt_1 = (where_1 < const_7).to(FLOAT)
-    where_2 = tl.where(lt_1 != 0, const_7, where_1)
-    div_0 = lib.divide(const_5, where_2)
+    where_1 = tl.where(eq_0 != 0, const_5, sqrt_0)
+    const_7 = const_4[:, None, :]
+    le_0 = (const_7 <= where_1).to(FLOAT)
+    maximum_0 = lib.maximum(where_1, const_7)
+    where_2 = tl.where(le_0 != 0, where_1, maximum_0)
+    div_0 = lib.divide(const_6, where_2)
     k_0 = mul_2 * div_0
     k_1 = k_0[:, :, :, None]
     mul_3 = rate_0 * saved_sub_0
@@ -584,15 +587,16 @@ def backward_loop0_work(
     sqrt_1 = lib.sqrt(const_9)
     sqrt_2 = sqrt_1[:, None, :]
     div_1 = lib.divide(d_q_0, sqrt_2)
-    eq_1 = (saved_sum_1 == const_4).to(FLOAT)
-    where_4 = tl.where(eq_1 != 0, const_5, saved_sum_1)
+    eq_1 = (saved_sum_1 == const_5).to(FLOAT)
+    where_4 = tl.where(eq_1 != 0, const_6, saved_sum_1)
     sqrt_3 = lib.sqrt(where_4)
-    where_5 = tl.where(eq_1 != 0, const_4, sqrt_3)
-    lt_2 = (where_5 < const_7).to(FLOAT)
-    where_6 = tl.where(lt_2 != 0, const_7, where_5)
-    div_2 = lib.divide(const_5, where_6)
+    where_5 = tl.where(eq_1 != 0, const_5, sqrt_3)
+    le_1 = (const_7 <= where_5).to(FLOAT)
+    maximum_1 = lib.maximum(where_5, const_7)
+    where_6 = tl.where(le_1 != 0, where_5, maximum_1)
+    div_2 = lib.divide(const_6, where_6)
     mul_7 = div_1 * div_2
-    where_7 = tl.where(input_0 != 0, const_4, mul_7)
+    where_7 = tl.where(input_0 != 0, const_5, mul_7)
     sigmoid_1 = lib.sigmoid(saved_slice_1)
     mul_8 = sigmoid_1 * saved_slice_1
     mul_9 = mul_8 * div_2
@@ -602,17 +606,17 @@ def backward_loop0_work(
     sum_1 = lib.row_sum(mul_10, inside0[:, None, :], 2)
     div_3 = lib.divide(sum_1, where_6)
     neg_0 = div_3 * -1
-    where_8 = tl.where(input_0 != 0, const_4, neg_0)
-    where_9 = tl.where(lt_2 != 0, const_4, where_8)
-    where_10 = tl.where(eq_1 != 0, const_4, where_9)
+    where_8 = tl.where(input_0 != 0, const_5, neg_0)
+    where_9 = tl.where(le_1 != 0, where_8, const_5)
+    where_10 = tl.where(eq_1 != 0, const_5, where_9)
     const_10 = tl.full((1, 1), 0.5, FLOAT)
     const_11 = const_10[:, None, :]
     mul_11 = where_10 * const_11
     div_4 = lib.divide(mul_11, sqrt_3)
-    where_11 = tl.where(input_0 != 0, const_4, div_4)
-    where_12 = tl.where(eq_1 != 0, const_4, where_11)
+    where_11 = tl.where(input_0 != 0, const_5, div_4)
+    where_12 = tl.where(eq_1 != 0, const_5, where_11)
     mul_12 = where_12 * mul_8
-    where_13 = tl.where(input_0 != 0, const_4, mul_12)
+    where_13 = tl.where(input_0 != 0, const_5, mul_12)
     add_0 = where_7 + where_13
     add_1 = add_0 + where_13
     where_14 = tl.where(input_2 != 0, d_state0_0, const_8)
@@ -651,11 +655,11 @@ def backward_loop0_work(
     sum_7 = lib.row_sum(mul_21, inside0[:, None, :], 2)
     div_5 = lib.divide(sum_7, where_2)
     neg_3 = div_5 * -1
-    where_17 = tl.where(lt_1 != 0, const_4, neg_3)
-    where_18 = tl.where(eq_0 != 0, const_4, where_17)
+    where_17 = tl.where(le_0 != 0, neg_3, const_5)
+    where_18 = tl.where(eq_0 != 0, const_5, where_17)
     mul_22 = where_18 * const_11
     div_6 = lib.divide(mul_22, sqrt_0)
-    where_19 = tl.where(eq_0 != 0, const_4, div_6)
+    where_19 = tl.where(eq_0 != 0, const_5, div_6)
     mul_23 = where_19 * mul_2
     add_5 = mul_20 + mul_23
     add_6 = add_5 + mul_23

@@ -101,11 +101,14 @@ INLINE vec moderate_expm1(vec x) {  // for |x| <= 40
     return fraction * scale + (scale - 1);
 }
 
-INLINE vec vec_expm1(vec x) { return choose(x > 40, vec_exp(x), moderate_expm1(clamped(x, -40, 40))); }
+// For a function that has the sign of its argument: a sum has turned -0 into 0.
+INLINE vec signed_like(vec x, vec result) { return (vec)((ivec)result | ((ivec)x & (ivec)splat(-0.0))); }
+
+INLINE vec vec_expm1(vec x) { return signed_like(x, choose(x > 40, vec_exp(x), moderate_expm1(clamped(x, -40, 40)))); }
 
 INLINE vec vec_tanh(vec x) {
     vec grown = moderate_expm1(clamped(x + x, -40, 40));
-    return grown / (grown + 2);
+    return signed_like(x, grown / (grown + 2));
 }
 
 INLINE vec vec_sigmoid(vec x) {
@@ -133,7 +136,7 @@ INLINE vec vec_log(vec x) {
 
 INLINE vec vec_log1p(vec x) {
     vec sum = x + 1, lost = (x - (sum - 1)) / sum;  // what rounding took from the sum, to first order
-    return vec_log(sum) + choose(lost == lost, lost, splat(0));
+    return signed_like(x, vec_log(sum) + choose(lost == lost, lost, splat(0)));
 }
 
 INLINE vec vec_softplus(vec x) { return choose(x < 0, splat(0), x) + vec_log1p(vec_exp(-vec_abs(x))); }
