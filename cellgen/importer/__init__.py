@@ -9,6 +9,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | `scanning`, `loop`, `fallback`, `structures` | `scan`; its arguments and its plain loop; the warning; nested tensors |
 | `exporting`, `free_sizes` | a look at the step of a `scan` that is being exported; the sizes for which it holds |
 | `module`, `calling`, `layers`, `edges` | `from_module`; how it calls a module; the layers; odd shapes and dtypes |
+| `precision`, `mixed` | the dtypes that a step runs in; a module that mixes them |
 | `variants`, `wiring` | a look at a module, and what is kept of it for calls that cannot look |
 | `trees`, `nodes`, `leaves` | `from_tree_module`; how it calls a module; nodes without children |
 | `look`, `effects`, `surroundings` | one step, run without a trace; what it changes outside torch; who else watches |
@@ -23,6 +24,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | `step`, `tracer`, `functions` | a cell from a replay; who follows each operation; an `autograd.Function` |
 | `rows`, `frames`, `views` | know which number of which graph node every element of a tensor is |
 | `pointwise`, `structured`, `layout`, `indexing`, `products`, `reductions`, `draws` | the operations on such tensors |
+| `casts`, `integers` | where the step's dtypes round; integers that wrap round or may be too large for a float |
 | `composites` | further operations, written with those |
 | `recorder` | notes the operations on weights alone, which torch runs once per call |
 | `check`, `refusals` | compare the result with the step; word what cannot be imported |

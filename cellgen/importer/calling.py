@@ -69,6 +69,7 @@ class Calling(NamedTuple):
     statics: Mapping[str, Example]
     states: tuple[Example, ...]
     output: Example | None = None
+    keeps_float32: bool = False  # whether it turns autocast off for a product
 
     @property
     def examples(self) -> list[Example]:

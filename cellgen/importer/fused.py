@@ -119,9 +119,11 @@ def run_step(
     The CPU tries integers in float32 first. Where that would need a look at them, they are float64 from the start.
     """
     device, dtypes = results[0].device, {result.dtype for result in results[: len(plan.outputs)]}
+    watches = plan.cell.largest_integer is not None
+    output = next(iter(dtypes)) if len(dtypes) == 1 and not watches else None
 
     def attempt(exactly: bool) -> tuple[list[Tensor], list[Tensor]]:
-        precision = plan.dtypes.precision(plan.cell, exactly, next(iter(dtypes)) if len(dtypes) == 1 else None)
+        precision = plan.dtypes.precision(watches and exactly, output)
         with without_autocast(device):
             values = plan.parameters(tape.outside(), tape.numbers, (precision.parameters, device))
         with autocast_for(precision, device):

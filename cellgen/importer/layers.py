@@ -12,14 +12,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..runtime.export.mode import is_exporting
 from ..runtime.layer import check_device
+from ..runtime.precision import Precision, autocast_dtype
 from ..runtime.sequence import SequenceLayer
 from ..runtime.signature import SizedCell
-from . import edges, rnn_onnx
+from . import edges, mixed, rnn_onnx
 from .calling import Calling
 from .fused import for_one_call
 from .surroundings import is_transformed, without_autocast, without_dynamo
 from .variants import Looked, check_own, like_of, look_for_call
-from .weights import WeightProgram, read_attributes, run_weight_hooks
+from .weights import Like, WeightProgram, read_attributes, run_weight_hooks
 from .wiring import Settings, changed_setting, computed_once, outline_of, paths_in, reads, settings_of, wired
 
 _SUBCLASS = "subclass"
@@ -35,6 +36,7 @@ class Variant(NamedTuple):
     outline: tuple[Any, ...] | None = None
     reads_values: bool = False  # whether the step turns a buffer into a Python value, which only a look can follow
     blind: bool = False  # whether the look was under no_grad
+    ends: mixed.Ends | None = None
 
     def change_in(self, module: nn.Module) -> str | None:
         """What a glance shows."""
@@ -55,12 +57,16 @@ def modes_of(module: nn.Module) -> tuple[bool, ...]:
     return (module.training, *[mode for child in below for mode in modes_of(child)])
 
 
-def variant_of(module: nn.Module, looked: Looked) -> Variant:
-    """Call it inside `computed_once`."""
+def variant_of(module: nn.Module, looked: Looked, like: Like, results: int) -> Variant:
+    """Call it inside `computed_once`. `results` counts the output and the states."""
     (seen, plan), tape = looked, looked.seen.tape
     numbers = [torch.tensor(float(tape.numbers[at]), dtype=torch.float64, device="cpu") for at in plan.free]
     weights = wired(plan, tape, paths_in(module), numbers)
-    return Variant(plan.cell, weights, settings_of(module, seen.watch, tape), None, None, bool(tape.answers))
+    settings, ends = settings_of(module, seen.watch, tape), mixed.Ends.of(plan, tape, like[0], results)
+    if plan.dtypes.rounds or not ends.is_plain:  # then the cell does not follow the module's `.to`
+        tensors = zip(weights.paths, read_attributes(module, weights.paths, run_hooks=False))
+        settings += tuple([((*path, "dtype"), tensor.dtype) for path, tensor in tensors])
+    return Variant(plan.cell, weights, settings, None, None, bool(tape.answers), ends=ends)
 
 
 class ModuleLayer(SequenceLayer):
@@ -103,7 +109,7 @@ class ModuleLayer(SequenceLayer):
                 return self._call(self, "step", x_t, state, keywords)
         else:
             occasion, variants, _ = self._latest
-            if occasion == self._occasion(x_t, keywords) and self._is_unchanged(variants):
+            if occasion == self._occasion(x_t, state, keywords) and self._is_unchanged(variants):
                 return self._call(self, "step", x_t, state, keywords)
         return self._looking("step", x_t, state, keywords)
 
@@ -125,12 +131,23 @@ class ModuleLayer(SequenceLayer):
         outputs, new, _ = calling.read(calling.run(self.cells[index], tensors), tensors)
         return outputs[0], tuple(new)
 
-    def _call(self, layer: SequenceLayer, method: str, x: Any, state: Any, keywords: dict[str, Any]) -> Any:
-        run = SequenceLayer.step if method == "step" else SequenceLayer.forward
-        if not self._adapts:
-            return run(layer, x, state, **keywords)
-        dtype = like_of(self.cells[0], x.data)[0]
-        return edges.through(run, layer, self._callings[0], self._callings[-1], dtype, x, state, keywords)
+    def _call(
+        self, layer: SequenceLayer, method: str, x: Any, state: Any, keywords: dict[str, Any], variants: Any = None
+    ) -> Any:
+        """`variants` are those of `layer`, if it is a copy."""
+        run, variants = SequenceLayer.step if method == "step" else SequenceLayer.forward, variants or self._in_use()
+        precision = mixed.precision_of(variants, self._callings, x)
+
+        def adapted(x: Any, state: Any, keywords: dict[str, Any]) -> Any:
+            if not self._adapts:
+                return run(layer, x, state, **keywords)
+            dtype = like_of(self.cells[0], x.data)[0] if precision is None else precision.parameters
+            return edges.through(run, layer, self._callings[0], self._callings[-1], dtype, x, state, keywords)
+
+        if precision is None:
+            return adapted(x, state, keywords)
+        names = (*self._callings[0].inputs, *self._callings[0].statics)
+        return mixed.converting(adapted, variants, precision, names, x, state, keywords)
 
     @without_dynamo
     def _looking(self, method: str, x: Any, state: Any, keywords: dict[str, Any]) -> Any:
@@ -144,16 +161,20 @@ class ModuleLayer(SequenceLayer):
                         + ("Call the layer once outside torch.func" if self._can_look() else "Import the module again")
                     )
             return self._call(self, method, x, state, keywords)
-        batch, variants, keys, values = self._batch_of(method, x), [], [], []
+        batch, variants, keys, found = self._batch_of(method, x), list[Variant](), [], []
+        directions = 2 if self.bidirectional else 1
         _, known, known_keys = self._latest
         for index, (module, calling) in enumerate(zip(self.cells, self._callings)):
             like = like_of(module, first)
             if like[1] != first.device:
                 for name, parameter in module.named_parameters():
                     check_device(name, parameter, first.device)
+            below: Any = variants[index // directions * directions - 1].ends if index >= directions else None
+            given = mixed.dtypes_given(calling, index, below.results[0] if below else first.dtype, state, keywords)
+            casts = autocast_dtype(like[1].type) is not None
             with without_autocast(like[1]):
                 with computed_once(module):
-                    looked, examples = look_for_call(module, calling, batch, like, keywords)
+                    looked, examples = look_for_call(module, calling, batch, like, keywords, given, casts)
                     leaves, numbers = looked.seen.tape.outside(), looked.seen.tape.numbers
                     keys.append((id(looked.plan), numbers, [id(leaf) for leaf in leaves], looked.plan))
                     is_same = (
@@ -162,13 +183,19 @@ class ModuleLayer(SequenceLayer):
                     if not is_same:
                         check_own(module, calling.convention(module), looked, examples)
                     is_same = is_same and changed_setting(module, known[index].settings) is None
-                    variant = known[index] if is_same else variant_of(module, looked)
+                    variant = known[index] if is_same else variant_of(module, looked, like, 1 + len(calling.states))
                 variants.append(variant._replace(outline=outline_of(module)))
-                values.append(looked.plan.parameters(leaves, numbers, like))
-        vars(self)["_latest"] = (self._occasion(x, keywords) if method == "step" else None, variants, keys)
+                found.append((looked.plan, leaves, numbers, like))
+        precision = mixed.precision_of(variants, self._callings, x)
+        with without_autocast(first.device):
+            values = [
+                plan.parameters(leaves, numbers, like if precision is None else (precision.parameters, like[1]))
+                for plan, leaves, numbers, like in found
+            ]
+        vars(self)["_latest"] = (self._occasion(x, state, keywords) if method == "step" else None, variants, keys)
         self._keep(variants)
-        layer = for_one_call(self, _sized=[variant.cell for variant in variants], _values=values)
-        return self._call(layer, method, x, state, keywords)
+        layer = for_one_call(self, _sized=[variant.cell for variant in variants], _values=values, _given=precision)
+        return self._call(layer, method, x, state, keywords, variants)
 
     def _keep(self, variants: Sequence[Variant]) -> None:
         """For compiled calls and pickles. A look under no_grad may have missed what only gradients need."""
@@ -197,10 +224,12 @@ class ModuleLayer(SequenceLayer):
             return int(x.shape[0 if method == "step" or self.batch_first else 1]) or 2 if x.dim() else 2
         return 1
 
-    def _occasion(self, x: Any, keywords: Mapping[str, Any]) -> Any:
+    def _occasion(self, x: Any, state: Any, keywords: Mapping[str, Any]) -> Any:
         """What a step may branch on, apart from the module."""
         shapes = [getattr(value, "shape", None) for value in keywords.values()] if keywords else None
-        return getattr(x, "shape", ()), getattr(x, "dtype", None), torch.is_grad_enabled(), shapes
+        dtype, given = getattr(x, "dtype", None), (*keywords.values(), *(state if type(state) is tuple else (state,)))
+        others = [(at, one.dtype) for at, one in enumerate(given) if getattr(one, "dtype", dtype) != dtype]
+        return getattr(x, "shape", ()), dtype, others, torch.is_grad_enabled(), shapes
 
     def _stored(self) -> list[Variant]:
         return [both[1 if module.training else 0] for both, module in zip(self._variants, self.cells)]
@@ -222,7 +251,10 @@ class ModuleLayer(SequenceLayer):
 
     def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
         modules: Any = self._modules["cells"]
-        return [variant.weights.run(module) for variant, module in zip(self._in_use(), modules._modules.values())]
+        return mixed.parameters(self._in_use(), modules._modules.values())
+
+    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]], others: Any = ()) -> Precision:
+        return mixed.precision_of(self._in_use(), self._callings, x) or super()._precision(x, values, others)
 
     def _draws(self) -> bool:
         return True  # the module decides: if it draws nothing in eval mode, neither does that mode's cell

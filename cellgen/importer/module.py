@@ -13,6 +13,7 @@ from ..errors import CellError
 from ..frontend.tracing.trace import RESERVED
 from .calling import Adapter, Calling, Example
 from .layers import ModuleLayer, Variant, variant_of
+from .mixed import keeps_a_product_in_float32
 from .surroundings import without_autocast
 from .variants import check_own, like_of, look_at
 from .wiring import computed_once, holders, outline_of
@@ -96,7 +97,9 @@ def _import(module: nn.Module, calling: Calling, x: Tensor) -> tuple[Calling, tu
                 with computed_once(module):
                     looked = look_at(module, calling, examples, like)
                     check_own(module, calling.convention(module), looked, examples)
-                    variant = variant_of(module, looked)
+                    variant = variant_of(module, looked, like, 1 + len(calling.states))
+                    if mode == module.training and keeps_a_product_in_float32(calling.convention(module), examples):
+                        calling = calling._replace(keeps_float32=True)
                 tape = looked.seen.tape
                 found[mode] = variant._replace(outline=outline_of(module)), Example.of(tape.tensors[tape.results[0]])
         except CellError:

@@ -28,6 +28,7 @@ class NodeCalling(NamedTuple):
     states: tuple[Example, ...]
     leaves: str
     children: int  # how many it is looked at with: a prime that divides no other size
+    keeps_float32: bool = False  # whether it turns autocast off for a product
 
     def examples(self, like: Like) -> list[Tensor]:
         """For `convention`. Each call gets its own x, as it may change it in place."""

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..runtime.precision import FLOAT_TYPES, PLAIN, Precision, autocast_dtype
-from ..runtime.signature import SizedCell
 
 
 class Dtypes(NamedTuple):
@@ -20,17 +19,17 @@ class Dtypes(NamedTuple):
     weights: torch.dtype  # holds all that is computed once for a call
     products: torch.dtype | None  # the 16 bits in which the step does all its products with weights, if it does
     is_uniform: bool  # all its numbers have one dtype, or are indices or bools
+    rounds: bool = False  # a rounding to 16 bits is compiled in, which a change of dtype would outdate
 
-    def precision(self, cell: SizedCell, exactly: bool, output: torch.dtype | None = None) -> Precision:
-        """With `exactly`, integers are held as well as can be. `output` is a dtype that all outputs have."""
+    def precision(self, has_large_integers: bool, output: torch.dtype | None = None) -> Precision:
+        """`output` is a dtype that all outputs have."""
         if self.is_uniform:
             return PLAIN[self.rows]
-        watches = cell.largest_integer is not None
-        if self.rows == torch.float64 or (watches and exactly):
+        if self.rows == torch.float64 or has_large_integers:
             return PLAIN[torch.float64]
         if self.products is None or torch.compiler.is_exporting():  # a program goes by its tensors' dtypes
             return PLAIN[torch.float32]
-        output = self.products if output == self.products and not watches else torch.float32
+        output = self.products if output == self.products else torch.float32
         return Precision(torch.float32, torch.float32, self.products, output, output, True)
 
 

@@ -46,6 +46,7 @@ class Following(Replay):
         self._start = self._trace.pinned
         self._of_rows: set[torch.dtype] = set()  # the step's dtypes, of what the cell computes
         self._of_products: set[torch.dtype | None] = set()
+        self._rounds = False
 
     def run(self, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
         try:
@@ -83,12 +84,12 @@ class Following(Replay):
         only, *others = floats or [torch.float32]
         # A Python number that is read on each call needs float32, which is what torch gives it.
         if not others and only.itemsize == 2 and not (counts or self._free):
-            return Dtypes(only, only, only, True)
+            return Dtypes(only, only, only, True, self._rounds)
         rows = widest([*self._of_rows, *(tape.tensors[slot].dtype for slot in ends)])
         lower, *unlike = self._of_products or [None]
         products = lower if lower in (torch.float16, torch.bfloat16) and not unlike else None
         is_uniform = not others and only == rows and LARGEST_INTEGER not in self._trace.emitted
-        return Dtypes(rows, widest(floats), products, is_uniform)
+        return Dtypes(rows, widest(floats), products, is_uniform, self._rounds)
 
     def function(self, function: Function, outputs: Sequence[int]) -> Sequence[Tensor]:
         self._trace.pinned = function.where or self._start
@@ -101,6 +102,7 @@ class Following(Replay):
 
     def number(self, number: Number, dtype: torch.dtype | None = None, decides: bool = False) -> Any:
         leaf, value = self._free.get(number.position), super().number(number, dtype)
+        self._rounds |= dtype in (torch.float16, torch.bfloat16) and value != number.value
         if leaf is None:
             return value
         if dtype is None or not decides or (dtype == torch.int64 and type(number.value) is int):
@@ -110,6 +112,7 @@ class Following(Replay):
         return changing(value, number.position, self.rounded(leaf, dtype), is_rounded=True)
 
     def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        self._rounds |= dtype.itemsize == 2
         return self._tracer.rounded(tensor, dtype)
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

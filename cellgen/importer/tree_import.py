@@ -20,6 +20,7 @@ from ..ir.graph import Node, ancestors
 from ..ir.types import STEP
 from ..runtime import Forest, noise
 from ..runtime.imports import whole_imports
+from ..runtime.precision import Precision
 from ..runtime.tree import TreeLayer
 from . import catalogue, check, importing
 from .calling import state_name
@@ -57,9 +58,13 @@ class OneCall(TreeLayer):
     """A layer whose parameters are those of one call."""
 
     _values: list[list[Tensor]]
+    _given: Precision | None = None
 
     def _read_parameters(self, cells: Sequence[Any]) -> list[list[Tensor]]:
         return self._values
+
+    def _precision(self, x: Tensor, values: Sequence[Sequence[Tensor]], others: Any = ()) -> Precision:
+        return self._given or super()._precision(x, values, others)
 
     def _draws(self) -> bool:
         return True  # the module decides: if it draws nothing in eval mode, neither does that mode's cell

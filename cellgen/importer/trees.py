@@ -14,6 +14,7 @@ from ..runtime import Forest
 from ..runtime.export.mode import is_exporting
 from ..runtime.signature import SizedCell
 from ..runtime.tree import TreeLayer
+from . import mixed
 from .calling import Adapter, Example
 from .layers import ModuleLayer, Variant, check_for_export, variant_of
 from .look import Look, look
@@ -77,7 +78,10 @@ def from_tree_module(
     calling, variants = calling._replace(children=unused_prime(sizes)), {}
     for mode in (True, False):
         with undisturbed(module, mode, like[1]), computed_once(module):
-            variants[mode] = _variant(module, _look_at(module, calling, like))
+            variants[mode] = _variant(module, calling, _look_at(module, calling, like), like)
+            if mode == module.training:
+                keeps_float32 = mixed.keeps_a_product_in_float32(calling.convention(module), calling.examples(like))
+    calling = calling._replace(keeps_float32=keeps_float32)
     return TreeModuleLayer(module, calling, (variants[False], variants[True]), backend=backend, schedule=schedule)
 
 
@@ -103,8 +107,9 @@ def _look_at(module: nn.Module, calling: NodeCalling, like: Like) -> Looked:
     return looked
 
 
-def _variant(module: nn.Module, looked: Looked) -> Variant:
-    return variant_of(module, looked)._replace(outline=outline_of(module), blind=not torch.is_grad_enabled())
+def _variant(module: nn.Module, calling: NodeCalling, looked: Looked, like: Like) -> Variant:
+    variant = variant_of(module, looked, like, 1 + len(calling.states))
+    return variant._replace(outline=outline_of(module), blind=not torch.is_grad_enabled())
 
 
 class TreeModuleLayer(TreeLayer):
@@ -123,7 +128,8 @@ class TreeModuleLayer(TreeLayer):
     def forward(self, x: Tensor, forest: Forest, *, collect: Sequence[str] = (), **inputs: Any) -> Any:
         if torch.compiler.is_compiling() and is_exporting():
             check_for_export(self._variants[1 if self.cells[0].training else 0], self.cells[0])
-            return super().forward(x, forest, collect=collect, **inputs)
+            variant = self._variants[1 if self.cells[0].training else 0]
+            return self._call(self, variant, x, forest, collect, inputs)
         return self._looking(x, forest, collect, inputs)
 
     @without_dynamo
@@ -139,24 +145,35 @@ class TreeModuleLayer(TreeLayer):
                     "Call the layer once outside torch.func" if self._calling.adapter else "Import the module again"
                 )
                 raise ValueError(f"in cells[0], {change} when it was imported, and that is compiled in. {remedy}")
-            values = variant.weights.run(module)
+            values = mixed.parameters([variant], [module])[0]
+            precision = mixed.precision_of([variant], [self._calling], x)
         else:
             like = like_of(module, x)
             with without_autocast(like[1]):
                 with computed_once(module):
                     looked = _look_at(module, self._calling, like)
-                    latest = _variant(module, looked)
+                    latest = _variant(module, self._calling, looked, like)
                     has_changed = variant.change_in(module) is not None
                     if has_changed or latest.cell != variant.cell:
                         self._checked = TreeModuleLayer._checked
                     self._check_counts(forest, like)
                 if not latest.blind or has_changed:
                     self._variants[module.training] = latest
-                variant, tape = latest, looked.seen.tape
+            variant, tape = latest, looked.seen.tape
+            precision = mixed.precision_of([variant], [self._calling], x)
+            with without_autocast(like[1]):
+                like = like if precision is None else (precision.parameters, like[1])
                 values = looked.plan.parameters(tape.outside(), tape.numbers, like)
         layer = object.__new__(OneCall)  # a copy, so that threads can share this one
-        vars(layer).update(vars(self), _sized=[variant.cell], _values=[values])
-        return layer.forward(x, forest, collect=collect, **inputs)
+        vars(layer).update(vars(self), _sized=[variant.cell], _values=[values], _given=precision)
+        return self._call(layer, variant, x, forest, collect, inputs)
+
+    def _call(self, layer: TreeLayer, variant: Variant, x: Any, forest: Forest, collect: Any, inputs: Any) -> Any:
+        def run(x: Any, *_: Any) -> Any:
+            return TreeLayer.forward(layer, x, forest, collect=collect, **inputs)
+
+        precision = mixed.precision_of([variant], [self._calling], x)
+        return run(x) if precision is None else mixed.converting(run, [variant], precision, (), x, None, {})
 
     def _check_counts(self, forest: Forest, like: Like) -> None:
         """The module may do something else with a number of children that its import did not try."""
@@ -183,4 +200,4 @@ class TreeModuleLayer(TreeLayer):
         return [self._variants[self.cells[0].training].cell]
 
     def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
-        return [self._variants[self.cells[0].training].weights.run(self.cells[0])]
+        return mixed.parameters([self._variants[self.cells[0].training]], self.cells)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,15 +30,17 @@ class Looked(NamedTuple):
 
 
 def like_of(module: nn.Module, x: Tensor) -> Like:
-    """The dtype and the device that the module computes in."""
+    """The dtype and the device that the module computes in. If its parameters have several, `x` chooses."""
     for tensors in (module.parameters(), module.buffers(), [x]):
         for tensor in tensors:
             if tensor.is_floating_point():
-                return tensor.dtype, tensor.device
+                is_mixed = tensor.dtype != x.dtype and x.is_floating_point()
+                is_mixed = is_mixed and any(other.dtype == x.dtype for other in module.parameters())
+                return x.dtype if is_mixed else tensor.dtype, tensor.device
     return torch.get_default_dtype(), x.device
 
 
-def look_at(module: nn.Module, calling: Calling, examples: Sequence[Tensor], like: Like) -> Looked:
+def look_at(module: nn.Module, calling: Calling, examples: Sequence[Tensor], like: Like | None) -> Looked:
     """Call it inside `wiring.computed_once`, without autocast."""
     convention = calling.convention(module)._replace(like=like)
     with apart():
@@ -54,6 +57,43 @@ def look_at(module: nn.Module, calling: Calling, examples: Sequence[Tensor], lik
 
 
 def look_for_call(
+    module: nn.Module,
+    calling: Calling,
+    batch: int,
+    like: Like,
+    keywords: Mapping[str, Any],
+    given: Sequence[Any],
+    casts: bool,
+) -> tuple[Looked, list[Tensor]]:
+    """At the dtypes that the call has `given` for the arguments, if the module takes those, and at a steady state's.
+
+    `casts` says that the call is under autocast.
+    """
+    count = len(calling.states)
+    looked, examples = _look_at_sizes(module, calling, batch, like, keywords)
+    for _ in range(count + 1):
+        dtypes = [_own_dtype(example, dtype, casts) for example, dtype in zip(examples, given)]
+        if dtypes != [example.dtype for example in examples]:
+            with contextlib.suppress(CellError), torch.inference_mode(False):  # the layer then names the dtype
+                others = [example.to(dtype) for example, dtype in zip(examples, dtypes)]
+                looked, examples = look_at(module, calling, others, None), others
+        tape = looked.seen.tape
+        given = [example.dtype for example in examples]
+        new = [torch.promote_types(a, tape.tensors[b].dtype) for a, b in zip(given[-count:], tape.results[1:])]
+        if new == given[-count:]:
+            break
+        given[-count:] = new
+    return looked, examples
+
+
+def _own_dtype(example: Tensor, given: torch.dtype | None, casts: bool) -> torch.dtype:
+    """A look is made without autocast, so it cannot take what only autocast would let the module take."""
+    if given is None or not (given.is_floating_point and example.is_floating_point()):
+        return example.dtype
+    return torch.promote_types(given, example.dtype) if casts else given
+
+
+def _look_at_sizes(
     module: nn.Module, calling: Calling, batch: int, like: Like, keywords: Mapping[str, Any]
 ) -> tuple[Looked, list[Tensor]]:
     """At the sizes of the call's statics. Other axes of a size that changes there are tried with it, and without."""

@@ -52,11 +52,13 @@ class WeightProgram(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]  # the slot of each of the cell's parameters
 
-    def run(self, module: nn.Module) -> list[Tensor]:
-        """For layers saved by 0.1.0, all of whose leaves are attributes of the module."""
+    def run(self, module: nn.Module, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """On attributes of the module, in `dtype` or else in that of the first."""
         tensors = read_attributes(module, self.paths, run_hooks=True)
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-        return self.apply(tensors, None if like is None else (like.dtype, like.device), ())
+        if like is None and dtype is not None:
+            like = next(iter((*tensors, *self.literals.values())), None)
+        return self.apply(tensors, None if like is None else (dtype or like.dtype, like.device), ())
 
     def apply(self, tensors: Sequence[Tensor], like: Like | None, numbers: Sequence[Any]) -> list[Tensor]:
         """`tensors` are the leaves, in the order of `paths`."""
