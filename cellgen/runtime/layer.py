@@ -169,9 +169,9 @@ class Layer(nn.Module):
         converts = backend in ("triton", TRITON_OR_TORCH)  # see `job.Backend`
         dtype = precision.products if converts else precision.exact
         mixed = converts and precision.mixed and dtype != precision.exact
-        arguments, extents = (x, *call.further), call.extents
+        arguments, extents, any_runs = (x, *call.further), call.extents, None
         if (cell.has_statics or extents) and isinstance(call.layout, Steps):
-            arguments, extents = _without_idle_statics(signature.arguments, arguments, extents, call.layout)
+            arguments, extents, any_runs = _without_idle_statics(signature.arguments, arguments, extents, call.layout)
         batch = call.layout.batch if isinstance(call.layout, Steps) else 0
         # Torch's share of the work is exact too, unless that would only widen weights to narrow them again.
         working = precision.parameters if converts and not cell.prepares_exactly else precision.exact
@@ -179,6 +179,8 @@ class Layer(nn.Module):
         for values, initial, fresh in directions:
             parameters.refuse_opacus(self, values)
             values = conform(signature.parameters, values, working, device)
+            if any_runs is not None:  # or the statics that stand in for idle ones could give them NaN
+                values = [torch.where(any_runs, value, value.detach()) for value in values]
             keys = self._draw_keys(call, cell, batch) if cell.compiled.random_spaces and self._draws() else {}
             weights, statics = cell.prepare(
                 cell.dims, values, arguments, keys, batch, self.training, working, device, extents
@@ -286,18 +288,22 @@ def conform(
 
 def _without_idle_statics(
     specs: Sequence[Argument], values: Sequence[Tensor], extents: Sequence[Extent], layout: Steps
-) -> tuple[tuple[Tensor, ...], Sequence[Extent]]:
-    """A sequence with no step borrows those of one that runs. NaN in its own would reach the weights' gradients."""
+) -> tuple[tuple[Tensor, ...], Sequence[Extent], Tensor | None]:
+    """A sequence with no step borrows those of one that runs. NaN in its own would reach the weights' gradients.
+
+    Last comes whether any sequence runs, or None if that is known to be so.
+    """
     if (layout.lengths is None and layout.mask is None) or not (layout.batch and layout.steps):
-        return tuple(values), extents
+        return tuple(values), extents, None
     runs = running_steps(layout).any(0)[:, None]
     if is_readable(runs) and runs.all():  # which spares a copy of each
-        return tuple(values), extents
+        return tuple(values), extents, None
+    has_lender = is_readable(runs) and bool(runs.any())
     runs = to_device(runs, values[0].device)
-    lender = runs.to(torch.uint8).argmax(0)
+    lender, any_runs = runs.to(torch.uint8).argmax(0), runs.any()
 
     def borrowed(static: Tensor) -> Tensor:
-        return torch.where(runs, static, torch.where(runs.any(), static.detach().index_select(0, lender), 1))
+        return torch.where(runs, static, torch.where(any_runs, static.detach().index_select(0, lender), 1))
 
     # With them goes where their padding starts.
     counts = [extent.counts if extent.mask is None else borrowed(extent.counts) for extent in extents]
@@ -305,4 +311,5 @@ def _without_idle_statics(
         old if old.mask is None else Extent.of(new, old.mask.shape[1], new.dtype, new.device)
         for old, new in zip(extents, counts)
     ]
-    return tuple(borrowed(value) if spec.kind == "Static" else value for spec, value in zip(specs, values)), lent
+    given = tuple(borrowed(value) if spec.kind == "Static" else value for spec, value in zip(specs, values))
+    return given, lent, None if has_lender else any_runs

@@ -1,12 +1,30 @@
 """A result outside the loss touches no gradient, and a NaN that plain torch shows is never hidden."""
 
+import math
 from typing import Annotated
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from cellgen import Children, Forest, H, Input, State, Static, cell, concat, emit, linear, log, param, sqrt, tanh
+from cellgen import (
+    Children,
+    Forest,
+    H,
+    Input,
+    State,
+    Static,
+    cell,
+    concat,
+    emit,
+    linear,
+    log,
+    param,
+    softmax,
+    sqrt,
+    tanh,
+    where,
+)
 from cellgen import sum_children as total
 from cellgen.compiler import lower_cell
 from cellgen.runtime.calls.unused import _closed_guards
@@ -236,3 +254,36 @@ def test_the_static_of_a_sequence_with_no_step_never_matters(backend, device, le
         return torch.autograd.grad(layer(x, static=given, **which)[0].sum(), [given, *layer.parameters()])
 
     torch.testing.assert_close(gradients(torch.nan), gradients(0.5))
+
+
+@cell
+def pooled(x: Input, keys: Static, hidden: Annotated[Static, 2], h: State):
+    weights = softmax(where(hidden, -math.inf, keys * param("w", keys.width)))
+    return tanh(h + linear(x * weights, H, "ih"))
+
+
+@pytest.mark.parametrize("which", [{"lengths": [0, 0]}, {"mask": torch.zeros(3, 2, dtype=torch.bool)}], ids=str)
+def test_a_batch_with_no_step_adds_nothing_to_any_gradient(which, backend, device):
+    layer = build(pooled, backend, device, keys_size=2)
+    given = {name: value.to(device) if name == "mask" else value for name, value in which.items()}
+    output, _ = layer(inputs(device, 3, 2), keys=inputs(device, 2), hidden=torch.eye(2, device=device) > 0, **given)
+    assert not any(g.any() for g in torch.autograd.grad(output.sum(), [*layer.parameters()], materialize_grads=True))
+
+
+@cell
+def read_early(x: Input, h: State, spare: State):
+    """Each product for the output has the operand of one for a state."""
+    y = linear(h, H, "from_h", bias=False) + linear(x, H, "from_x", bias=False)
+    new = tanh(linear(x, H, "ih", bias=False) + linear(h, H, "hh", bias=False))
+    return y + spare, (new, linear(h, H, "to_spare", bias=False))
+
+
+def test_an_infinite_weight_on_the_way_to_an_output_outside_the_loss(backend, device):
+    layer = build(read_early, backend, device)
+    with torch.no_grad():
+        for name in ("from_h", "from_x", "to_spare"):
+            getattr(layer.cells[0], name).weight[0, 0] = math.inf
+    x, results = inputs(device, 3, 2), []
+    for run in (layer, Oracle(read_early, layer)):
+        results.append(torch.autograd.grad(run(x)[1][0].sum(), [x, *layer.parameters()], materialize_grads=True))
+    torch.testing.assert_close(*results)

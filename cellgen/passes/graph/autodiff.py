@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from ...ir.graph import Node, ancestors
@@ -11,7 +11,7 @@ from ...ir.ops import OPS
 from ...ir.step import Step, Work, Write, read
 from ...ir.types import STEP, Outer, Ragged, Type
 from ...ir.width import ONE, ZERO, Width
-from .reach import depending_on, find_reach
+from .reach import depending_on, find_reach, over_time
 from .slopes import through_smooth
 from .sums import to_static, to_weight
 
@@ -86,7 +86,7 @@ def differentiate(step: Step) -> Work:
             writes.append(Write(weight_gradients[node.args[-1].attrs["index"]], to_weight(node, g, guard)))
         for arg, term in zip(node.args, _derivative(node, g)):
             if term is not None:
-                if guard and arg in active and _needs_guard(step, node, arg, reach[node]):
+                if guard and arg in active and _needs_guard(step, node, arg, reach):
                     term = guard.select(0, term)
                 send(arg, term, node.attrs["offset"] if node.op == "slice" else None)
 
@@ -122,10 +122,14 @@ def _carry(step: Step, index: int, terms: list[Node]) -> list[Write]:
     return [Write(step.state_buffer(index, part), value) for part, value in enumerate(values)]
 
 
-def _needs_guard(step: Step, node: Node, arg: Node, reach: int) -> bool:
+def _needs_guard(step: Step, node: Node, arg: Node, reach: Mapping[Node, int]) -> bool:
     """Whether the gradient from a guarded `node` to `arg` must be set to 0 in the rows that do not use `node`."""
-    if node.op == "matmul" and arg.op == "state" and not arg.type.ragged and reach & 1 and reach >> len(step.outputs):
-        return False  # it would add a phase to the loop, and only a weight that is not finite could spoil this 0
+    if node.op == "matmul" and arg.op == "state" and not arg.type.ragged and reach[node] & 1:
+        onward = {1 << place: reach[state] for place, state in enumerate(step.states, len(step.outputs))}
+        if over_time(reach[node], onward) == over_time(reach[arg], onward) and reach[node] >> len(step.outputs):
+            # It would add a phase to the loop. Only a weight that is not finite could spoil this 0, and any loss that
+            # uses the state meets that weight at an earlier step.
+            return False
     return arg.op == "matmul" or step.guards.get(arg) is not step.guards[node]  # else `arg` will do it
 
 

@@ -11,7 +11,7 @@ from ...ir.graph import Graph, Node, ancestors, descendants, is_sum
 from ...ir.ops import Leaves
 from ...ir.types import EDGE, STEP, Outer, Type
 from ...ir.width import ONE, ZERO
-from .reach import find_reach, is_finite_constant
+from .reach import find_reach, is_finite_constant, over_time
 
 Rule = Callable[[Node, list[Node]], Node | None]
 
@@ -79,14 +79,13 @@ def _skip_leaves(graph: Graph, nodes: list[Node], cell: TracedCell) -> Rule:
 def _merge_siblings(graph: Graph, nodes: list[Node], cell: TracedCell) -> Rule:
     """Products of one operand become slices of one product, so gates written one by one cost no more."""
     reach = find_reach(cell.roots)
-    to_output = 1  # the output, and the states that lead to it
-    for _ in cell.states:
-        for state in (node for node in nodes if node.op == "state" and reach[node] & to_output):
-            to_output |= 2 << state.attrs["index"]
+    onward = {2 << node.attrs["index"]: reach[node] for node in nodes if node.op == "state"}
 
     def kin(node: Node) -> tuple[Node, Leaves, int]:
-        """A product that only serves a result on the side stays apart, so that it is left out with that result."""
-        return node.args[0], node.attrs["leaves"], -1 if reach[node] & to_output else reach[node]
+        """Products that some loss could tell apart stay apart. One that it leaves out would still multiply a gradient
+        of 0 by its weight, which may be infinite."""
+        lasting = over_time(reach[node], onward)
+        return node.args[0], node.attrs["leaves"], -lasting if lasting & 1 else reach[node]
 
     families: dict[tuple[Node, Leaves, int], list[Node]] = defaultdict(list)
     for node in nodes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...ir.graph import Node, ancestors, is_sum
 from ...ir.ops import OPS
@@ -33,6 +33,14 @@ def find_reach(results: Sequence[Node]) -> dict[Node, int]:
         for arg in node.gradient_args:
             reach[arg] |= reach[node]
     return reach
+
+
+def over_time(bits: int, onward: Mapping[int, int]) -> int:
+    """`bits`, and all that later steps make of them. `onward` gives the reach of each state, by its new value's bit."""
+    for _ in onward:
+        for bit, reach in onward.items():
+            bits |= reach if bits & bit else 0
+    return bits
 
 
 def find_guarded(outputs: Sequence[Node], new_states: Sequence[Node], leaves: Iterable[Node]) -> dict[Node, int]:

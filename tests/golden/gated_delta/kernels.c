@@ -3,7 +3,7 @@
 #include "maths.h"
 
 // Whether the lanes of a vector are sequences, rather than the columns of one row.
-#define NARROW IS_NARROW(49 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 6 * DIM_heads * D + 9 * H * D + 78 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 124 * DIM_heads + 52 * H + 3 * D + 36, 41 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 76 * DIM_heads + 9 * H + 223)
+#define NARROW IS_NARROW(49 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 6 * DIM_heads * D + 9 * H * D + 78 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 124 * DIM_heads + 52 * H + 14 * D + 39, 41 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 76 * DIM_heads + 9 * H + 239)
 
 // ---- forward ----
 
@@ -14,13 +14,15 @@ enum {
     FORWARD_WEIGHT_0,
     FORWARD_MATMUL_0,
     FORWARD_WEIGHT_1,
+    FORWARD_MATMUL_1,
     FORWARD_WEIGHT_2,
+    FORWARD_WEIGHT_3,
     FORWARD_INPUT_2,
     FORWARD_INPUT_3,
     FORWARD_SAVED_S_0,
+    FORWARD_SAVED_MATMUL_0,
     FORWARD_SAVED_SLICE_0,
     FORWARD_SAVED_SLICE_1,
-    FORWARD_SAVED_SLICE_2,
     FORWARD_SAVED_SUM_0,
     FORWARD_SAVED_SUM_1,
     FORWARD_SAVED_ADD_0,
@@ -61,15 +63,16 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
     const int has_saved_sub_0 = frame->views[FORWARD_SAVED_SUB_0].stride != 0;
     const int has_output_1 = frame->views[FORWARD_OUTPUT_1].stride != 0;
     const int has_input_3 = frame->views[FORWARD_INPUT_3].stride != 0;
-    real *const weight_1_row = frame->views[FORWARD_WEIGHT_1].data;
     real *const weight_2_row = frame->views[FORWARD_WEIGHT_2].data;
+    real *const weight_3_row = frame->views[FORWARD_WEIGHT_3].data;
     for (int64_t row = first; row < last; row++) {
         real *const state_0_row = row_of(&frame->views[FORWARD_STATE_0], row);
         real *const saved_s_0_row = row_of(&frame->views[FORWARD_SAVED_S_0], row);
         real *const matmul_0_row = row_of(&frame->views[FORWARD_MATMUL_0], row);
+        real *const saved_matmul_0_row = row_of(&frame->views[FORWARD_SAVED_MATMUL_0], row);
+        real *const matmul_1_row = row_of(&frame->views[FORWARD_MATMUL_1], row);
         real *const saved_slice_0_row = row_of(&frame->views[FORWARD_SAVED_SLICE_0], row);
         real *const saved_slice_1_row = row_of(&frame->views[FORWARD_SAVED_SLICE_1], row);
-        real *const saved_slice_2_row = row_of(&frame->views[FORWARD_SAVED_SLICE_2], row);
         real *const saved_sum_0_row = row_of(&frame->views[FORWARD_SAVED_SUM_0], row);
         real *const saved_sum_1_row = row_of(&frame->views[FORWARD_SAVED_SUM_1], row);
         real *const saved_add_0_row = row_of(&frame->views[FORWARD_SAVED_ADD_0], row);
@@ -81,9 +84,10 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         real *const input_3_row = row_of(&frame->views[FORWARD_INPUT_3], row);
         real *const state_0_next = row_of(&frame->views[FORWARD_STATE_0_NEXT], row);
         const real *const matmul_0_ahead = row_of(&frame->views[FORWARD_MATMUL_0], row + (row + 1 < last));
+        const real *const saved_matmul_0_ahead = row_of(&frame->views[FORWARD_SAVED_MATMUL_0], row + (row + 1 < last));
+        const real *const matmul_1_ahead = row_of(&frame->views[FORWARD_MATMUL_1], row + (row + 1 < last));
         const real *const saved_slice_0_ahead = row_of(&frame->views[FORWARD_SAVED_SLICE_0], row + (row + 1 < last));
         const real *const saved_slice_1_ahead = row_of(&frame->views[FORWARD_SAVED_SLICE_1], row + (row + 1 < last));
-        const real *const saved_slice_2_ahead = row_of(&frame->views[FORWARD_SAVED_SLICE_2], row + (row + 1 < last));
         const real *const saved_add_0_ahead = row_of(&frame->views[FORWARD_SAVED_ADD_0], row + (row + 1 < last));
         const real *const saved_sigmoid_0_ahead = row_of(&frame->views[FORWARD_SAVED_SIGMOID_0], row + (row + 1 < last));
         const vec const_0 = splat(1.0);
@@ -116,16 +120,16 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const int n = lanes_at(j, H);
             fetch(matmul_0_ahead + j);
             const vec matmul_0 = load(matmul_0_row + j, n);
+            fetch(saved_matmul_0_ahead + j);
+            store(saved_matmul_0_row + j, matmul_0, n);
+            fetch(matmul_1_ahead + j);
+            const vec matmul_1 = load(matmul_1_row + j, n);
             fetch(saved_slice_0_ahead + j);
-            store(saved_slice_0_row + j, matmul_0, n);
-            fetch(matmul_0_ahead + (H) + j);
-            const vec matmul_1 = load(matmul_0_row + (H) + j, n);
+            store(saved_slice_0_row + j, matmul_1, n);
+            fetch(matmul_1_ahead + (H) + j);
+            const vec matmul_2 = load(matmul_1_row + (H) + j, n);
             fetch(saved_slice_1_ahead + j);
-            store(saved_slice_1_row + j, matmul_1, n);
-            fetch(matmul_0_ahead + (2 * H) + j);
-            const vec matmul_2 = load(matmul_0_row + (2 * H) + j, n);
-            fetch(saved_slice_2_ahead + j);
-            store(saved_slice_2_row + j, matmul_2, n);
+            store(saved_slice_1_row + j, matmul_2, n);
         }
         vec sum_0_rows[LANES];
         vec sum_1_rows[LANES];
@@ -142,7 +146,7 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 store(mul_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_0, LANES);
                 const vec mul_1 = mul_0 * mul_0;
                 sum_0 = sum_0 + first_lanes(mul_1, n, 0);
-                const vec matmul_4 = load(matmul_0_row + (H) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                const vec matmul_4 = load(matmul_1_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                 const vec sigmoid_1 = vec_sigmoid(matmul_4);
                 const vec mul_2 = sigmoid_1 * matmul_4;
                 store(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_2, LANES);
@@ -156,17 +160,17 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         }
         for (int64_t j = 0; j < DIM_heads; j += LANES) {
             const int n = lanes_at(j, DIM_heads);
-            const vec matmul_5 = load(matmul_0_row + (3 * H) + j, n);
-            const vec elapsed_bias_0 = load(weight_1_row + j, n);
+            const vec matmul_5 = load(matmul_1_row + (2 * H) + j, n);
+            const vec elapsed_bias_0 = load(weight_2_row + j, n);
             const vec add_0 = matmul_5 + elapsed_bias_0;
             store(saved_add_0_row + j, add_0, n);
-            const vec matmul_6 = load(matmul_0_row + (DIM_heads + 3 * H) + j, n);
+            const vec matmul_6 = load(matmul_1_row + (DIM_heads + 2 * H) + j, n);
             const vec sigmoid_2 = vec_sigmoid(matmul_6);
             store(saved_sigmoid_0_row + j, sigmoid_2, n);
-            const vec weight_0 = load(weight_2_row + j, n);
-            fetch(matmul_0_ahead + (3 * H) + j);
-            const vec matmul_8 = load(matmul_0_row + (3 * H) + j, n);
-            const vec weight_1 = load(weight_1_row + j, n);
+            const vec weight_0 = load(weight_3_row + j, n);
+            fetch(matmul_1_ahead + (2 * H) + j);
+            const vec matmul_8 = load(matmul_1_row + (2 * H) + j, n);
+            const vec weight_1 = load(weight_2_row + j, n);
             const vec add_1 = matmul_8 + weight_1;
             const vec lt_0 = truth(const_7 < add_1);
             const vec softplus_0 = vec_softplus(add_1);
@@ -174,8 +178,8 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_4 = weight_0 * elapsed_0;
             const vec keep_0 = vec_exp(mul_4);
             store(keep_0_kept + j, keep_0, LANES);
-            const vec matmul_9 = load(matmul_0_row + (DIM_heads + 3 * H) + j, n);
-            fetch(matmul_0_ahead + (DIM_heads + 3 * H) + j);
+            const vec matmul_9 = load(matmul_1_row + (DIM_heads + 2 * H) + j, n);
+            fetch(matmul_1_ahead + (DIM_heads + 2 * H) + j);
             const vec rate_0 = vec_sigmoid(matmul_9);
             store(rate_0_kept + j, rate_0, LANES);
         }
@@ -246,7 +250,7 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                 const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
                 const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                const vec matmul_7 = load(matmul_0_row + (2 * H) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                const vec matmul_7 = load(matmul_1_row + (H) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                 const vec sigmoid_3 = vec_sigmoid(matmul_7);
                 const vec v_0 = sigmoid_3 * matmul_7;
                 const vec sum_3 = sum_2;
@@ -309,13 +313,14 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
     const real *restrict const weight_0_row = (&frame->views[FORWARD_WEIGHT_0])->data;
     const real *restrict const weight_1_row = (&frame->views[FORWARD_WEIGHT_1])->data;
     const real *restrict const weight_2_row = (&frame->views[FORWARD_WEIGHT_2])->data;
+    const real *restrict const weight_3_row = (&frame->views[FORWARD_WEIGHT_3])->data;
     Track input_2_track = track_of(&frame->views[FORWARD_INPUT_2]);
     vec input_3_held[FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
     EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) input_3_held[j] = column_of(&frame->views[FORWARD_INPUT_3], slot, j, n);
     Track saved_s_0_track = track_of(&frame->views[FORWARD_SAVED_S_0]);
+    Track saved_matmul_0_track = track_of(&frame->views[FORWARD_SAVED_MATMUL_0]);
     Track saved_slice_0_track = track_of(&frame->views[FORWARD_SAVED_SLICE_0]);
     Track saved_slice_1_track = track_of(&frame->views[FORWARD_SAVED_SLICE_1]);
-    Track saved_slice_2_track = track_of(&frame->views[FORWARD_SAVED_SLICE_2]);
     Track saved_sum_0_track = track_of(&frame->views[FORWARD_SAVED_SUM_0]);
     Track saved_sum_1_track = track_of(&frame->views[FORWARD_SAVED_SUM_1]);
     Track saved_add_0_track = track_of(&frame->views[FORWARD_SAVED_ADD_0]);
@@ -324,16 +329,27 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
     Track output_1_track = track_of(&frame->views[FORWARD_OUTPUT_1]);
     Track output_0_track = track_of(&frame->views[FORWARD_OUTPUT_0]);
     while (steps--) {
-        vec matmul_0_held[2 * DIM_heads + 3 * H];
+        vec matmul_0_held[H];
+        vec matmul_1_held[2 * DIM_heads + 2 * H];
         vec state_0_next[FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
         {
             enum { DEPTH = D / 1 };
-            enum { WIDTH = (2 * DIM_heads + 3 * H) / 1 };
-            EACH(j, 2 * DIM_heads + 3 * H) {
+            enum { WIDTH = H / 1 };
+            EACH(j, H) {
                 vec sum = splat(0);
                 EACH(k, DEPTH) sum += load(input_0_track.row + (j / WIDTH * DEPTH + k) * n, n) * splat(weight_0_row[j * DEPTH + k]);
                 matmul_0_held[j] = sum;
+            }
+        }
+        // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+        {
+            enum { DEPTH = D / 1 };
+            enum { WIDTH = (2 * DIM_heads + 2 * H) / 1 };
+            EACH(j, 2 * DIM_heads + 2 * H) {
+                vec sum = splat(0);
+                EACH(k, DEPTH) sum += load(input_0_track.row + (j / WIDTH * DEPTH + k) * n, n) * splat(weight_1_row[j * DEPTH + k]);
+                matmul_1_held[j] = sum;
             }
         }
         // gated_delta.py:35  def gated_delta(x: Input, S: Annotated[State, (N, K, K)]) -> tuple[Value, tuple[Value]]:
@@ -349,11 +365,11 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec s_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) s_0[i0][i1][i2] = state_0_held[i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2];
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) store(saved_s_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, s_0[i0][i1][i2], n);
             vec matmul_0[H]; EACH(i0, H) matmul_0[i0] = matmul_0_held[i0];
-            EACH(i0, H) store(saved_slice_0_track.row + (i0) * n, matmul_0[i0], n);
-            vec matmul_1[H]; EACH(i0, H) matmul_1[i0] = matmul_0_held[H + i0];
-            EACH(i0, H) store(saved_slice_1_track.row + (i0) * n, matmul_1[i0], n);
-            vec matmul_2[H]; EACH(i0, H) matmul_2[i0] = matmul_0_held[2 * H + i0];
-            EACH(i0, H) store(saved_slice_2_track.row + (i0) * n, matmul_2[i0], n);
+            EACH(i0, H) store(saved_matmul_0_track.row + (i0) * n, matmul_0[i0], n);
+            vec matmul_1[H]; EACH(i0, H) matmul_1[i0] = matmul_1_held[i0];
+            EACH(i0, H) store(saved_slice_0_track.row + (i0) * n, matmul_1[i0], n);
+            vec matmul_2[H]; EACH(i0, H) matmul_2[i0] = matmul_1_held[H + i0];
+            EACH(i0, H) store(saved_slice_1_track.row + (i0) * n, matmul_2[i0], n);
             vec matmul_3[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) matmul_3[i0][i1] = matmul_0_held[i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1];
             vec sigmoid_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_0[i0][i1] = vec_sigmoid(matmul_3[i0][i1]);
             vec mul_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_0[i0][i1] = sigmoid_0[i0][i1] * matmul_3[i0][i1];
@@ -361,21 +377,21 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec sum_0[DIM_heads]; EACH(i0, DIM_heads) sum_0[i0] = splat(0);
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_0[i0] = sum_0[i0] + mul_1[i0][i1];
             EACH(i0, DIM_heads) store(saved_sum_0_track.row + (i0) * n, sum_0[i0], n);
-            vec matmul_4[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) matmul_4[i0][i1] = matmul_0_held[H + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1];
+            vec matmul_4[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) matmul_4[i0][i1] = matmul_1_held[i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1];
             vec sigmoid_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_1[i0][i1] = vec_sigmoid(matmul_4[i0][i1]);
             vec mul_2[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_2[i0][i1] = sigmoid_1[i0][i1] * matmul_4[i0][i1];
             vec mul_3[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_3[i0][i1] = mul_2[i0][i1] * mul_2[i0][i1];
             vec sum_1[DIM_heads]; EACH(i0, DIM_heads) sum_1[i0] = splat(0);
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_1[i0] = sum_1[i0] + mul_3[i0][i1];
             EACH(i0, DIM_heads) store(saved_sum_1_track.row + (i0) * n, sum_1[i0], n);
-            vec matmul_5[DIM_heads]; EACH(i0, DIM_heads) matmul_5[i0] = matmul_0_held[3 * H + i0];
-            vec elapsed_bias_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_bias_0[i0] = splat(weight_1_row[i0]);
+            vec matmul_5[DIM_heads]; EACH(i0, DIM_heads) matmul_5[i0] = matmul_1_held[2 * H + i0];
+            vec elapsed_bias_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_bias_0[i0] = splat(weight_2_row[i0]);
             vec add_0[DIM_heads]; EACH(i0, DIM_heads) add_0[i0] = matmul_5[i0] + elapsed_bias_0[i0];
             EACH(i0, DIM_heads) store(saved_add_0_track.row + (i0) * n, add_0[i0], n);
-            vec matmul_6[DIM_heads]; EACH(i0, DIM_heads) matmul_6[i0] = matmul_0_held[DIM_heads + 3 * H + i0];
+            vec matmul_6[DIM_heads]; EACH(i0, DIM_heads) matmul_6[i0] = matmul_1_held[DIM_heads + 2 * H + i0];
             vec sigmoid_2[DIM_heads]; EACH(i0, DIM_heads) sigmoid_2[i0] = vec_sigmoid(matmul_6[i0]);
             EACH(i0, DIM_heads) store(saved_sigmoid_0_track.row + (i0) * n, sigmoid_2[i0], n);
-            vec matmul_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) matmul_7[i0][i1] = matmul_0_held[2 * H + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1];
+            vec matmul_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) matmul_7[i0][i1] = matmul_1_held[H + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1];
             vec sigmoid_3[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_3[i0][i1] = vec_sigmoid(matmul_7[i0][i1]);
             vec v_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) v_0[i0][i1] = sigmoid_3[i0][i1] * matmul_7[i0][i1];
             const vec const_0 = splat(1.0);
@@ -394,10 +410,10 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec div_0[DIM_heads]; EACH(i0, DIM_heads) div_0[i0] = const_4 / where_2[i0];
             vec k_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_0[i0][i1] = mul_2[i0][i1] * div_0[i0];
             vec k_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_1[i0][i1] = k_0[i0][i1];
-            vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_2_row[i0]);
+            vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_3_row[i0]);
             const vec const_6 = splat(20.0);
-            vec matmul_8[DIM_heads]; EACH(i0, DIM_heads) matmul_8[i0] = matmul_0_held[3 * H + i0];
-            vec weight_1[DIM_heads]; EACH(i0, DIM_heads) weight_1[i0] = splat(weight_1_row[i0]);
+            vec matmul_8[DIM_heads]; EACH(i0, DIM_heads) matmul_8[i0] = matmul_1_held[2 * H + i0];
+            vec weight_1[DIM_heads]; EACH(i0, DIM_heads) weight_1[i0] = splat(weight_2_row[i0]);
             vec add_1[DIM_heads]; EACH(i0, DIM_heads) add_1[i0] = matmul_8[i0] + weight_1[i0];
             const vec const_7 = const_6;
             vec lt_0[DIM_heads]; EACH(i0, DIM_heads) lt_0[i0] = truth(const_7 < add_1[i0]);
@@ -412,7 +428,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec sum_3[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_3[i0][i1] = sum_2[i0][i1];
             vec sub_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sub_0[i0][i1] = v_0[i0][i1] - sum_3[i0][i1];
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) store(saved_sub_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, sub_0[i0][i1], n);
-            vec matmul_9[DIM_heads]; EACH(i0, DIM_heads) matmul_9[i0] = matmul_0_held[DIM_heads + 3 * H + i0];
+            vec matmul_9[DIM_heads]; EACH(i0, DIM_heads) matmul_9[i0] = matmul_1_held[DIM_heads + 2 * H + i0];
             vec rate_0[DIM_heads]; EACH(i0, DIM_heads) rate_0[i0] = vec_sigmoid(matmul_9[i0]);
             vec mul_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_7[i0][i1] = rate_0[i0] * sub_0[i0][i1];
             vec mul_8[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_8[i0][i2] = mul_7[i0][i2];
@@ -446,9 +462,9 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
         advance(&input_0_track);
         if (!lean) advance(&input_2_track);
         advance(&saved_s_0_track);
+        advance(&saved_matmul_0_track);
         advance(&saved_slice_0_track);
         advance(&saved_slice_1_track);
-        advance(&saved_slice_2_track);
         advance(&saved_sum_0_track);
         advance(&saved_sum_1_track);
         advance(&saved_add_0_track);
@@ -475,18 +491,20 @@ enum {
     BACKWARD_D_STATE0_0_NEXT,
     BACKWARD_INPUT_1,
     BACKWARD_D_OUTPUT_0,
-    BACKWARD_WEIGHT_2,
+    BACKWARD_WEIGHT_3,
     BACKWARD_SAVED_ADD_0,
     BACKWARD_SAVED_S_0,
-    BACKWARD_SAVED_SLICE_1,
+    BACKWARD_SAVED_SLICE_0,
     BACKWARD_SAVED_SUM_1,
     BACKWARD_SAVED_SIGMOID_0,
     BACKWARD_SAVED_SUB_0,
     BACKWARD_SAVED_SUM_0,
-    BACKWARD_SAVED_SLICE_0,
+    BACKWARD_SAVED_MATMUL_0,
+    BACKWARD_INPUT_0,
     BACKWARD_INPUT_2,
     BACKWARD_D_OUTPUT_1,
     BACKWARD_ADD_0,
+    BACKWARD_WHERE_0,
     BACKWARD_D_INPUT_3,
     BACKWARD_SUM_0,
     BACKWARD_D_V_0,
@@ -494,14 +512,18 @@ enum {
     BACKWARD_SUM_1,
     BACKWARD_SUM_2,
     BACKWARD_D_KEEP_0,
+    BACKWARD_ADD_2,
+    BACKWARD_SAVED_SLICE_1,
     BACKWARD_ADD_1,
-    BACKWARD_SAVED_SLICE_2,
+    BACKWARD_D_WEIGHT_3,
     BACKWARD_D_WEIGHT_2,
-    BACKWARD_D_WEIGHT_1,
     BACKWARD_CONCAT_0,
     BACKWARD_WEIGHT_0,
+    BACKWARD_MATMUL_0,
+    BACKWARD_WEIGHT_1,
+    BACKWARD_MATMUL_1,
     BACKWARD_D_INPUT_0,
-    BACKWARD_INPUT_0,
+    BACKWARD_D_WEIGHT_1,
     BACKWARD_D_WEIGHT_0,
 };
 
@@ -544,28 +566,30 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
     real *const where_12_kept = div_2_kept + PADDED(DIM_heads);
     real *const q_1_kept = where_12_kept + PADDED(DIM_heads);
     real *const neg_2_kept = q_1_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
-    real *const where_19_kept = neg_2_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
-    real *const sum_2_total = where_19_kept + PADDED(DIM_heads);
+    real *const where_20_kept = neg_2_kept + DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads));
+    real *const sum_2_total = where_20_kept + PADDED(DIM_heads);
     const int has_d_output_0 = frame->views[BACKWARD_D_OUTPUT_0].stride != 0;
     const int has_saved_s_0 = frame->views[BACKWARD_SAVED_S_0].stride != 0;
-    const int has_saved_slice_1 = frame->views[BACKWARD_SAVED_SLICE_1].stride != 0;
-    const int has_saved_sub_0 = frame->views[BACKWARD_SAVED_SUB_0].stride != 0;
     const int has_saved_slice_0 = frame->views[BACKWARD_SAVED_SLICE_0].stride != 0;
+    const int has_saved_sub_0 = frame->views[BACKWARD_SAVED_SUB_0].stride != 0;
+    const int has_saved_matmul_0 = frame->views[BACKWARD_SAVED_MATMUL_0].stride != 0;
     const int has_d_input_3 = frame->views[BACKWARD_D_INPUT_3].stride != 0;
     const int has_d_output_1 = frame->views[BACKWARD_D_OUTPUT_1].stride != 0;
-    real *const weight_2_row = frame->views[BACKWARD_WEIGHT_2].data;
+    real *const weight_3_row = frame->views[BACKWARD_WEIGHT_3].data;
     for (int64_t row = first; row < last; row++) {
         real *const input_1_row = row_of(&frame->views[BACKWARD_INPUT_1], row);
         real *const d_output_0_row = row_of(&frame->views[BACKWARD_D_OUTPUT_0], row);
         real *const saved_add_0_row = row_of(&frame->views[BACKWARD_SAVED_ADD_0], row);
         real *const saved_s_0_row = row_of(&frame->views[BACKWARD_SAVED_S_0], row);
-        real *const saved_slice_1_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_1], row);
+        real *const saved_slice_0_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_0], row);
         real *const saved_sum_1_row = row_of(&frame->views[BACKWARD_SAVED_SUM_1], row);
         real *const saved_sigmoid_0_row = row_of(&frame->views[BACKWARD_SAVED_SIGMOID_0], row);
         real *const saved_sub_0_row = row_of(&frame->views[BACKWARD_SAVED_SUB_0], row);
         real *const saved_sum_0_row = row_of(&frame->views[BACKWARD_SAVED_SUM_0], row);
-        real *const saved_slice_0_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_0], row);
+        real *const saved_matmul_0_row = row_of(&frame->views[BACKWARD_SAVED_MATMUL_0], row);
         real *const add_0_row = row_of(&frame->views[BACKWARD_ADD_0], row);
+        real *const input_0_row = row_of(&frame->views[BACKWARD_INPUT_0], row);
+        real *const where_0_row = row_of(&frame->views[BACKWARD_WHERE_0], row);
         real *const input_2_row = row_of(&frame->views[BACKWARD_INPUT_2], row);
         real *const d_state0_0_row = row_of(&frame->views[BACKWARD_D_STATE0_0], row);
         real *const d_input_3_row = row_of(&frame->views[BACKWARD_D_INPUT_3], row);
@@ -577,7 +601,9 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         real *const sum_2_row = row_of(&frame->views[BACKWARD_SUM_2], row);
         real *const d_state0_0_next = row_of(&frame->views[BACKWARD_D_STATE0_0_NEXT], row);
         real *const d_keep_0_row = row_of(&frame->views[BACKWARD_D_KEEP_0], row);
-        real *const add_1_row = row_of(&frame->views[BACKWARD_ADD_1], row);
+        real *const add_2_row = row_of(&frame->views[BACKWARD_ADD_2], row);
+        const real *const input_0_ahead = row_of(&frame->views[BACKWARD_INPUT_0], row + (row + 1 < last));
+        const real *const where_0_ahead = row_of(&frame->views[BACKWARD_WHERE_0], row + (row + 1 < last));
         const vec input_0 = splat(*(input_1_row));
         const vec const_0 = splat(0.0);
         const vec input_1 = splat(*(input_1_row));
@@ -594,10 +620,11 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         const vec sqrt_2 = sqrt_1;
         const vec const_10 = splat(0.5);
         const vec const_11 = const_10;
+        const vec unused_0 = splat(*(input_1_row));
         const vec input_2 = splat(*(input_2_row));
         for (int64_t j = 0; j < DIM_heads; j += LANES) {
             const int n = lanes_at(j, DIM_heads);
-            const vec weight_0 = load(weight_2_row + j, n);
+            const vec weight_0 = load(weight_3_row + j, n);
             const vec saved_add_0 = load(saved_add_0_row + j, n);
             const vec lt_0 = truth(const_2 < saved_add_0);
             const vec softplus_0 = vec_softplus(saved_add_0);
@@ -646,6 +673,14 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 }
             }
         }
+        for (int64_t j = 0; j < D; j += LANES) {
+            const int n = lanes_at(j, D);
+            const vec x_0 = load(input_0_row + j, n);
+            fetch(input_0_ahead + j);
+            const vec where_14 = choose(unused_0 != 0, const_0, x_0);
+            fetch(where_0_ahead + j);
+            store(where_0_row + j, where_14, n);
+        }
         {
             enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
             for (int64_t i0 = 0; i0 < DIM_heads; i0++) {
@@ -654,9 +689,9 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                     for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                         const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
                         const vec d_state0_0 = load(d_state0_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                        const vec where_14 = choose(input_2 != 0, d_state0_0, const_8);
+                        const vec where_15 = choose(input_2 != 0, d_state0_0, const_8);
                         if (has_d_input_3) fetch(d_input_3_row + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                        if (has_d_input_3) add_to(d_input_3_row + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_14, n);
+                        if (has_d_input_3) add_to(d_input_3_row + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_15, n);
                     }
                 }
             }
@@ -664,8 +699,8 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         for (int64_t i0 = 0; i0 < DIM_heads; i0++) {
             for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                 const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                if (has_saved_slice_1) fetch(saved_slice_1_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                const vec saved_slice_0 = (has_saved_slice_1 ? load(saved_slice_1_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                if (has_saved_slice_0) fetch(saved_slice_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                const vec saved_slice_0 = (has_saved_slice_0 ? load(saved_slice_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                 const vec sigmoid_0 = vec_sigmoid(saved_slice_0);
                 const vec mul_2 = sigmoid_0 * saved_slice_0;
                 store(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_2, LANES);
@@ -673,10 +708,10 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 store(k_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_0, LANES);
                 const vec k_1 = k_0;
                 store(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_1, LANES);
-                if (has_saved_slice_0) fetch(saved_slice_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                const vec saved_slice_1 = (has_saved_slice_0 ? load(saved_slice_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
-                const vec sigmoid_1 = vec_sigmoid(saved_slice_1);
-                const vec mul_8 = sigmoid_1 * saved_slice_1;
+                if (has_saved_matmul_0) fetch(saved_matmul_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                const vec saved_matmul_0 = (has_saved_matmul_0 ? load(saved_matmul_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                const vec sigmoid_1 = vec_sigmoid(saved_matmul_0);
+                const vec mul_8 = sigmoid_1 * saved_matmul_0;
                 store(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_8, LANES);
                 const vec mul_9 = mul_8 * splat(*(div_2_kept + i0));
                 store(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_9, LANES);
@@ -710,12 +745,12 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                         const vec where_3 = choose(input_1 != 0, const_8, mul_6);
                         sum_0 = sum_0 + first_lanes(where_3, n, 0);
                         const vec d_state0_0 = load(d_state0_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                        const vec where_15 = choose(input_2 != 0, const_8, d_state0_0);
+                        const vec where_16 = choose(input_2 != 0, const_8, d_state0_0);
                         const vec d_output_1 = (has_d_output_1 ? load(d_output_1_row + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
-                        const vec add_2 = where_15 + d_output_1;
+                        const vec add_2 = where_16 + d_output_1;
                         const vec mul_13 = (has_d_output_0 ? load(d_output_0_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0)) * splat(*(q_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1));
-                        const vec where_16 = choose(input_1 != 0, const_8, mul_13);
-                        const vec d_s_0 = add_2 + where_16;
+                        const vec where_17 = choose(input_1 != 0, const_8, mul_13);
+                        const vec d_s_0 = add_2 + where_17;
                         store(d_s_0_kept + i0 * (FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, d_s_0, LANES);
                         const vec mul_14 = d_s_0 * load(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                         const vec mul_15 = d_s_0 * splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1));
@@ -874,12 +909,12 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             store(d_keep_0_row + j, d_keep_0, n);
             const vec div_5 = sum_7 / where_2;
             const vec neg_3 = -div_5;
-            const vec where_17 = choose(le_0 != 0, neg_3, const_5);
-            const vec where_18 = choose(eq_0 != 0, const_5, where_17);
-            const vec mul_22 = where_18 * const_11;
+            const vec where_18 = choose(le_0 != 0, neg_3, const_5);
+            const vec where_19 = choose(eq_0 != 0, const_5, where_18);
+            const vec mul_22 = where_19 * const_11;
             const vec div_6 = mul_22 / sqrt_0;
-            const vec where_19 = choose(eq_0 != 0, const_5, div_6);
-            store(where_19_kept + j, where_19, LANES);
+            const vec where_20 = choose(eq_0 != 0, const_5, div_6);
+            store(where_20_kept + j, where_20, LANES);
         }
         {
             enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
@@ -890,10 +925,10 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                     const vec mul_2 = load(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     const vec d_k_0 = load(d_k_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     const vec mul_20 = d_k_0 * splat(*(div_0_kept + i0));
-                    const vec mul_23 = splat(*(where_19_kept + i0)) * mul_2;
+                    const vec mul_23 = splat(*(where_20_kept + i0)) * mul_2;
                     const vec add_5 = mul_20 + mul_23;
                     const vec add_6 = add_5 + mul_23;
-                    store(add_1_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, add_6, n);
+                    store(add_2_row + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, add_6, n);
                 }
             }
         }
@@ -905,117 +940,145 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
 // gated_delta.py:39  keep = exp(-exp(param("log_decay", N, partial(uniform_, a=0, b=2.77))) * elapsed).view(N, 1, 1)
 // gated_delta.py:40  rate = sigmoid(linear(x, N, "rate", bias=False)).view(N, 1)
 static void backward_after_0(const Frame *frame, int64_t first, int64_t last) {
-    real *const weight_2_row = frame->views[BACKWARD_WEIGHT_2].data;
+    real *const weight_3_row = frame->views[BACKWARD_WEIGHT_3].data;
+    real *const d_weight_3_row = frame->views[BACKWARD_D_WEIGHT_3].data;
     real *const d_weight_2_row = frame->views[BACKWARD_D_WEIGHT_2].data;
-    real *const d_weight_1_row = frame->views[BACKWARD_D_WEIGHT_1].data;
     for (int64_t row = first; row < last; row++) {
-        real *const d_keep_0_row = row_of(&frame->views[BACKWARD_D_KEEP_0], row);
-        real *const saved_add_0_row = row_of(&frame->views[BACKWARD_SAVED_ADD_0], row);
         real *const input_1_row = row_of(&frame->views[BACKWARD_INPUT_1], row);
         real *const add_0_row = row_of(&frame->views[BACKWARD_ADD_0], row);
+        real *const saved_matmul_0_row = row_of(&frame->views[BACKWARD_SAVED_MATMUL_0], row);
+        real *const add_1_row = row_of(&frame->views[BACKWARD_ADD_1], row);
+        real *const d_keep_0_row = row_of(&frame->views[BACKWARD_D_KEEP_0], row);
+        real *const saved_add_0_row = row_of(&frame->views[BACKWARD_SAVED_ADD_0], row);
+        real *const add_2_row = row_of(&frame->views[BACKWARD_ADD_2], row);
         real *const saved_slice_0_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_0], row);
         real *const concat_0_row = row_of(&frame->views[BACKWARD_CONCAT_0], row);
-        real *const add_1_row = row_of(&frame->views[BACKWARD_ADD_1], row);
-        real *const saved_slice_1_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_1], row);
         real *const d_v_0_row = row_of(&frame->views[BACKWARD_D_V_0], row);
-        real *const saved_slice_2_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_2], row);
+        real *const saved_slice_1_row = row_of(&frame->views[BACKWARD_SAVED_SLICE_1], row);
         real *const d_rate_0_row = row_of(&frame->views[BACKWARD_D_RATE_0], row);
         real *const saved_sigmoid_0_row = row_of(&frame->views[BACKWARD_SAVED_SIGMOID_0], row);
+        const real *const add_0_ahead = row_of(&frame->views[BACKWARD_ADD_0], row + (row + 1 < last));
+        const real *const saved_matmul_0_ahead = row_of(&frame->views[BACKWARD_SAVED_MATMUL_0], row + (row + 1 < last));
+        const real *const add_1_ahead = row_of(&frame->views[BACKWARD_ADD_1], row + (row + 1 < last));
+        const real *const add_2_ahead = row_of(&frame->views[BACKWARD_ADD_2], row + (row + 1 < last));
+        const real *const saved_slice_0_ahead = row_of(&frame->views[BACKWARD_SAVED_SLICE_0], row + (row + 1 < last));
+        const real *const concat_0_ahead = row_of(&frame->views[BACKWARD_CONCAT_0], row + (row + 1 < last));
+        const real *const d_v_0_ahead = row_of(&frame->views[BACKWARD_D_V_0], row + (row + 1 < last));
+        const real *const saved_slice_1_ahead = row_of(&frame->views[BACKWARD_SAVED_SLICE_1], row + (row + 1 < last));
         const real *const d_keep_0_ahead = row_of(&frame->views[BACKWARD_D_KEEP_0], row + (row + 1 < last));
         const real *const saved_add_0_ahead = row_of(&frame->views[BACKWARD_SAVED_ADD_0], row + (row + 1 < last));
-        const real *const concat_0_ahead = row_of(&frame->views[BACKWARD_CONCAT_0], row + (row + 1 < last));
         const real *const d_rate_0_ahead = row_of(&frame->views[BACKWARD_D_RATE_0], row + (row + 1 < last));
         const real *const saved_sigmoid_0_ahead = row_of(&frame->views[BACKWARD_SAVED_SIGMOID_0], row + (row + 1 < last));
-        const real *const add_0_ahead = row_of(&frame->views[BACKWARD_ADD_0], row + (row + 1 < last));
-        const real *const saved_slice_0_ahead = row_of(&frame->views[BACKWARD_SAVED_SLICE_0], row + (row + 1 < last));
-        const real *const add_1_ahead = row_of(&frame->views[BACKWARD_ADD_1], row + (row + 1 < last));
-        const real *const saved_slice_1_ahead = row_of(&frame->views[BACKWARD_SAVED_SLICE_1], row + (row + 1 < last));
-        const real *const d_v_0_ahead = row_of(&frame->views[BACKWARD_D_V_0], row + (row + 1 < last));
-        const real *const saved_slice_2_ahead = row_of(&frame->views[BACKWARD_SAVED_SLICE_2], row + (row + 1 < last));
-        const vec const_0 = splat(20.0);
-        const vec const_1 = splat(0.0);
         const vec unused_0 = splat(*(input_1_row));
-        const vec const_2 = splat(1.0);
-        for (int64_t j = 0; j < DIM_heads; j += LANES) {
-            const int n = lanes_at(j, DIM_heads);
-            const vec d_keep_0 = load(d_keep_0_row + j, n);
-            const vec weight_0 = load(weight_2_row + j, n);
-            const vec saved_add_0 = load(saved_add_0_row + j, n);
-            const vec lt_0 = truth(const_0 < saved_add_0);
-            fetch(d_keep_0_ahead + j);
-            const vec softplus_0 = vec_softplus(saved_add_0);
-            const vec elapsed_0 = choose(lt_0 != 0, saved_add_0, softplus_0);
-            const vec mul_0 = weight_0 * elapsed_0;
-            const vec exp_0 = vec_exp(mul_0);
-            fetch(saved_add_0_ahead + j);
-            const vec mul_1 = d_keep_0 * exp_0;
-            const vec mul_2 = mul_1 * elapsed_0;
-            add_to(d_weight_2_row + j, mul_2, n);
-            const vec d_elapsed_0 = mul_1 * weight_0;
-            fetch(concat_0_ahead + (3 * H) + j);
-            const vec where_0 = choose(lt_0 != 0, d_elapsed_0, const_1);
-            const vec where_1 = choose(lt_0 != 0, const_1, d_elapsed_0);
-            const vec sigmoid_0 = vec_sigmoid(saved_add_0);
-            const vec mul_3 = where_1 * sigmoid_0;
-            fetch(d_rate_0_ahead + j);
-            const vec add_0 = where_0 + mul_3;
-            add_to(d_weight_1_row + j, add_0, n);
-            store(concat_0_row + (3 * H) + j, flushed(add_0), n);
-            const vec d_rate_0 = load(d_rate_0_row + j, n);
-            fetch(saved_sigmoid_0_ahead + j);
-            const vec saved_sigmoid_0 = load(saved_sigmoid_0_row + j, n);
-            const vec sub_3 = const_2 - saved_sigmoid_0;
-            const vec mul_16 = d_rate_0 * sub_3;
-            const vec mul_17 = mul_16 * saved_sigmoid_0;
-            fetch(concat_0_ahead + (DIM_heads + 3 * H) + j);
-            store(concat_0_row + (DIM_heads + 3 * H) + j, flushed(mul_17), n);
-        }
+        const vec const_0 = splat(0.0);
+        const vec const_1 = splat(1.0);
+        const vec const_2 = splat(20.0);
         for (int64_t j = 0; j < H; j += LANES) {
             const int n = lanes_at(j, H);
-            const vec add_1 = load(add_0_row + j, n);
-            const vec saved_slice_0 = load(saved_slice_0_row + j, n);
-            const vec sigmoid_1 = vec_sigmoid(saved_slice_0);
+            const vec add_0 = load(add_0_row + j, n);
+            const vec saved_matmul_0 = load(saved_matmul_0_row + j, n);
+            const vec sigmoid_0 = vec_sigmoid(saved_matmul_0);
             fetch(add_0_ahead + j);
-            const vec mul_4 = add_1 * sigmoid_1;
-            const vec where_2 = choose(unused_0 != 0, const_1, mul_4);
-            const vec mul_5 = add_1 * saved_slice_0;
-            const vec sub_0 = const_2 - sigmoid_1;
-            fetch(saved_slice_0_ahead + j);
-            const vec mul_6 = mul_5 * sub_0;
-            const vec mul_7 = mul_6 * sigmoid_1;
-            const vec where_3 = choose(unused_0 != 0, const_1, mul_7);
-            fetch(concat_0_ahead + j);
-            const vec add_2 = where_2 + where_3;
-            store(concat_0_row + j, flushed(add_2), n);
-            const vec add_3 = load(add_1_row + j, n);
-            const vec saved_slice_1 = load(saved_slice_1_row + j, n);
+            const vec mul_0 = add_0 * sigmoid_0;
+            const vec where_0 = choose(unused_0 != 0, const_0, mul_0);
+            const vec mul_1 = add_0 * saved_matmul_0;
+            const vec sub_0 = const_1 - sigmoid_0;
+            fetch(saved_matmul_0_ahead + j);
+            const vec mul_2 = mul_1 * sub_0;
+            const vec mul_3 = mul_2 * sigmoid_0;
+            const vec where_1 = choose(unused_0 != 0, const_0, mul_3);
             fetch(add_1_ahead + j);
-            const vec sigmoid_2 = vec_sigmoid(saved_slice_1);
+            const vec add_1 = where_0 + where_1;
+            store(add_1_row + j, flushed(add_1), n);
+            const vec add_3 = load(add_2_row + j, n);
+            const vec saved_slice_0 = load(saved_slice_0_row + j, n);
+            fetch(add_2_ahead + j);
+            const vec sigmoid_2 = vec_sigmoid(saved_slice_0);
             const vec mul_8 = add_3 * sigmoid_2;
-            const vec mul_9 = add_3 * saved_slice_1;
-            fetch(saved_slice_1_ahead + j);
-            const vec sub_1 = const_2 - sigmoid_2;
+            const vec mul_9 = add_3 * saved_slice_0;
+            fetch(saved_slice_0_ahead + j);
+            const vec sub_1 = const_1 - sigmoid_2;
             const vec mul_10 = mul_9 * sub_1;
             const vec mul_11 = mul_10 * sigmoid_2;
             const vec add_4 = mul_8 + mul_11;
-            fetch(concat_0_ahead + (H) + j);
-            store(concat_0_row + (H) + j, flushed(add_4), n);
+            fetch(concat_0_ahead + j);
+            store(concat_0_row + j, flushed(add_4), n);
             const vec d_v_0 = load(d_v_0_row + j, n);
-            const vec saved_slice_2 = load(saved_slice_2_row + j, n);
+            const vec saved_slice_1 = load(saved_slice_1_row + j, n);
             fetch(d_v_0_ahead + j);
-            const vec sigmoid_3 = vec_sigmoid(saved_slice_2);
+            const vec sigmoid_3 = vec_sigmoid(saved_slice_1);
             const vec mul_12 = d_v_0 * sigmoid_3;
-            const vec mul_13 = d_v_0 * saved_slice_2;
-            const vec sub_2 = const_2 - sigmoid_3;
-            fetch(saved_slice_2_ahead + j);
+            const vec mul_13 = d_v_0 * saved_slice_1;
+            const vec sub_2 = const_1 - sigmoid_3;
+            fetch(saved_slice_1_ahead + j);
             const vec mul_14 = mul_13 * sub_2;
             const vec mul_15 = mul_14 * sigmoid_3;
             const vec add_5 = mul_12 + mul_15;
-            fetch(concat_0_ahead + (2 * H) + j);
-            store(concat_0_row + (2 * H) + j, flushed(add_5), n);
+            fetch(concat_0_ahead + (H) + j);
+            store(concat_0_row + (H) + j, flushed(add_5), n);
         }
+        for (int64_t j = 0; j < DIM_heads; j += LANES) {
+            const int n = lanes_at(j, DIM_heads);
+            const vec d_keep_0 = load(d_keep_0_row + j, n);
+            const vec weight_0 = load(weight_3_row + j, n);
+            const vec saved_add_0 = load(saved_add_0_row + j, n);
+            const vec lt_0 = truth(const_2 < saved_add_0);
+            fetch(d_keep_0_ahead + j);
+            const vec softplus_0 = vec_softplus(saved_add_0);
+            const vec elapsed_0 = choose(lt_0 != 0, saved_add_0, softplus_0);
+            const vec mul_4 = weight_0 * elapsed_0;
+            const vec exp_0 = vec_exp(mul_4);
+            fetch(saved_add_0_ahead + j);
+            const vec mul_5 = d_keep_0 * exp_0;
+            const vec mul_6 = mul_5 * elapsed_0;
+            add_to(d_weight_3_row + j, mul_6, n);
+            const vec d_elapsed_0 = mul_5 * weight_0;
+            fetch(concat_0_ahead + (2 * H) + j);
+            const vec where_2 = choose(lt_0 != 0, d_elapsed_0, const_0);
+            const vec where_3 = choose(lt_0 != 0, const_0, d_elapsed_0);
+            const vec sigmoid_1 = vec_sigmoid(saved_add_0);
+            const vec mul_7 = where_3 * sigmoid_1;
+            fetch(d_rate_0_ahead + j);
+            const vec add_2 = where_2 + mul_7;
+            add_to(d_weight_2_row + j, add_2, n);
+            store(concat_0_row + (2 * H) + j, flushed(add_2), n);
+            const vec d_rate_0 = load(d_rate_0_row + j, n);
+            fetch(saved_sigmoid_0_ahead + j);
+            const vec saved_sigmoid_0 = load(saved_sigmoid_0_row + j, n);
+            const vec sub_3 = const_1 - saved_sigmoid_0;
+            const vec mul_16 = d_rate_0 * sub_3;
+            const vec mul_17 = mul_16 * saved_sigmoid_0;
+            fetch(concat_0_ahead + (DIM_heads + 2 * H) + j);
+            store(concat_0_row + (DIM_heads + 2 * H) + j, flushed(mul_17), n);
+        }
+        count_term(&frame->sums[BACKWARD_D_WEIGHT_3]);
         count_term(&frame->sums[BACKWARD_D_WEIGHT_2]);
-        count_term(&frame->sums[BACKWARD_D_WEIGHT_1]);
+    }
+}
+
+// gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+static void backward_after_3(const Frame *frame, int64_t first, int64_t last) {
+    for (int64_t row = first; row < last; row++) {
+        real *const matmul_1_row = row_of(&frame->views[BACKWARD_MATMUL_1], row);
+        real *const input_1_row = row_of(&frame->views[BACKWARD_INPUT_1], row);
+        real *const matmul_0_row = row_of(&frame->views[BACKWARD_MATMUL_0], row);
+        real *const d_input_0_row = row_of(&frame->views[BACKWARD_D_INPUT_0], row);
+        const real *const matmul_1_ahead = row_of(&frame->views[BACKWARD_MATMUL_1], row + (row + 1 < last));
+        const real *const matmul_0_ahead = row_of(&frame->views[BACKWARD_MATMUL_0], row + (row + 1 < last));
+        const real *const d_input_0_ahead = row_of(&frame->views[BACKWARD_D_INPUT_0], row + (row + 1 < last));
+        const vec unused_0 = splat(*(input_1_row));
+        const vec const_0 = splat(0.0);
+        for (int64_t j = 0; j < D; j += LANES) {
+            const int n = lanes_at(j, D);
+            const vec matmul_0 = load(matmul_1_row + j, n);
+            fetch(matmul_1_ahead + j);
+            const vec matmul_1 = load(matmul_0_row + j, n);
+            const vec where_0 = choose(unused_0 != 0, const_0, matmul_1);
+            fetch(matmul_0_ahead + j);
+            const vec add_0 = matmul_0 + where_0;
+            fetch(d_input_0_ahead + j);
+            store(d_input_0_row + j, add_0, n);
+        }
     }
 }
 
@@ -1026,35 +1089,41 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
     EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) d_state0_0_held[j] = column_of(&frame->views[BACKWARD_D_STATE0_0], slot, j, n);
     Track input_1_track = track_of(&frame->views[BACKWARD_INPUT_1]);
     Track d_output_0_track = track_of(&frame->views[BACKWARD_D_OUTPUT_0]);
-    const real *restrict const weight_2_row = (&frame->views[BACKWARD_WEIGHT_2])->data;
+    const real *restrict const weight_3_row = (&frame->views[BACKWARD_WEIGHT_3])->data;
     Track saved_add_0_track = track_of(&frame->views[BACKWARD_SAVED_ADD_0]);
     Track saved_s_0_track = track_of(&frame->views[BACKWARD_SAVED_S_0]);
-    Track saved_slice_1_track = track_of(&frame->views[BACKWARD_SAVED_SLICE_1]);
+    Track saved_slice_0_track = track_of(&frame->views[BACKWARD_SAVED_SLICE_0]);
     Track saved_sum_1_track = track_of(&frame->views[BACKWARD_SAVED_SUM_1]);
     Track saved_sigmoid_0_track = track_of(&frame->views[BACKWARD_SAVED_SIGMOID_0]);
     Track saved_sub_0_track = track_of(&frame->views[BACKWARD_SAVED_SUB_0]);
     Track saved_sum_0_track = track_of(&frame->views[BACKWARD_SAVED_SUM_0]);
-    Track saved_slice_0_track = track_of(&frame->views[BACKWARD_SAVED_SLICE_0]);
+    Track saved_matmul_0_track = track_of(&frame->views[BACKWARD_SAVED_MATMUL_0]);
+    Track input_0_track = track_of(&frame->views[BACKWARD_INPUT_0]);
     Track input_2_track = track_of(&frame->views[BACKWARD_INPUT_2]);
     Track d_output_1_track = track_of(&frame->views[BACKWARD_D_OUTPUT_1]);
     vec d_input_3_held[FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads] = {};
-    Track saved_slice_2_track = track_of(&frame->views[BACKWARD_SAVED_SLICE_2]);
+    Track saved_slice_1_track = track_of(&frame->views[BACKWARD_SAVED_SLICE_1]);
+    vec d_weight_3_held[DIM_heads] = {};
     vec d_weight_2_held[DIM_heads] = {};
-    vec d_weight_1_held[DIM_heads] = {};
     const real *restrict const weight_0_row = (&frame->views[BACKWARD_WEIGHT_0])->data;
+    const real *restrict const weight_1_row = (&frame->views[BACKWARD_WEIGHT_1])->data;
     Track d_input_0_track = track_of(&frame->views[BACKWARD_D_INPUT_0]);
-    Track input_0_track = track_of(&frame->views[BACKWARD_INPUT_0]);
-    vec d_weight_0_held[2 * DIM_heads * D + 3 * H * D] = {};
+    vec d_weight_1_held[2 * DIM_heads * D + 2 * H * D] = {};
+    vec d_weight_0_held[H * D] = {};
     while (steps--) {
         vec add_0_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
+        vec where_0_held[D];
         vec sum_0_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec d_v_0_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec d_rate_0_held[DIM_heads];
         vec sum_1_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec sum_2_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec d_keep_0_held[DIM_heads];
-        vec add_1_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
-        vec concat_0_held[2 * DIM_heads + 3 * H];
+        vec add_2_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
+        vec add_1_held[H];
+        vec concat_0_held[2 * DIM_heads + 2 * H];
+        vec matmul_0_held[D];
+        vec matmul_1_held[D];
         vec d_state0_0_next[FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
         // gated_delta.py:37  q, k = normalize(q) / sqrt(K), normalize(k)
@@ -1067,7 +1136,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec const_0 = splat(0.0);
             const vec input_1 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             vec d_output_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_output_0[i0][i2] = load(d_output_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, n);
-            vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_2_row[i0]);
+            vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_3_row[i0]);
             const vec const_1 = splat(20.0);
             vec saved_add_0[DIM_heads]; EACH(i0, DIM_heads) saved_add_0[i0] = load(saved_add_0_track.row + (i0) * n, n);
             const vec const_2 = const_1;
@@ -1078,7 +1147,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec keep_0[DIM_heads]; EACH(i0, DIM_heads) keep_0[i0] = vec_exp(mul_0[i0]);
             vec s_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) s_0[i0][i1][i2] = load(saved_s_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, n);
             vec mul_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_1[i0][i1][i2] = keep_0[i0] * s_0[i0][i1][i2];
-            vec saved_slice_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) saved_slice_0[i0][i1] = load(saved_slice_1_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, n);
+            vec saved_slice_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) saved_slice_0[i0][i1] = load(saved_slice_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, n);
             vec sigmoid_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_0[i0][i1] = vec_sigmoid(saved_slice_0[i0][i1]);
             vec mul_2[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_2[i0][i1] = sigmoid_0[i0][i1] * saved_slice_0[i0][i1];
             const vec const_3 = splat(1.0);
@@ -1124,9 +1193,9 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec div_2[DIM_heads]; EACH(i0, DIM_heads) div_2[i0] = const_6 / where_6[i0];
             vec mul_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_7[i0][i1] = div_1[i0][i1] * div_2[i0];
             vec where_7[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_7[i0][i1] = choose(input_0 != 0, const_5, mul_7[i0][i1]);
-            vec saved_slice_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) saved_slice_1[i0][i1] = load(saved_slice_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, n);
-            vec sigmoid_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_1[i0][i1] = vec_sigmoid(saved_slice_1[i0][i1]);
-            vec mul_8[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_8[i0][i1] = sigmoid_1[i0][i1] * saved_slice_1[i0][i1];
+            vec saved_matmul_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) saved_matmul_0[i0][i1] = load(saved_matmul_0_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, n);
+            vec sigmoid_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_1[i0][i1] = vec_sigmoid(saved_matmul_0[i0][i1]);
+            vec mul_8[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_8[i0][i1] = sigmoid_1[i0][i1] * saved_matmul_0[i0][i1];
             vec mul_9[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_9[i0][i1] = mul_8[i0][i1] * div_2[i0];
             vec mul_10[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_10[i0][i1] = div_1[i0][i1] * mul_9[i0][i1];
             vec q_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) q_0[i0][i1] = mul_9[i0][i1] / sqrt_2;
@@ -1149,16 +1218,20 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec add_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_0[i0][i1] = where_7[i0][i1] + where_13[i0][i1];
             vec add_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_1[i0][i1] = add_0[i0][i1] + where_13[i0][i1];
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_0_held[i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = add_1[i0][i1];
+            const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
+            vec x_0[D]; EACH(i0, D) x_0[i0] = load(input_0_track.row + (i0) * n, n);
+            vec where_14[D]; EACH(i0, D) where_14[i0] = choose(unused_0 != 0, const_0, x_0[i0]);
+            EACH(i0, D) where_0_held[i0] = where_14[i0];
             const vec input_2 = (lean ? splat(-0.0) : load(input_2_track.row + (0) * n, n));
             vec d_state0_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_state0_0[i0][i1][i2] = d_state0_0_held[i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2];
-            vec where_14[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_14[i0][i1][i2] = choose(input_2 != 0, d_state0_0[i0][i1][i2], const_8);
-            EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_input_3_held[i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2] += where_14[i0][i1][i2];
-            vec where_15[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_15[i0][i1][i2] = choose(input_2 != 0, const_8, d_state0_0[i0][i1][i2]);
+            vec where_15[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_15[i0][i1][i2] = choose(input_2 != 0, d_state0_0[i0][i1][i2], const_8);
+            EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_input_3_held[i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2] += where_15[i0][i1][i2];
+            vec where_16[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_16[i0][i1][i2] = choose(input_2 != 0, const_8, d_state0_0[i0][i1][i2]);
             vec d_output_1[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_output_1[i0][i1][i2] = (lean ? splat(-0.0) : load(d_output_1_track.row + (i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, n));
-            vec add_2[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) add_2[i0][i1][i2] = where_15[i0][i1][i2] + d_output_1[i0][i1][i2];
+            vec add_2[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) add_2[i0][i1][i2] = where_16[i0][i1][i2] + d_output_1[i0][i1][i2];
             vec mul_13[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_13[i0][i1][i2] = d_output_0[i0][i2] * q_1[i0][i1];
-            vec where_16[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_16[i0][i1][i2] = choose(input_1 != 0, const_8, mul_13[i0][i1][i2]);
-            vec d_s_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_s_0[i0][i1][i2] = add_2[i0][i1][i2] + where_16[i0][i1][i2];
+            vec where_17[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_17[i0][i1][i2] = choose(input_1 != 0, const_8, mul_13[i0][i1][i2]);
+            vec d_s_0[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_s_0[i0][i1][i2] = add_2[i0][i1][i2] + where_17[i0][i1][i2];
             vec mul_14[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_14[i0][i1][i2] = d_s_0[i0][i1][i2] * mul_4[i0][i2];
             vec mul_15[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_15[i0][i1][i2] = d_s_0[i0][i1][i2] * k_1[i0][i1];
             vec sum_2[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) sum_2[i0][i2] = splat(0);
@@ -1198,97 +1271,122 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_7[i0] = sum_7[i0] + mul_21[i0][i1];
             vec div_5[DIM_heads]; EACH(i0, DIM_heads) div_5[i0] = sum_7[i0] / where_2[i0];
             vec neg_3[DIM_heads]; EACH(i0, DIM_heads) neg_3[i0] = -div_5[i0];
-            vec where_17[DIM_heads]; EACH(i0, DIM_heads) where_17[i0] = choose(le_0[i0] != 0, neg_3[i0], const_5);
-            vec where_18[DIM_heads]; EACH(i0, DIM_heads) where_18[i0] = choose(eq_0[i0] != 0, const_5, where_17[i0]);
-            vec mul_22[DIM_heads]; EACH(i0, DIM_heads) mul_22[i0] = where_18[i0] * const_11;
+            vec where_18[DIM_heads]; EACH(i0, DIM_heads) where_18[i0] = choose(le_0[i0] != 0, neg_3[i0], const_5);
+            vec where_19[DIM_heads]; EACH(i0, DIM_heads) where_19[i0] = choose(eq_0[i0] != 0, const_5, where_18[i0]);
+            vec mul_22[DIM_heads]; EACH(i0, DIM_heads) mul_22[i0] = where_19[i0] * const_11;
             vec div_6[DIM_heads]; EACH(i0, DIM_heads) div_6[i0] = mul_22[i0] / sqrt_0[i0];
-            vec where_19[DIM_heads]; EACH(i0, DIM_heads) where_19[i0] = choose(eq_0[i0] != 0, const_5, div_6[i0]);
-            vec mul_23[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_23[i0][i1] = where_19[i0] * mul_2[i0][i1];
+            vec where_20[DIM_heads]; EACH(i0, DIM_heads) where_20[i0] = choose(eq_0[i0] != 0, const_5, div_6[i0]);
+            vec mul_23[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_23[i0][i1] = where_20[i0] * mul_2[i0][i1];
             vec add_5[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_5[i0][i1] = mul_20[i0][i1] + mul_23[i0][i1];
             vec add_6[DIM_heads][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_6[i0][i1] = add_5[i0][i1] + mul_23[i0][i1];
-            EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_1_held[i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = add_6[i0][i1];
+            EACH(i0, DIM_heads) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_2_held[i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = add_6[i0][i1];
         }
         // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
         // gated_delta.py:38  elapsed = softplus(linear(x, N, "elapsed", bias_init=partial(uniform_, a=-6.9, b=-2.3)))  # from 0.001 to 0.1
         // gated_delta.py:39  keep = exp(-exp(param("log_decay", N, partial(uniform_, a=0, b=2.77))) * elapsed).view(N, 1, 1)
         // gated_delta.py:40  rate = sigmoid(linear(x, N, "rate", bias=False)).view(N, 1)
         {
+            const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
+            const vec const_0 = splat(0.0);
+            vec add_0[H]; EACH(i0, H) add_0[i0] = add_0_held[i0];
+            vec saved_matmul_0[H]; EACH(i0, H) saved_matmul_0[i0] = load(saved_matmul_0_track.row + (i0) * n, n);
+            vec sigmoid_0[H]; EACH(i0, H) sigmoid_0[i0] = vec_sigmoid(saved_matmul_0[i0]);
+            vec mul_0[H]; EACH(i0, H) mul_0[i0] = add_0[i0] * sigmoid_0[i0];
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(unused_0 != 0, const_0, mul_0[i0]);
+            vec mul_1[H]; EACH(i0, H) mul_1[i0] = add_0[i0] * saved_matmul_0[i0];
+            const vec const_1 = splat(1.0);
+            vec sub_0[H]; EACH(i0, H) sub_0[i0] = const_1 - sigmoid_0[i0];
+            vec mul_2[H]; EACH(i0, H) mul_2[i0] = mul_1[i0] * sub_0[i0];
+            vec mul_3[H]; EACH(i0, H) mul_3[i0] = mul_2[i0] * sigmoid_0[i0];
+            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(unused_0 != 0, const_0, mul_3[i0]);
+            vec add_1[H]; EACH(i0, H) add_1[i0] = where_0[i0] + where_1[i0];
+            EACH(i0, H) add_1_held[i0] = add_1[i0];
             vec d_keep_0[DIM_heads]; EACH(i0, DIM_heads) d_keep_0[i0] = d_keep_0_held[i0];
-            vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_2_row[i0]);
-            const vec const_0 = splat(20.0);
+            vec weight_0[DIM_heads]; EACH(i0, DIM_heads) weight_0[i0] = splat(weight_3_row[i0]);
+            const vec const_2 = splat(20.0);
             vec saved_add_0[DIM_heads]; EACH(i0, DIM_heads) saved_add_0[i0] = load(saved_add_0_track.row + (i0) * n, n);
-            vec lt_0[DIM_heads]; EACH(i0, DIM_heads) lt_0[i0] = truth(const_0 < saved_add_0[i0]);
+            vec lt_0[DIM_heads]; EACH(i0, DIM_heads) lt_0[i0] = truth(const_2 < saved_add_0[i0]);
             vec softplus_0[DIM_heads]; EACH(i0, DIM_heads) softplus_0[i0] = vec_softplus(saved_add_0[i0]);
             vec elapsed_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_0[i0] = choose(lt_0[i0] != 0, saved_add_0[i0], softplus_0[i0]);
-            vec mul_0[DIM_heads]; EACH(i0, DIM_heads) mul_0[i0] = weight_0[i0] * elapsed_0[i0];
-            vec exp_0[DIM_heads]; EACH(i0, DIM_heads) exp_0[i0] = vec_exp(mul_0[i0]);
-            vec mul_1[DIM_heads]; EACH(i0, DIM_heads) mul_1[i0] = d_keep_0[i0] * exp_0[i0];
-            vec mul_2[DIM_heads]; EACH(i0, DIM_heads) mul_2[i0] = mul_1[i0] * elapsed_0[i0];
-            EACH(i0, DIM_heads) d_weight_2_held[i0] += mul_2[i0];
-            vec d_elapsed_0[DIM_heads]; EACH(i0, DIM_heads) d_elapsed_0[i0] = mul_1[i0] * weight_0[i0];
-            const vec const_1 = splat(0.0);
-            vec where_0[DIM_heads]; EACH(i0, DIM_heads) where_0[i0] = choose(lt_0[i0] != 0, d_elapsed_0[i0], const_1);
-            vec where_1[DIM_heads]; EACH(i0, DIM_heads) where_1[i0] = choose(lt_0[i0] != 0, const_1, d_elapsed_0[i0]);
-            vec sigmoid_0[DIM_heads]; EACH(i0, DIM_heads) sigmoid_0[i0] = vec_sigmoid(saved_add_0[i0]);
-            vec mul_3[DIM_heads]; EACH(i0, DIM_heads) mul_3[i0] = where_1[i0] * sigmoid_0[i0];
-            vec add_0[DIM_heads]; EACH(i0, DIM_heads) add_0[i0] = where_0[i0] + mul_3[i0];
-            EACH(i0, DIM_heads) d_weight_1_held[i0] += add_0[i0];
-            const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
-            vec add_1[H]; EACH(i0, H) add_1[i0] = add_0_held[i0];
+            vec mul_4[DIM_heads]; EACH(i0, DIM_heads) mul_4[i0] = weight_0[i0] * elapsed_0[i0];
+            vec exp_0[DIM_heads]; EACH(i0, DIM_heads) exp_0[i0] = vec_exp(mul_4[i0]);
+            vec mul_5[DIM_heads]; EACH(i0, DIM_heads) mul_5[i0] = d_keep_0[i0] * exp_0[i0];
+            vec mul_6[DIM_heads]; EACH(i0, DIM_heads) mul_6[i0] = mul_5[i0] * elapsed_0[i0];
+            EACH(i0, DIM_heads) d_weight_3_held[i0] += mul_6[i0];
+            vec d_elapsed_0[DIM_heads]; EACH(i0, DIM_heads) d_elapsed_0[i0] = mul_5[i0] * weight_0[i0];
+            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(lt_0[i0] != 0, d_elapsed_0[i0], const_0);
+            vec where_3[DIM_heads]; EACH(i0, DIM_heads) where_3[i0] = choose(lt_0[i0] != 0, const_0, d_elapsed_0[i0]);
+            vec sigmoid_1[DIM_heads]; EACH(i0, DIM_heads) sigmoid_1[i0] = vec_sigmoid(saved_add_0[i0]);
+            vec mul_7[DIM_heads]; EACH(i0, DIM_heads) mul_7[i0] = where_3[i0] * sigmoid_1[i0];
+            vec add_2[DIM_heads]; EACH(i0, DIM_heads) add_2[i0] = where_2[i0] + mul_7[i0];
+            EACH(i0, DIM_heads) d_weight_2_held[i0] += add_2[i0];
+            vec add_3[H]; EACH(i0, H) add_3[i0] = add_2_held[i0];
             vec saved_slice_0[H]; EACH(i0, H) saved_slice_0[i0] = load(saved_slice_0_track.row + (i0) * n, n);
-            vec sigmoid_1[H]; EACH(i0, H) sigmoid_1[i0] = vec_sigmoid(saved_slice_0[i0]);
-            vec mul_4[H]; EACH(i0, H) mul_4[i0] = add_1[i0] * sigmoid_1[i0];
-            vec where_2[H]; EACH(i0, H) where_2[i0] = choose(unused_0 != 0, const_1, mul_4[i0]);
-            vec mul_5[H]; EACH(i0, H) mul_5[i0] = add_1[i0] * saved_slice_0[i0];
-            const vec const_2 = splat(1.0);
-            vec sub_0[H]; EACH(i0, H) sub_0[i0] = const_2 - sigmoid_1[i0];
-            vec mul_6[H]; EACH(i0, H) mul_6[i0] = mul_5[i0] * sub_0[i0];
-            vec mul_7[H]; EACH(i0, H) mul_7[i0] = mul_6[i0] * sigmoid_1[i0];
-            vec where_3[H]; EACH(i0, H) where_3[i0] = choose(unused_0 != 0, const_1, mul_7[i0]);
-            vec add_2[H]; EACH(i0, H) add_2[i0] = where_2[i0] + where_3[i0];
-            EACH(i0, H) concat_0_held[i0] = add_2[i0];
-            vec add_3[H]; EACH(i0, H) add_3[i0] = add_1_held[i0];
-            vec saved_slice_1[H]; EACH(i0, H) saved_slice_1[i0] = load(saved_slice_1_track.row + (i0) * n, n);
-            vec sigmoid_2[H]; EACH(i0, H) sigmoid_2[i0] = vec_sigmoid(saved_slice_1[i0]);
+            vec sigmoid_2[H]; EACH(i0, H) sigmoid_2[i0] = vec_sigmoid(saved_slice_0[i0]);
             vec mul_8[H]; EACH(i0, H) mul_8[i0] = add_3[i0] * sigmoid_2[i0];
-            vec mul_9[H]; EACH(i0, H) mul_9[i0] = add_3[i0] * saved_slice_1[i0];
-            vec sub_1[H]; EACH(i0, H) sub_1[i0] = const_2 - sigmoid_2[i0];
+            vec mul_9[H]; EACH(i0, H) mul_9[i0] = add_3[i0] * saved_slice_0[i0];
+            vec sub_1[H]; EACH(i0, H) sub_1[i0] = const_1 - sigmoid_2[i0];
             vec mul_10[H]; EACH(i0, H) mul_10[i0] = mul_9[i0] * sub_1[i0];
             vec mul_11[H]; EACH(i0, H) mul_11[i0] = mul_10[i0] * sigmoid_2[i0];
             vec add_4[H]; EACH(i0, H) add_4[i0] = mul_8[i0] + mul_11[i0];
-            EACH(i0, H) concat_0_held[H + i0] = add_4[i0];
+            EACH(i0, H) concat_0_held[i0] = add_4[i0];
             vec d_v_0[H]; EACH(i0, H) d_v_0[i0] = d_v_0_held[i0];
-            vec saved_slice_2[H]; EACH(i0, H) saved_slice_2[i0] = load(saved_slice_2_track.row + (i0) * n, n);
-            vec sigmoid_3[H]; EACH(i0, H) sigmoid_3[i0] = vec_sigmoid(saved_slice_2[i0]);
+            vec saved_slice_1[H]; EACH(i0, H) saved_slice_1[i0] = load(saved_slice_1_track.row + (i0) * n, n);
+            vec sigmoid_3[H]; EACH(i0, H) sigmoid_3[i0] = vec_sigmoid(saved_slice_1[i0]);
             vec mul_12[H]; EACH(i0, H) mul_12[i0] = d_v_0[i0] * sigmoid_3[i0];
-            vec mul_13[H]; EACH(i0, H) mul_13[i0] = d_v_0[i0] * saved_slice_2[i0];
-            vec sub_2[H]; EACH(i0, H) sub_2[i0] = const_2 - sigmoid_3[i0];
+            vec mul_13[H]; EACH(i0, H) mul_13[i0] = d_v_0[i0] * saved_slice_1[i0];
+            vec sub_2[H]; EACH(i0, H) sub_2[i0] = const_1 - sigmoid_3[i0];
             vec mul_14[H]; EACH(i0, H) mul_14[i0] = mul_13[i0] * sub_2[i0];
             vec mul_15[H]; EACH(i0, H) mul_15[i0] = mul_14[i0] * sigmoid_3[i0];
             vec add_5[H]; EACH(i0, H) add_5[i0] = mul_12[i0] + mul_15[i0];
-            EACH(i0, H) concat_0_held[2 * H + i0] = add_5[i0];
-            EACH(i0, DIM_heads) concat_0_held[3 * H + i0] = add_0[i0];
+            EACH(i0, H) concat_0_held[H + i0] = add_5[i0];
+            EACH(i0, DIM_heads) concat_0_held[2 * H + i0] = add_2[i0];
             vec d_rate_0[DIM_heads]; EACH(i0, DIM_heads) d_rate_0[i0] = d_rate_0_held[i0];
             vec saved_sigmoid_0[DIM_heads]; EACH(i0, DIM_heads) saved_sigmoid_0[i0] = load(saved_sigmoid_0_track.row + (i0) * n, n);
-            vec sub_3[DIM_heads]; EACH(i0, DIM_heads) sub_3[i0] = const_2 - saved_sigmoid_0[i0];
+            vec sub_3[DIM_heads]; EACH(i0, DIM_heads) sub_3[i0] = const_1 - saved_sigmoid_0[i0];
             vec mul_16[DIM_heads]; EACH(i0, DIM_heads) mul_16[i0] = d_rate_0[i0] * sub_3[i0];
             vec mul_17[DIM_heads]; EACH(i0, DIM_heads) mul_17[i0] = mul_16[i0] * saved_sigmoid_0[i0];
-            EACH(i0, DIM_heads) concat_0_held[DIM_heads + 3 * H + i0] = mul_17[i0];
+            EACH(i0, DIM_heads) concat_0_held[DIM_heads + 2 * H + i0] = mul_17[i0];
         }
         // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
         {
-            enum { DEPTH = (2 * DIM_heads + 3 * H) / 1 };
+            enum { DEPTH = H / 1 };
             enum { WIDTH = D / 1 };
             EACH(j, D) {
                 vec sum = splat(0);
-                EACH(k, DEPTH) sum += concat_0_held[j / WIDTH * DEPTH + k] * splat(weight_0_row[(j / WIDTH * DEPTH + k) * WIDTH + j % WIDTH]);
-                store(d_input_0_track.row + (j) * n, sum, n);
+                EACH(k, DEPTH) sum += add_1_held[j / WIDTH * DEPTH + k] * splat(weight_0_row[(j / WIDTH * DEPTH + k) * WIDTH + j % WIDTH]);
+                matmul_0_held[j] = sum;
             }
         }
         // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
         {
-            enum { HEIGHT = (2 * DIM_heads + 3 * H) / 1, WIDTH = D / 1 };
-            EACH(k, 2 * DIM_heads + 3 * H) EACH(j, WIDTH) d_weight_0_held[k * WIDTH + j] += concat_0_held[k] * load(input_0_track.row + (k / HEIGHT * WIDTH + j) * n, n);
+            enum { DEPTH = (2 * DIM_heads + 2 * H) / 1 };
+            enum { WIDTH = D / 1 };
+            EACH(j, D) {
+                vec sum = splat(0);
+                EACH(k, DEPTH) sum += concat_0_held[j / WIDTH * DEPTH + k] * splat(weight_1_row[(j / WIDTH * DEPTH + k) * WIDTH + j % WIDTH]);
+                matmul_1_held[j] = sum;
+            }
+        }
+        // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+        {
+            vec matmul_0[D]; EACH(i0, D) matmul_0[i0] = matmul_1_held[i0];
+            const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
+            const vec const_0 = splat(0.0);
+            vec matmul_1[D]; EACH(i0, D) matmul_1[i0] = matmul_0_held[i0];
+            vec where_0[D]; EACH(i0, D) where_0[i0] = choose(unused_0 != 0, const_0, matmul_1[i0]);
+            vec add_0[D]; EACH(i0, D) add_0[i0] = matmul_0[i0] + where_0[i0];
+            EACH(i0, D) store(d_input_0_track.row + (i0) * n, add_0[i0], n);
+        }
+        // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+        {
+            enum { HEIGHT = (2 * DIM_heads + 2 * H) / 1, WIDTH = D / 1 };
+            EACH(k, 2 * DIM_heads + 2 * H) EACH(j, WIDTH) d_weight_1_held[k * WIDTH + j] += concat_0_held[k] * load(input_0_track.row + (k / HEIGHT * WIDTH + j) * n, n);
+        }
+        // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+        {
+            enum { HEIGHT = H / 1, WIDTH = D / 1 };
+            EACH(k, H) EACH(j, WIDTH) d_weight_0_held[k * WIDTH + j] += add_1_held[k] * where_0_held[k / HEIGHT * WIDTH + j];
         }
         EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) d_state0_0_held[j] = d_state0_0_next[j];
         if (__builtin_expect(steps % 16 == 0, 0)) EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) d_state0_0_held[j] = flushed(d_state0_0_held[j]);
@@ -1296,25 +1394,27 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
         advance(&d_output_0_track);
         advance(&saved_add_0_track);
         advance(&saved_s_0_track);
-        advance(&saved_slice_1_track);
+        advance(&saved_slice_0_track);
         advance(&saved_sum_1_track);
         advance(&saved_sigmoid_0_track);
         advance(&saved_sub_0_track);
         advance(&saved_sum_0_track);
-        advance(&saved_slice_0_track);
+        advance(&saved_matmul_0_track);
+        advance(&input_0_track);
         if (!lean) advance(&input_2_track);
         if (!lean) advance(&d_output_1_track);
-        advance(&saved_slice_2_track);
+        advance(&saved_slice_1_track);
         advance(&d_input_0_track);
-        advance(&input_0_track);
     }
     EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) put_column(&frame->views[BACKWARD_D_STATE0_0_NEXT], slot, j, d_state0_0_held[j], n, 0);
     EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) put_column(&frame->views[BACKWARD_D_INPUT_3], slot, j, d_input_3_held[j], n, 1);
+    EACH(j, DIM_heads) add_lanes(&frame->views[BACKWARD_D_WEIGHT_3], j, d_weight_3_held[j], n);
+    count_term(&frame->sums[BACKWARD_D_WEIGHT_3]);
     EACH(j, DIM_heads) add_lanes(&frame->views[BACKWARD_D_WEIGHT_2], j, d_weight_2_held[j], n);
     count_term(&frame->sums[BACKWARD_D_WEIGHT_2]);
-    EACH(j, DIM_heads) add_lanes(&frame->views[BACKWARD_D_WEIGHT_1], j, d_weight_1_held[j], n);
+    EACH(j, 2 * DIM_heads * D + 2 * H * D) add_lanes(&frame->views[BACKWARD_D_WEIGHT_1], j, d_weight_1_held[j], n);
     count_term(&frame->sums[BACKWARD_D_WEIGHT_1]);
-    EACH(j, 2 * DIM_heads * D + 3 * H * D) add_lanes(&frame->views[BACKWARD_D_WEIGHT_0], j, d_weight_0_held[j], n);
+    EACH(j, H * D) add_lanes(&frame->views[BACKWARD_D_WEIGHT_0], j, d_weight_0_held[j], n);
     count_term(&frame->sums[BACKWARD_D_WEIGHT_0]);
 }
 
@@ -1332,10 +1432,10 @@ typedef struct {
     Program programs[2];
     int64_t lengths[0 + 1];
     Buffer saved[9 + 1];
-    Buffer forward_buffers[20];
-    Phase forward_phases[2];
-    Buffer backward_buffers[32];
-    Phase backward_phases[4];
+    Buffer forward_buffers[22];
+    Phase forward_phases[3];
+    Buffer backward_buffers[38];
+    Phase backward_phases[7];
 } Tables;
 
 EXPORT const int64_t tables_bytes = sizeof(Tables);
@@ -1355,16 +1455,18 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->forward_buffers[FORWARD_STATE_0] = (Buffer){CARRY_IN, 0, 1, 0, 0, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->forward_buffers[FORWARD_STATE_0_NEXT] = (Buffer){CARRY_OUT, 0, 1, 0, 0, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->forward_buffers[FORWARD_INPUT_0] = (Buffer){INPUT, 0, 0, 0, 0, D, 0};
-    t->forward_buffers[FORWARD_WEIGHT_0] = (Buffer){WEIGHT, 0, 0, 0, 0, D, 2 * DIM_heads + 3 * H};
-    t->forward_buffers[FORWARD_MATMUL_0] = (Buffer){BLOCK, 0, 0, 0, -1, 2 * DIM_heads + 3 * H, 0};
-    t->forward_buffers[FORWARD_WEIGHT_1] = (Buffer){WEIGHT, 0, 0, 0, 1, DIM_heads, 0};
+    t->forward_buffers[FORWARD_WEIGHT_0] = (Buffer){WEIGHT, 0, 0, 0, 0, D, H};
+    t->forward_buffers[FORWARD_MATMUL_0] = (Buffer){BLOCK, 0, 0, 0, -1, H, 0};
+    t->forward_buffers[FORWARD_WEIGHT_1] = (Buffer){WEIGHT, 0, 0, 0, 1, D, 2 * DIM_heads + 2 * H};
+    t->forward_buffers[FORWARD_MATMUL_1] = (Buffer){BLOCK, 0, 0, 0, -1, 2 * DIM_heads + 2 * H, 0};
     t->forward_buffers[FORWARD_WEIGHT_2] = (Buffer){WEIGHT, 0, 0, 0, 2, DIM_heads, 0};
+    t->forward_buffers[FORWARD_WEIGHT_3] = (Buffer){WEIGHT, 0, 0, 0, 3, DIM_heads, 0};
     t->forward_buffers[FORWARD_INPUT_2] = (Buffer){INPUT, 0, 0, 0, 2, 1, 0};
     t->forward_buffers[FORWARD_INPUT_3] = (Buffer){INPUT, 0, 0, 1, 3, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->forward_buffers[FORWARD_SAVED_S_0] = (Buffer){SAVED, 0, 0, 0, 0, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
-    t->forward_buffers[FORWARD_SAVED_SLICE_0] = (Buffer){SAVED, 0, 0, 0, 1, H, 0};
-    t->forward_buffers[FORWARD_SAVED_SLICE_1] = (Buffer){SAVED, 0, 0, 0, 2, H, 0};
-    t->forward_buffers[FORWARD_SAVED_SLICE_2] = (Buffer){SAVED, 0, 0, 0, 3, H, 0};
+    t->forward_buffers[FORWARD_SAVED_MATMUL_0] = (Buffer){SAVED, 0, 0, 0, 1, H, 0};
+    t->forward_buffers[FORWARD_SAVED_SLICE_0] = (Buffer){SAVED, 0, 0, 0, 2, H, 0};
+    t->forward_buffers[FORWARD_SAVED_SLICE_1] = (Buffer){SAVED, 0, 0, 0, 3, H, 0};
     t->forward_buffers[FORWARD_SAVED_SUM_0] = (Buffer){SAVED, 0, 0, 0, 4, DIM_heads, 0};
     t->forward_buffers[FORWARD_SAVED_SUM_1] = (Buffer){SAVED, 0, 0, 0, 5, DIM_heads, 0};
     t->forward_buffers[FORWARD_SAVED_ADD_0] = (Buffer){SAVED, 0, 0, 0, 6, DIM_heads, 0};
@@ -1383,10 +1485,22 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
         .transposed = 0,
         .groups = 1,
         .skip_leaves = 0,
+        .barrier = 0,
+    };
+    // forward_before_1: product matmul_1 = input_0 @ weight_1.T
+    // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+    t->forward_phases[1] = (Phase){
+        .kind = PRODUCT,
+        .result = FORWARD_MATMUL_1,
+        .operand = {FORWARD_INPUT_0, -1, 0, D},
+        .weight = FORWARD_WEIGHT_1,
+        .transposed = 0,
+        .groups = 1,
+        .skip_leaves = 0,
         .barrier = 1,
     };
-    // forward_loop_0: fused rows (45 operations, 4 reductions) -> saved_s_0, saved_slice_0, saved_slice_1, saved_slice_2, saved_sum_0, saved_sum_1, saved_add_0, saved_sigmoid_0, saved_sub_0, output_1, output_0, state_0
-    t->forward_phases[1] = (Phase){
+    // forward_loop_0: fused rows (45 operations, 4 reductions) -> saved_s_0, saved_matmul_0, saved_slice_0, saved_slice_1, saved_sum_0, saved_sum_1, saved_add_0, saved_sigmoid_0, saved_sub_0, output_1, output_0, state_0
+    t->forward_phases[2] = (Phase){
         .kind = ROWS,
         .run = forward_loop_0,
         .scratch = 6 * PADDED(DIM_heads) + 9 * DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads)),
@@ -1396,11 +1510,11 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     programs[0] = &t->programs[0];
     t->programs[0] = (Program){
         .backward = 0, .subnormals = KEEP_ALL, .lengths = t->lengths,
-        .weights = 3, .inputs = 4, .states = 1, .outputs = 2,
-        .buffers = t->forward_buffers, .buffer_count = 20,
+        .weights = 4, .inputs = 4, .states = 1, .outputs = 2,
+        .buffers = t->forward_buffers, .buffer_count = 22,
         .saved = t->saved, .saved_count = 9,
-        .phases = t->forward_phases, .phase_count = 2,
-        .loop_start = 1, .loop_end = 2,
+        .phases = t->forward_phases, .phase_count = 3,
+        .loop_start = 2, .loop_end = 3,
     };
 #if NARROW
     run_across(&t->programs[0], t->forward_buffers, forward_across);
@@ -1410,18 +1524,20 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->backward_buffers[BACKWARD_D_STATE0_0_NEXT] = (Buffer){CARRY_OUT, 0, 1, 0, 0, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_INPUT_1] = (Buffer){INPUT, 0, 0, 0, 1, 1, 0};
     t->backward_buffers[BACKWARD_D_OUTPUT_0] = (Buffer){OUTPUT_GRAD, 0, 0, 0, 0, H, 0};
-    t->backward_buffers[BACKWARD_WEIGHT_2] = (Buffer){WEIGHT, 0, 0, 0, 2, DIM_heads, 0};
+    t->backward_buffers[BACKWARD_WEIGHT_3] = (Buffer){WEIGHT, 0, 0, 0, 3, DIM_heads, 0};
     t->backward_buffers[BACKWARD_SAVED_ADD_0] = (Buffer){SAVED, 0, 0, 0, 6, DIM_heads, 0};
     t->backward_buffers[BACKWARD_SAVED_S_0] = (Buffer){SAVED, 0, 0, 0, 0, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
-    t->backward_buffers[BACKWARD_SAVED_SLICE_1] = (Buffer){SAVED, 0, 0, 0, 2, H, 0};
+    t->backward_buffers[BACKWARD_SAVED_SLICE_0] = (Buffer){SAVED, 0, 0, 0, 2, H, 0};
     t->backward_buffers[BACKWARD_SAVED_SUM_1] = (Buffer){SAVED, 0, 0, 0, 5, DIM_heads, 0};
     t->backward_buffers[BACKWARD_SAVED_SIGMOID_0] = (Buffer){SAVED, 0, 0, 0, 7, DIM_heads, 0};
     t->backward_buffers[BACKWARD_SAVED_SUB_0] = (Buffer){SAVED, 0, 0, 0, 8, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_SAVED_SUM_0] = (Buffer){SAVED, 0, 0, 0, 4, DIM_heads, 0};
-    t->backward_buffers[BACKWARD_SAVED_SLICE_0] = (Buffer){SAVED, 0, 0, 0, 1, H, 0};
+    t->backward_buffers[BACKWARD_SAVED_MATMUL_0] = (Buffer){SAVED, 0, 0, 0, 1, H, 0};
+    t->backward_buffers[BACKWARD_INPUT_0] = (Buffer){INPUT, 0, 0, 0, 0, D, 0};
     t->backward_buffers[BACKWARD_INPUT_2] = (Buffer){INPUT, 0, 0, 0, 2, 1, 0};
     t->backward_buffers[BACKWARD_D_OUTPUT_1] = (Buffer){OUTPUT_GRAD, 0, 0, 0, 1, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_ADD_0] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
+    t->backward_buffers[BACKWARD_WHERE_0] = (Buffer){BLOCK, 0, 0, 0, -1, D, 0};
     t->backward_buffers[BACKWARD_D_INPUT_3] = (Buffer){INPUT_GRAD, 0, 0, 1, 3, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_SUM_0] = (Buffer){WAVE, 0, 1, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_D_V_0] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
@@ -1429,25 +1545,29 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->backward_buffers[BACKWARD_SUM_1] = (Buffer){WAVE, 0, 1, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_SUM_2] = (Buffer){WAVE, 0, 1, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_D_KEEP_0] = (Buffer){BLOCK, 0, 0, 0, -1, DIM_heads, 0};
-    t->backward_buffers[BACKWARD_ADD_1] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
-    t->backward_buffers[BACKWARD_SAVED_SLICE_2] = (Buffer){SAVED, 0, 0, 0, 3, H, 0};
+    t->backward_buffers[BACKWARD_ADD_2] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
+    t->backward_buffers[BACKWARD_SAVED_SLICE_1] = (Buffer){SAVED, 0, 0, 0, 3, H, 0};
+    t->backward_buffers[BACKWARD_ADD_1] = (Buffer){BLOCK, 0, 0, 0, -1, H, 0};
+    t->backward_buffers[BACKWARD_D_WEIGHT_3] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 3, DIM_heads, 0};
     t->backward_buffers[BACKWARD_D_WEIGHT_2] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 2, DIM_heads, 0};
-    t->backward_buffers[BACKWARD_D_WEIGHT_1] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 1, DIM_heads, 0};
-    t->backward_buffers[BACKWARD_CONCAT_0] = (Buffer){BLOCK, 0, 0, 0, -1, 2 * DIM_heads + 3 * H, 0};
-    t->backward_buffers[BACKWARD_WEIGHT_0] = (Buffer){WEIGHT, 0, 0, 0, 0, D, 2 * DIM_heads + 3 * H};
+    t->backward_buffers[BACKWARD_CONCAT_0] = (Buffer){BLOCK, 0, 0, 0, -1, 2 * DIM_heads + 2 * H, 0};
+    t->backward_buffers[BACKWARD_WEIGHT_0] = (Buffer){WEIGHT, 0, 0, 0, 0, D, H};
+    t->backward_buffers[BACKWARD_MATMUL_0] = (Buffer){BLOCK, 0, 0, 0, -1, D, 0};
+    t->backward_buffers[BACKWARD_WEIGHT_1] = (Buffer){WEIGHT, 0, 0, 0, 1, D, 2 * DIM_heads + 2 * H};
+    t->backward_buffers[BACKWARD_MATMUL_1] = (Buffer){BLOCK, 0, 0, 0, -1, D, 0};
     t->backward_buffers[BACKWARD_D_INPUT_0] = (Buffer){INPUT_GRAD, 0, 0, 0, 0, D, 0};
-    t->backward_buffers[BACKWARD_INPUT_0] = (Buffer){INPUT, 0, 0, 0, 0, D, 0};
-    t->backward_buffers[BACKWARD_D_WEIGHT_0] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 0, D, 2 * DIM_heads + 3 * H};
+    t->backward_buffers[BACKWARD_D_WEIGHT_1] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 1, D, 2 * DIM_heads + 2 * H};
+    t->backward_buffers[BACKWARD_D_WEIGHT_0] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 0, D, H};
 #if !NARROW
-    // backward_loop_0: fused rows (81 operations, 9 reductions) -> add_0, d_input_3, sum_0, d_v_0, d_rate_0, sum_1, sum_2, d_state0_0, d_keep_0, add_1
+    // backward_loop_0: fused rows (82 operations, 9 reductions) -> add_0, where_0, d_input_3, sum_0, d_v_0, d_rate_0, sum_1, sum_2, d_state0_0, d_keep_0, add_2
     t->backward_phases[0] = (Phase){
         .kind = ROWS,
         .run = backward_loop_0,
         .scratch = 16 * DIM_heads * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + 15 * PADDED(DIM_heads) + 1 * (FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) * PADDED(FLOOR_DIVIDE(H, DIM_heads)),
         .barrier = 1,
     };
-    // backward_after_0: fused rows (39 operations) -> d_weight_2, d_weight_1, concat_0
-    static const int backward_after_0_serves[] = {BACKWARD_D_INPUT_0, BACKWARD_D_WEIGHT_0, BACKWARD_D_WEIGHT_1, BACKWARD_D_WEIGHT_2, -1};
+    // backward_after_0: fused rows (39 operations) -> add_1, d_weight_3, d_weight_2, concat_0
+    static const int backward_after_0_serves[] = {BACKWARD_D_INPUT_0, BACKWARD_D_WEIGHT_0, BACKWARD_D_WEIGHT_1, BACKWARD_D_WEIGHT_2, BACKWARD_D_WEIGHT_3, -1};
     t->backward_phases[1] = (Phase){
         .kind = ROWS,
         .run = backward_after_0,
@@ -1455,13 +1575,13 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
         .barrier = 1,
         .serves = backward_after_0_serves,
     };
-    // backward_after_1: product d_input_0 = concat_0 @ weight_0
+    // backward_after_1: product matmul_0 = add_1 @ weight_0
     // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
     static const int backward_after_1_serves[] = {BACKWARD_D_INPUT_0, -1};
     t->backward_phases[2] = (Phase){
         .kind = PRODUCT,
-        .result = BACKWARD_D_INPUT_0,
-        .operand = {BACKWARD_CONCAT_0, -1, 0, 2 * DIM_heads + 3 * H},
+        .result = BACKWARD_MATMUL_0,
+        .operand = {BACKWARD_ADD_1, -1, 0, H},
         .weight = BACKWARD_WEIGHT_0,
         .transposed = 1,
         .groups = 1,
@@ -1469,28 +1589,65 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
         .barrier = 0,
         .serves = backward_after_1_serves,
     };
-    // backward_after_2: product d_weight_0 += concat_0.T @ input_0
+    // backward_after_2: product matmul_1 = concat_0 @ weight_1
     // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
-    static const int backward_after_2_serves[] = {BACKWARD_D_WEIGHT_0, -1};
+    static const int backward_after_2_serves[] = {BACKWARD_D_INPUT_0, -1};
     t->backward_phases[3] = (Phase){
-        .kind = WEIGHT_GRADIENT,
-        .result = BACKWARD_D_WEIGHT_0,
-        .operand = {BACKWARD_INPUT_0, -1, 0, D},
-        .gradient = {BACKWARD_CONCAT_0, -1, 0, 2 * DIM_heads + 3 * H},
-        .left = LEFT_NUMBERS,
+        .kind = PRODUCT,
+        .result = BACKWARD_MATMUL_1,
+        .operand = {BACKWARD_CONCAT_0, -1, 0, 2 * DIM_heads + 2 * H},
+        .weight = BACKWARD_WEIGHT_1,
+        .transposed = 1,
         .groups = 1,
         .skip_leaves = 0,
         .barrier = 1,
         .serves = backward_after_2_serves,
     };
+    // backward_after_3: fused rows (2 operations) -> d_input_0
+    static const int backward_after_3_serves[] = {BACKWARD_D_INPUT_0, -1};
+    t->backward_phases[4] = (Phase){
+        .kind = ROWS,
+        .run = backward_after_3,
+        .scratch = 0,
+        .barrier = 1,
+        .serves = backward_after_3_serves,
+    };
+    // backward_after_4: product d_weight_1 += concat_0.T @ input_0
+    // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+    static const int backward_after_4_serves[] = {BACKWARD_D_WEIGHT_1, -1};
+    t->backward_phases[5] = (Phase){
+        .kind = WEIGHT_GRADIENT,
+        .result = BACKWARD_D_WEIGHT_1,
+        .operand = {BACKWARD_INPUT_0, -1, 0, D},
+        .gradient = {BACKWARD_CONCAT_0, -1, 0, 2 * DIM_heads + 2 * H},
+        .left = LEFT_NUMBERS,
+        .groups = 1,
+        .skip_leaves = 0,
+        .barrier = 0,
+        .serves = backward_after_4_serves,
+    };
+    // backward_after_5: product d_weight_0 += add_1.T @ where_0
+    // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+    static const int backward_after_5_serves[] = {BACKWARD_D_WEIGHT_0, -1};
+    t->backward_phases[6] = (Phase){
+        .kind = WEIGHT_GRADIENT,
+        .result = BACKWARD_D_WEIGHT_0,
+        .operand = {BACKWARD_WHERE_0, -1, 0, D},
+        .gradient = {BACKWARD_ADD_1, -1, 0, H},
+        .left = LEFT_NUMBERS,
+        .groups = 1,
+        .skip_leaves = 0,
+        .barrier = 1,
+        .serves = backward_after_5_serves,
+    };
 #endif
     programs[1] = &t->programs[1];
     t->programs[1] = (Program){
         .backward = 1, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
-        .weights = 3, .inputs = 4, .states = 1, .outputs = 2,
-        .buffers = t->backward_buffers, .buffer_count = 32,
+        .weights = 4, .inputs = 4, .states = 1, .outputs = 2,
+        .buffers = t->backward_buffers, .buffer_count = 38,
         .saved = t->saved, .saved_count = 9,
-        .phases = t->backward_phases, .phase_count = 4,
+        .phases = t->backward_phases, .phase_count = 7,
         .loop_start = 0, .loop_end = 1,
     };
 #if NARROW

@@ -22,11 +22,11 @@ lib = import_module(f"{_runtime.__name__}.triton.library")
 # gated_delta.py:40  rate = sigmoid(linear(x, N, "rate", bias=False)).view(N, 1)
 @triton.jit
 def forward_before0(
-    wave, first, begin, end, weight_1_ptr, matmul_0_ptr, live, saved_slice_0_ptr, mul_0_ptr,
-    saved_slice_1_ptr, mul_1_ptr, saved_slice_2_ptr, saved_sum_0_ptr, div_0_ptr, saved_sum_1_ptr,
-    div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr,
-    BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, begin, end, weight_2_ptr, matmul_0_ptr, matmul_1_ptr, live, saved_matmul_0_ptr,
+    mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr, saved_sum_0_ptr, div_0_ptr,
+    saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
@@ -45,14 +45,14 @@ def forward_before0(
             columns_block1 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
             inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
             mask_block1 = (present)[:, :, None] & inside_block1
-            elapsed_bias_0 = tl.load(weight_1_ptr + direction * DIM_heads + columns2, inside2, 0)
-            matmul_0 = tl.load(matmul_0_ptr + row * (2 * DIM_heads + 3 * H) + columns0, mask0, 0)
-            matmul_1 = tl.load((matmul_0_ptr + row * (2 * DIM_heads + 3 * H))[:, :, None] + columns_block0, mask_block0, 0)
-            matmul_2 = tl.load(matmul_0_ptr + row * (2 * DIM_heads + 3 * H) + columns0 + H, mask0, 0)
-            matmul_3 = tl.load((matmul_0_ptr + row * (2 * DIM_heads + 3 * H))[:, :, None] + columns_block0 + H, mask_block0, 0)
-            matmul_4 = tl.load(matmul_0_ptr + row * (2 * DIM_heads + 3 * H) + columns0 + (2 * H), mask0, 0)
-            matmul_5 = tl.load(matmul_0_ptr + row * (2 * DIM_heads + 3 * H) + columns2 + (3 * H), mask2, 0)
-            matmul_6 = tl.load(matmul_0_ptr + row * (2 * DIM_heads + 3 * H) + columns2 + (DIM_heads + 3 * H), mask2, 0)
+            elapsed_bias_0 = tl.load(weight_2_ptr + direction * DIM_heads + columns2, inside2, 0)
+            matmul_0 = tl.load(matmul_0_ptr + row * H + columns0, mask0, 0)
+            matmul_1 = tl.load((matmul_0_ptr + row * H)[:, :, None] + columns_block0, mask_block0, 0)
+            matmul_2 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns0, mask0, 0)
+            matmul_3 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block0, mask_block0, 0)
+            matmul_4 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns0 + H, mask0, 0)
+            matmul_5 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns2 + (2 * H), mask2, 0)
+            matmul_6 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns2 + (DIM_heads + 2 * H), mask2, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             matmul_0 = matmul_0.to(FLOAT)
@@ -63,22 +63,22 @@ def forward_before0(
             matmul_5 = matmul_5.to(FLOAT)
             elapsed_bias_0 = elapsed_bias_0.to(FLOAT)
             matmul_6 = matmul_6.to(FLOAT)
-            if saved_slice_0_ptr is not None:
-                tl.store(saved_slice_0_ptr + row * H + columns0, tl.where(alive, matmul_0, 0), mask0 & (tile == 0))
+            if saved_matmul_0_ptr is not None:
+                tl.store(saved_matmul_0_ptr + row * H + columns0, tl.where(alive, matmul_0, 0), mask0 & (tile == 0))
             sigmoid_0 = lib.sigmoid(matmul_1)
             mul_0 = sigmoid_0 * matmul_1
             tl.store((mul_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_0, 0), mask_block0)
             mul_1 = mul_0 * mul_0
             sum_0 = lib.row_sum(mul_1, inside1[:, None, :], 2)
-            if saved_slice_1_ptr is not None:
-                tl.store(saved_slice_1_ptr + row * H + columns0, tl.where(alive, matmul_2, 0), mask0 & (tile == 0))
+            if saved_slice_0_ptr is not None:
+                tl.store(saved_slice_0_ptr + row * H + columns0, tl.where(alive, matmul_2, 0), mask0 & (tile == 0))
             sigmoid_1 = lib.sigmoid(matmul_3)
             mul_2 = sigmoid_1 * matmul_3
             tl.store((mul_1_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_2, 0), mask_block0)
             mul_3 = mul_2 * mul_2
             sum_1 = lib.row_sum(mul_3, inside1[:, None, :], 2)
-            if saved_slice_2_ptr is not None:
-                tl.store(saved_slice_2_ptr + row * H + columns0, tl.where(alive, matmul_4, 0), mask0 & (tile == 0))
+            if saved_slice_1_ptr is not None:
+                tl.store(saved_slice_1_ptr + row * H + columns0, tl.where(alive, matmul_4, 0), mask0 & (tile == 0))
             if saved_sum_0_ptr is not None:
                 tl.store((saved_sum_0_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_0, 0), mask_block1)
             const_0 = tl.full((1, 1), 1.0, FLOAT)
@@ -117,19 +117,19 @@ def forward_before0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def forward_before0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_1_ptr, matmul_0_ptr, live,
-    saved_slice_0_ptr, mul_0_ptr, saved_slice_1_ptr, mul_1_ptr, saved_slice_2_ptr, saved_sum_0_ptr,
-    div_0_ptr, saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0: tl.constexpr,
-    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_2_ptr, matmul_0_ptr,
+    matmul_1_ptr, live, saved_matmul_0_ptr, mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr,
+    saved_sum_0_ptr, div_0_ptr, saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr,
+    BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
     forward_before0(
-        wave, first, begin, end, weight_1_ptr, matmul_0_ptr, live, saved_slice_0_ptr, mul_0_ptr,
-        saved_slice_1_ptr, mul_1_ptr, saved_slice_2_ptr, saved_sum_0_ptr, div_0_ptr, saved_sum_1_ptr,
-        div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, ROWS,
-        TILES0,
+        wave, first, begin, end, weight_2_ptr, matmul_0_ptr, matmul_1_ptr, live, saved_matmul_0_ptr,
+        mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr, saved_sum_0_ptr, div_0_ptr,
+        saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0, BLOCK1, BLOCK2, DIM_heads,
+        FLOAT, H, ROWS, TILES0,
     )
 
 
@@ -143,19 +143,19 @@ def forward_before0_kernel(
 # gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
 @triton.jit
 def forward_loop1_vectors(
-    tile, weight_2_ptr, weight_1_ptr, DIM_heads: tl.constexpr,
+    tile, weight_3_ptr, weight_2_ptr, DIM_heads: tl.constexpr,
 ):
     direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
     columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
     inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    weight_0 = tl.load(weight_2_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
-    weight_1 = tl.load(weight_1_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
+    weight_0 = tl.load(weight_3_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
+    weight_1 = tl.load(weight_2_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
     return (weight_0, weight_1)
 
 
 @triton.jit
 def forward_loop1_early(
-    start, end, first, tile, matmul_0_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
+    start, end, first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
     input_3_ptr, live, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
@@ -180,11 +180,11 @@ def forward_loop1_early(
     columns_block5 = tl.zeros((1, 1, 1, 1), tl.int32)
     inside_block5 = tl.full((1, 1, 1, 1), 1, tl.int1)
     mask_block5 = (present)[:, :, None, None] & inside_block5
-    matmul_0 = tl.load((matmul_0_ptr + row * (2 * DIM_heads + 3 * H))[:, :, None] + columns_block1 + (2 * H), mask_block1, 0)
+    matmul_0 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block1 + H, mask_block1, 0)
     mul_0 = tl.load((mul_1_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
     div_0 = tl.load((div_1_ptr + row * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
-    matmul_1 = tl.load((matmul_0_ptr + row * (2 * DIM_heads + 3 * H))[:, :, None, None] + columns_block3 + (3 * H), mask_block3, 0)
-    matmul_2 = tl.load((matmul_0_ptr + row * (2 * DIM_heads + 3 * H))[:, :, None] + columns_block2 + (DIM_heads + 3 * H), mask_block2, 0)
+    matmul_1 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None, None] + columns_block3 + (2 * H), mask_block3, 0)
+    matmul_2 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block2 + (DIM_heads + 2 * H), mask_block2, 0)
     mul_7 = tl.load((mul_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
     div_1 = tl.load((div_0_ptr + row * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
     input_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block5, mask_block5, 0))
@@ -327,16 +327,16 @@ def forward_loop1_leave(
 
 @triton.jit
 def forward_loop1(
-    wave, first, begin, end, slots, weight_2_ptr, weight_1_ptr, matmul_0_ptr, mul_1_ptr, div_1_ptr,
+    wave, first, begin, end, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
     mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
     output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            vectors1 = forward_loop1_vectors(tile, weight_2_ptr, weight_1_ptr, DIM_heads)
+            vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
             early1 = forward_loop1_early(
-                start, end, first, tile, matmul_0_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
+                start, end, first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
                 input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
             )
             kept1, state_0_part0_next = forward_loop1_work(
@@ -351,8 +351,8 @@ def forward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_2_ptr,
-    weight_1_ptr, matmul_0_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr,
+    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_3_ptr,
+    weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr,
     live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr,
     DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
     TILES1: tl.constexpr,
@@ -360,7 +360,7 @@ def forward_loop1_kernel(
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
     forward_loop1(
-        wave, first, begin, end, slots, weight_2_ptr, weight_1_ptr, matmul_0_ptr, mul_1_ptr, div_1_ptr,
+        wave, first, begin, end, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
         mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
         output_1_ptr, output_0_ptr, BLOCK3, DIM_heads, FLOAT, H, False, ROWS, TILES1,
     )
@@ -369,8 +369,8 @@ def forward_loop1_kernel(
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
     share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_2_ptr,
-    weight_1_ptr, matmul_0_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr,
+    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_3_ptr,
+    weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr,
     live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, ALONE: tl.constexpr,
     BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     PINNED: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
@@ -386,12 +386,12 @@ def forward_persistent(
             wave = first_wave
             next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
             next_end = tl.minimum(whole_end, next_count)
-            vectors1 = forward_loop1_vectors(tile, weight_2_ptr, weight_1_ptr, DIM_heads)
+            vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
             state_0_part0 = forward_loop1_recall(
                 start, whole_end, wave, tile, slots, state_0_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
             )
             early1 = forward_loop1_early(
-                start, next_end, next_first, tile, matmul_0_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
+                start, next_end, next_first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
                 input_2_ptr, input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
             )
             for done in tl.range(waves, disable_licm=True):
@@ -400,7 +400,7 @@ def forward_persistent(
                 next_end = tl.minimum(whole_end, next_count)
                 arrived1 = early1  # with no product to hide behind, loads run a wave ahead
                 early1 = forward_loop1_early(
-                    start, next_end, next_first, tile, matmul_0_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
+                    start, next_end, next_first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
                     input_2_ptr, input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
                 )
                 kept1, state_0_part0_next = forward_loop1_work(
@@ -413,7 +413,7 @@ def forward_persistent(
                     DIM_heads, H, ROWS,
                 )
                 if not PINNED:
-                    vectors1 = forward_loop1_vectors(tile, weight_2_ptr, weight_1_ptr, DIM_heads)
+                    vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
                 state_0_part0 = state_0_part0_next
                 wave += 1
             forward_loop1_leave(
@@ -430,12 +430,51 @@ def forward_persistent(
             begin = tl.program_id(1) * share
             end = tl.minimum(begin + share, count)
             forward_loop1(
-                wave, first, begin, end, slots, weight_2_ptr, weight_1_ptr, matmul_0_ptr, mul_1_ptr, div_1_ptr,
+                wave, first, begin, end, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
                 mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
                 output_1_ptr, output_0_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1,
             )
             goal = lib.arrive(None, goal, False, True)
             wave += 1
+
+
+# gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+@triton.jit
+def backward_before0(
+    wave, first, begin, end, input_1_ptr, input_0_ptr, live, where_0_ptr, BLOCK0: tl.constexpr,
+    D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+):
+    for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
+        for start in tl.range(begin, end, ROWS, disable_licm=True):
+            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            present = slot < end
+            row = (first + slot) * directions + direction
+            columns0, inside0 = lib.tile_columns(tile, D, 1, BLOCK0)
+            mask0 = present & inside0
+            unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
+            x_0 = tl.load(input_0_ptr + row * D + columns0, mask0, 0)
+            running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
+            alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
+            unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
+            x_0 = x_0.to(FLOAT)
+            const_0 = tl.full((1, 1), 0.0, FLOAT)
+            where_0 = tl.where(unused_0 != 0, const_0, x_0)
+            tl.store(where_0_ptr + row * D + columns0, tl.where(alive, where_0, 0), mask0)
+
+
+@triton.jit(do_not_specialize=["wave", "first", "count", "share"])
+def backward_before0_kernel(
+    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, input_1_ptr, input_0_ptr, live,
+    where_0_ptr, BLOCK0: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    TILES0: tl.constexpr,
+):
+    begin = tl.program_id(1) * share
+    end = tl.minimum(begin + share, count)
+    backward_before0(
+        wave, first, begin, end, input_1_ptr, input_0_ptr, live, where_0_ptr, BLOCK0, D, FLOAT, ROWS,
+        TILES0,
+    )
 
 
 # gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
@@ -445,45 +484,45 @@ def forward_persistent(
 # gated_delta.py:42  S = S + outer(k, rate * (v - einsum("nk,nkv->nv", k, S)))
 # gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
 @triton.jit
-def backward_loop0_vectors(
-    tile, weight_2_ptr, DIM_heads: tl.constexpr,
+def backward_loop1_vectors(
+    tile, weight_3_ptr, DIM_heads: tl.constexpr,
 ):
     direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
     columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
     inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    weight_0 = tl.load(weight_2_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
+    weight_0 = tl.load(weight_3_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
     return (weight_0,)
 
 
 @triton.jit
-def backward_loop0_early(
+def backward_loop1_early(
     start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
-    saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-    saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK0: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
+    saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
     slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
-    columns0, inside0 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK0)
+    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
     columns_block0 = tl.zeros((1, 1, 1), tl.int32)
     inside_block0 = tl.full((1, 1, 1), 1, tl.int1)
     mask_block0 = (present)[:, :, None] & inside_block0
     columns_block1 = tl.zeros((1, 1, 1, 1), tl.int32)
     inside_block1 = tl.full((1, 1, 1, 1), 1, tl.int1)
     mask_block1 = (present)[:, :, None, None] & inside_block1
-    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns0[:, None, None, :]
-    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, None, :]
+    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, None, :]
+    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, None, :]
     mask_block2 = (present)[:, :, None, None] & inside_block2
     columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
     inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
     mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns0[:, None, :, None] * ((H // DIM_heads)) + columns0[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :, None] & inside0[:, None, None, :]
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
-    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns0[:, None, :]
-    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :]
+    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :]
+    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :]
     mask_block5 = (present)[:, :, None] & inside_block5
     columns_block6 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
     inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
@@ -493,25 +532,25 @@ def backward_loop0_early(
     d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row * H)[:, :, None, None] + columns_block2, mask_block2, 0))
     saved_add_0 = tl.load((saved_add_0_ptr + row * DIM_heads)[:, :, None, None] + columns_block3, mask_block3, 0)
     s_0 = tl.load((saved_s_0_ptr + row * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0)
-    saved_slice_0 = tl.load((saved_slice_1_ptr + row * H)[:, :, None] + columns_block5, mask_block5, 0)
+    saved_slice_0 = tl.load((saved_slice_0_ptr + row * H)[:, :, None] + columns_block5, mask_block5, 0)
     saved_sum_0 = tl.load((saved_sum_1_ptr + row * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
     rate_0 = tl.load((saved_sigmoid_0_ptr + row * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
     saved_sub_0 = tl.load((saved_sub_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, mask_block5, 0)
     saved_sum_1 = tl.load((saved_sum_0_ptr + row * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    saved_slice_1 = tl.load((saved_slice_0_ptr + row * H)[:, :, None] + columns_block5, mask_block5, 0)
+    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row * H)[:, :, None] + columns_block5, mask_block5, 0)
     input_2 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
     d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
-        saved_sum_1, saved_slice_1, input_2, d_output_1, running,
+        saved_sum_1, saved_matmul_0, input_2, d_output_1, running,
     )
 
 
 @triton.jit
-def backward_loop0_work(
-    start, end, wave, tile, vectors0, early0, d_state0_0_part0, slots, d_state0_0_ptr, live,
-    input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK0: tl.constexpr,
+def backward_loop1_work(
+    start, end, wave, tile, vectors1, early1, d_state0_0_part0, slots, d_state0_0_ptr, live,
+    input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1: tl.constexpr,
     DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -521,15 +560,15 @@ def backward_loop0_work(
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     sequence = slot * directions + direction
-    columns0, inside0 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK0)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns0[:, None, :, None] * ((H // DIM_heads)) + columns0[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :, None] & inside0[:, None, None, :]
+    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
-    (weight_0,) = vectors0
+    (weight_0,) = vectors1
     (
         input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
-        saved_sum_1, saved_slice_1, input_2, d_output_1, running,
-    ) = early0
+        saved_sum_1, saved_matmul_0, input_2, d_output_1, running,
+    ) = early1
     d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     input_0 = tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else input_0.to(FLOAT)
@@ -543,7 +582,7 @@ def backward_loop0_work(
     rate_0 = rate_0.to(FLOAT)
     saved_sub_0 = saved_sub_0.to(FLOAT)
     saved_sum_1 = saved_sum_1.to(FLOAT)
-    saved_slice_1 = saved_slice_1.to(FLOAT)
+    saved_matmul_0 = saved_matmul_0.to(FLOAT)
     input_2 = tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else input_2.to(FLOAT)
     d_output_1 = tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else d_output_1.to(FLOAT)
     if d_input_3_ptr is not None:
@@ -581,7 +620,7 @@ def backward_loop0_work(
     mul_6 = d_output_0 * s_1
     const_8 = const_0[:, None, None, :]
     where_3 = tl.where(input_1 != 0, const_8, mul_6)
-    sum_0 = lib.row_sum(where_3, inside0[:, None, None, :], 3)
+    sum_0 = lib.row_sum(where_3, inside1[:, None, None, :], 3)
     d_q_0 = tl.sum(sum_0, 3)
     const_9 = tl.full((1, 1), (H // DIM_heads), FLOAT)
     sqrt_1 = lib.sqrt(const_9)
@@ -597,13 +636,13 @@ def backward_loop0_work(
     div_2 = lib.divide(const_6, where_6)
     mul_7 = div_1 * div_2
     where_7 = tl.where(input_0 != 0, const_5, mul_7)
-    sigmoid_1 = lib.sigmoid(saved_slice_1)
-    mul_8 = sigmoid_1 * saved_slice_1
+    sigmoid_1 = lib.sigmoid(saved_matmul_0)
+    mul_8 = sigmoid_1 * saved_matmul_0
     mul_9 = mul_8 * div_2
     mul_10 = div_1 * mul_9
     q_0 = lib.divide(mul_9, sqrt_2)
     q_1 = q_0[:, :, :, None]
-    sum_1 = lib.row_sum(mul_10, inside0[:, None, :], 2)
+    sum_1 = lib.row_sum(mul_10, inside1[:, None, :], 2)
     div_3 = lib.divide(sum_1, where_6)
     neg_0 = div_3 * -1
     where_8 = tl.where(input_0 != 0, const_5, neg_0)
@@ -629,30 +668,30 @@ def backward_loop0_work(
     d_s_0 = add_2 + where_16
     mul_14 = d_s_0 * mul_4
     mul_15 = d_s_0 * k_1
-    sum_2 = lib.row_sum(mul_15, inside0[:, None, :, None], 2)
+    sum_2 = lib.row_sum(mul_15, inside1[:, None, :, None], 2)
     sum_3 = tl.sum(sum_2, 2)
-    sum_4 = lib.row_sum(mul_14, inside0[:, None, None, :], 3)
+    sum_4 = lib.row_sum(mul_14, inside1[:, None, None, :], 3)
     d_v_0 = sum_3 * rate_0
     neg_1 = d_v_0 * -1
     neg_2 = neg_1[:, :, None, :]
     mul_16 = sum_3 * saved_sub_0
-    d_rate_0 = lib.row_sum(mul_16, inside0[:, None, :], 2)
+    d_rate_0 = lib.row_sum(mul_16, inside1[:, None, :], 2)
     mul_17 = neg_2 * mul_1
-    sum_5 = lib.row_sum(mul_17, inside0[:, None, None, :], 3)
+    sum_5 = lib.row_sum(mul_17, inside1[:, None, None, :], 3)
     add_3 = sum_4 + sum_5
     d_k_0 = tl.sum(add_3, 3)
     mul_18 = neg_2 * k_1
     add_4 = d_s_0 + mul_18
     d_s_1 = add_4 * keep_0
     mul_19 = add_4 * s_0
-    sum_6 = lib.row_sum(mul_19, inside0[:, None, None, :], 3)
-    d_keep_0 = lib.row_sum(sum_6, inside0[:, None, :, None], 2)
+    sum_6 = lib.row_sum(mul_19, inside1[:, None, None, :], 3)
+    d_keep_0 = lib.row_sum(sum_6, inside1[:, None, :, None], 2)
     d_state0_0_part0_next = tl.where(mask_block4 & (alive)[:, :, None, None], d_s_1, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
         tl.store((d_state0_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_s_1, mask_block4 & (alive)[:, :, None, None])
     mul_20 = d_k_0 * div_0
     mul_21 = d_k_0 * k_0
-    sum_7 = lib.row_sum(mul_21, inside0[:, None, :], 2)
+    sum_7 = lib.row_sum(mul_21, inside1[:, None, :], 2)
     div_5 = lib.divide(sum_7, where_2)
     neg_3 = div_5 * -1
     where_17 = tl.where(le_0 != 0, neg_3, const_5)
@@ -667,9 +706,9 @@ def backward_loop0_work(
 
 
 @triton.jit
-def backward_loop0_keep(
-    start, end, first, wave, tile, kept0, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_1_ptr, BLOCK0: tl.constexpr, DIM_heads: tl.constexpr,
+def backward_loop1_keep(
+    start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
+    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
@@ -677,20 +716,20 @@ def backward_loop0_keep(
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
-    columns0, inside0 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK0)
+    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
     columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
     inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
     mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns0[:, None, :]
-    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :]
+    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :]
+    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :]
     mask_block5 = (present)[:, :, None] & inside_block5
     columns_block6 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
     inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
     mask_block6 = (present)[:, :, None] & inside_block6
-    columns_block7 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns0[:, None, :, None]
-    inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :, None]
+    columns_block7 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :, None]
+    inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None]
     mask_block7 = (present)[:, :, None, None] & inside_block7
-    (alive, add_1, sum_4, d_v_0, d_rate_0, sum_5, sum_6, d_keep_0, add_6) = kept0
+    (alive, add_1, sum_4, d_v_0, d_rate_0, sum_5, sum_6, d_keep_0, add_6) = kept1
     tl.store((add_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_1, 0), mask_block5)
     tl.store((sum_0_ptr + this_copy * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
     tl.store((d_v_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], d_v_0, 0), mask_block5)
@@ -698,29 +737,29 @@ def backward_loop0_keep(
     tl.store((sum_1_ptr + this_copy * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
     tl.store((sum_2_ptr + this_copy * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
     tl.store((d_keep_0_ptr + row * DIM_heads)[:, :, None, None] + columns_block3, tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block3)
-    tl.store((add_1_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_6, 0), mask_block5)
+    tl.store((add_2_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_6, 0), mask_block5)
 
 
 @triton.jit
-def backward_loop0_recall(
-    start, end, wave, tile, slots, d_state0_0_ptr, BLOCK0: tl.constexpr, DIM_heads: tl.constexpr,
+def backward_loop1_recall(
+    start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
     slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    columns0, inside0 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK0)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns0[:, None, :, None] * ((H // DIM_heads)) + columns0[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :, None] & inside0[:, None, None, :]
+    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
     d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
 @triton.jit
-def backward_loop0_leave(
-    start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK0: tl.constexpr,
+def backward_loop1_leave(
+    start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1: tl.constexpr,
     DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
@@ -728,9 +767,9 @@ def backward_loop0_leave(
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    columns0, inside0 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK0)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns0[:, None, :, None] * ((H // DIM_heads)) + columns0[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside0[:, None, :, None] & inside0[:, None, None, :]
+    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
     if PIPELINED:
         tl.store((d_state0_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
@@ -738,50 +777,50 @@ def backward_loop0_leave(
 
 
 @triton.jit
-def backward_loop0(
-    wave, first, begin, end, slots, weight_2_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
-    saved_s_0_ptr, saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
-    saved_sum_0_ptr, saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
+def backward_loop1(
+    wave, first, begin, end, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
+    saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
+    saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
     d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-    add_1_ptr, BLOCK0: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
-    for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            vectors0 = backward_loop0_vectors(tile, weight_2_ptr, DIM_heads)
-            early0 = backward_loop0_early(
+            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
+            early1 = backward_loop1_early(
                 start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
-                saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK0, DIM_heads, FLOAT, H, ROWS,
+                saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
+                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
             )
-            kept0, d_state0_0_part0_next = backward_loop0_work(
-                start, end, wave, tile, vectors0, early0, None, slots, d_state0_0_ptr, live, input_1_ptr,
-                d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK0, DIM_heads, FLOAT, H, PIPELINED,
+            kept1, d_state0_0_part0_next = backward_loop1_work(
+                start, end, wave, tile, vectors1, early1, None, slots, d_state0_0_ptr, live, input_1_ptr,
+                d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED,
                 ROWS,
             )
-            backward_loop0_keep(
-                start, end, first, wave, tile, kept0, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_1_ptr, BLOCK0, DIM_heads, H, ROWS,
+            backward_loop1_keep(
+                start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
+                sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, DIM_heads, H, ROWS,
             )
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
-def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_2_ptr,
-    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_1_ptr, saved_sum_1_ptr,
-    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_slice_0_ptr, input_2_ptr,
+def backward_loop1_kernel(
+    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_3_ptr,
+    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
+    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
     d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_1_ptr, BLOCK0: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
-    backward_loop0(
-        wave, first, begin, end, slots, weight_2_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
-        saved_s_0_ptr, saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
-        saved_sum_0_ptr, saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
+    backward_loop1(
+        wave, first, begin, end, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
+        saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
+        saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
         d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-        add_1_ptr, BLOCK0, DIM_heads, FLOAT, H, False, ROWS, TILES0,
+        add_2_ptr, BLOCK1, DIM_heads, FLOAT, H, False, ROWS, TILES1,
     )
 
 
@@ -790,136 +829,180 @@ def backward_loop0_kernel(
 # gated_delta.py:39  keep = exp(-exp(param("log_decay", N, partial(uniform_, a=0, b=2.77))) * elapsed).view(N, 1, 1)
 # gated_delta.py:40  rate = sigmoid(linear(x, N, "rate", bias=False)).view(N, 1)
 @triton.jit
-def backward_after1(
-    wave, first, begin, end, weight_2_ptr, d_keep_0_ptr, saved_add_0_ptr, input_1_ptr, add_0_ptr,
-    saved_slice_0_ptr, add_1_ptr, saved_slice_1_ptr, d_v_0_ptr, saved_slice_2_ptr, d_rate_0_ptr,
-    saved_sigmoid_0_ptr, live, concat_0_ptr, d_weight_2_ptr, d_weight_1_ptr, BLOCK1: tl.constexpr,
-    BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES1: tl.constexpr,
+def backward_after2(
+    wave, first, begin, end, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
+    saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
+    saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr,
+    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
-    for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
-        total0 = tl.zeros((ROWS, BLOCK1), FLOAT)
-        total1 = tl.zeros((ROWS, BLOCK1), FLOAT)
+    for tile in tl.range(tl.program_id(0), TILES2, tl.num_programs(0), disable_licm=True):
+        total0 = tl.zeros((ROWS, BLOCK3), FLOAT)
+        total1 = tl.zeros((ROWS, BLOCK3), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
             direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
             slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
-            columns1, inside1 = lib.tile_columns(tile, DIM_heads, 1, BLOCK1)
-            mask1 = present & inside1
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
-            weight_0 = tl.load(weight_2_ptr + direction * DIM_heads + columns1, inside1, 0)
-            d_keep_0 = tl.load(d_keep_0_ptr + row * DIM_heads + columns1, mask1, 0)
-            saved_add_0 = tl.load(saved_add_0_ptr + row * DIM_heads + columns1, mask1, 0)
+            columns3, inside3 = lib.tile_columns(tile, DIM_heads, 1, BLOCK3)
+            mask3 = present & inside3
+            weight_0 = tl.load(weight_3_ptr + direction * DIM_heads + columns3, inside3, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            add_1 = tl.load(add_0_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
+            add_0 = tl.load(add_0_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
+            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row * H + columns2, mask2, 0)
+            d_keep_0 = tl.load(d_keep_0_ptr + row * DIM_heads + columns3, mask3, 0)
+            saved_add_0 = tl.load(saved_add_0_ptr + row * DIM_heads + columns3, mask3, 0)
+            add_3 = tl.load(add_2_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
             saved_slice_0 = tl.load(saved_slice_0_ptr + row * H + columns2, mask2, 0)
-            add_3 = tl.load(add_1_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_slice_1 = tl.load(saved_slice_1_ptr + row * H + columns2, mask2, 0)
             d_v_0 = tl.load(d_v_0_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_slice_2 = tl.load(saved_slice_2_ptr + row * H + columns2, mask2, 0)
-            d_rate_0 = tl.load(d_rate_0_ptr + row * DIM_heads + columns1, mask1, 0)
-            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * DIM_heads + columns1, mask1, 0)
+            saved_slice_1 = tl.load(saved_slice_1_ptr + row * H + columns2, mask2, 0)
+            d_rate_0 = tl.load(d_rate_0_ptr + row * DIM_heads + columns3, mask3, 0)
+            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * DIM_heads + columns3, mask3, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
+            unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
+            add_0 = add_0.to(FLOAT)
+            saved_matmul_0 = saved_matmul_0.to(FLOAT)
             d_keep_0 = d_keep_0.to(FLOAT)
             weight_0 = weight_0.to(FLOAT)
             saved_add_0 = saved_add_0.to(FLOAT)
-            unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
-            add_1 = add_1.to(FLOAT)
-            saved_slice_0 = saved_slice_0.to(FLOAT)
             add_3 = add_3.to(FLOAT)
-            saved_slice_1 = saved_slice_1.to(FLOAT)
+            saved_slice_0 = saved_slice_0.to(FLOAT)
             d_v_0 = d_v_0.to(FLOAT)
-            saved_slice_2 = saved_slice_2.to(FLOAT)
+            saved_slice_1 = saved_slice_1.to(FLOAT)
             d_rate_0 = d_rate_0.to(FLOAT)
             saved_sigmoid_0 = saved_sigmoid_0.to(FLOAT)
-            const_0 = tl.full((1, 1), 20.0, FLOAT)
-            lt_0 = (const_0 < saved_add_0).to(FLOAT)
+            const_0 = tl.full((1, 1), 0.0, FLOAT)
+            sigmoid_0 = lib.sigmoid(saved_matmul_0)
+            mul_0 = add_0 * sigmoid_0
+            where_0 = tl.where(unused_0 != 0, const_0, mul_0)
+            mul_1 = add_0 * saved_matmul_0
+            const_1 = tl.full((1, 1), 1.0, FLOAT)
+            sub_0 = const_1 - sigmoid_0
+            mul_2 = mul_1 * sub_0
+            mul_3 = mul_2 * sigmoid_0
+            where_1 = tl.where(unused_0 != 0, const_0, mul_3)
+            add_1 = where_0 + where_1
+            tl.store(add_1_ptr + row * H + columns2, tl.where(alive, add_1, 0), mask2)
+            const_2 = tl.full((1, 1), 20.0, FLOAT)
+            lt_0 = (const_2 < saved_add_0).to(FLOAT)
             softplus_0 = lib.softplus(saved_add_0)
             elapsed_0 = tl.where(lt_0 != 0, saved_add_0, softplus_0)
-            mul_0 = weight_0 * elapsed_0
-            exp_0 = tl.exp(mul_0)
-            mul_1 = d_keep_0 * exp_0
-            mul_2 = mul_1 * elapsed_0
-            total0 += tl.where(present & alive, mul_2, 0)
-            d_elapsed_0 = mul_1 * weight_0
-            const_1 = tl.full((1, 1), 0.0, FLOAT)
-            where_0 = tl.where(lt_0 != 0, d_elapsed_0, const_1)
-            where_1 = tl.where(lt_0 != 0, const_1, d_elapsed_0)
-            sigmoid_0 = lib.sigmoid(saved_add_0)
-            mul_3 = where_1 * sigmoid_0
-            add_0 = where_0 + mul_3
-            total1 += tl.where(present & alive, add_0, 0)
-            sigmoid_1 = lib.sigmoid(saved_slice_0)
-            mul_4 = add_1 * sigmoid_1
-            where_2 = tl.where(unused_0 != 0, const_1, mul_4)
-            mul_5 = add_1 * saved_slice_0
-            const_2 = tl.full((1, 1), 1.0, FLOAT)
-            sub_0 = const_2 - sigmoid_1
-            mul_6 = mul_5 * sub_0
-            mul_7 = mul_6 * sigmoid_1
-            where_3 = tl.where(unused_0 != 0, const_1, mul_7)
-            add_2 = where_2 + where_3
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 3 * H) + columns2, tl.where(alive, add_2, 0), mask2)
-            sigmoid_2 = lib.sigmoid(saved_slice_1)
+            mul_4 = weight_0 * elapsed_0
+            exp_0 = tl.exp(mul_4)
+            mul_5 = d_keep_0 * exp_0
+            mul_6 = mul_5 * elapsed_0
+            total0 += tl.where(present & alive, mul_6, 0)
+            d_elapsed_0 = mul_5 * weight_0
+            where_2 = tl.where(lt_0 != 0, d_elapsed_0, const_0)
+            where_3 = tl.where(lt_0 != 0, const_0, d_elapsed_0)
+            sigmoid_1 = lib.sigmoid(saved_add_0)
+            mul_7 = where_3 * sigmoid_1
+            add_2 = where_2 + mul_7
+            total1 += tl.where(present & alive, add_2, 0)
+            sigmoid_2 = lib.sigmoid(saved_slice_0)
             mul_8 = add_3 * sigmoid_2
-            mul_9 = add_3 * saved_slice_1
-            sub_1 = const_2 - sigmoid_2
+            mul_9 = add_3 * saved_slice_0
+            sub_1 = const_1 - sigmoid_2
             mul_10 = mul_9 * sub_1
             mul_11 = mul_10 * sigmoid_2
             add_4 = mul_8 + mul_11
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 3 * H) + columns2 + H, tl.where(alive, add_4, 0), mask2)
-            sigmoid_3 = lib.sigmoid(saved_slice_2)
+            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns2, tl.where(alive, add_4, 0), mask2)
+            sigmoid_3 = lib.sigmoid(saved_slice_1)
             mul_12 = d_v_0 * sigmoid_3
-            mul_13 = d_v_0 * saved_slice_2
-            sub_2 = const_2 - sigmoid_3
+            mul_13 = d_v_0 * saved_slice_1
+            sub_2 = const_1 - sigmoid_3
             mul_14 = mul_13 * sub_2
             mul_15 = mul_14 * sigmoid_3
             add_5 = mul_12 + mul_15
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 3 * H) + columns2 + (2 * H), tl.where(alive, add_5, 0), mask2)
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 3 * H) + columns1 + (3 * H), tl.where(alive, add_0, 0), mask1)
-            sub_3 = const_2 - saved_sigmoid_0
+            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns2 + H, tl.where(alive, add_5, 0), mask2)
+            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns3 + (2 * H), tl.where(alive, add_2, 0), mask3)
+            sub_3 = const_1 - saved_sigmoid_0
             mul_16 = d_rate_0 * sub_3
             mul_17 = mul_16 * saved_sigmoid_0
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 3 * H) + columns1 + (DIM_heads + 3 * H), tl.where(alive, mul_17, 0), mask1)
+            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns3 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask3)
         direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-        columns1, inside1 = lib.tile_columns(tile, DIM_heads, 1, BLOCK1)
+        columns3, inside3 = lib.tile_columns(tile, DIM_heads, 1, BLOCK3)
+        if d_weight_3_ptr is not None:
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * DIM_heads + columns3, total0, inside3)
         if d_weight_2_ptr is not None:
-            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * DIM_heads + columns1, total0, inside1)
-        if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * DIM_heads + columns1, total1, inside1)
+            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * DIM_heads + columns3, total1, inside3)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
-def backward_after1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_2_ptr, d_keep_0_ptr,
-    saved_add_0_ptr, input_1_ptr, add_0_ptr, saved_slice_0_ptr, add_1_ptr, saved_slice_1_ptr, d_v_0_ptr,
-    saved_slice_2_ptr, d_rate_0_ptr, saved_sigmoid_0_ptr, live, concat_0_ptr, d_weight_2_ptr,
-    d_weight_1_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+def backward_after2_kernel(
+    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_3_ptr, input_1_ptr,
+    add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr, saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr,
+    d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr, saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr,
+    d_weight_3_ptr, d_weight_2_ptr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
-    backward_after1(
-        wave, first, begin, end, weight_2_ptr, d_keep_0_ptr, saved_add_0_ptr, input_1_ptr, add_0_ptr,
-        saved_slice_0_ptr, add_1_ptr, saved_slice_1_ptr, d_v_0_ptr, saved_slice_2_ptr, d_rate_0_ptr,
-        saved_sigmoid_0_ptr, live, concat_0_ptr, d_weight_2_ptr, d_weight_1_ptr, BLOCK1, BLOCK2, DIM_heads,
-        FLOAT, H, ROWS, TILES1,
+    backward_after2(
+        wave, first, begin, end, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
+        saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
+        saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr, BLOCK2, BLOCK3,
+        DIM_heads, FLOAT, H, ROWS, TILES2,
+    )
+
+
+# gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+@triton.jit
+def backward_after3(
+    wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr,
+    BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    TILES3: tl.constexpr,
+):
+    for tile in tl.range(tl.program_id(0), TILES3, tl.num_programs(0), disable_licm=True):
+        for start in tl.range(begin, end, ROWS, disable_licm=True):
+            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            present = slot < end
+            row = (first + slot) * directions + direction
+            columns4, inside4 = lib.tile_columns(tile, D, 1, BLOCK4)
+            mask4 = present & inside4
+            matmul_0 = tl.load(matmul_1_ptr + row * D + columns4, mask4, 0)
+            unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
+            matmul_1 = tl.load(matmul_0_ptr + row * D + columns4, mask4, 0)
+            running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
+            alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
+            matmul_0 = matmul_0.to(FLOAT)
+            unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
+            matmul_1 = matmul_1.to(FLOAT)
+            const_0 = tl.full((1, 1), 0.0, FLOAT)
+            where_0 = tl.where(unused_0 != 0, const_0, matmul_1)
+            add_0 = matmul_0 + where_0
+            if d_input_0_ptr is not None:
+                tl.store(d_input_0_ptr + row * D + columns4, tl.where(alive, add_0, 0), mask4)
+
+
+@triton.jit(do_not_specialize=["wave", "first", "count", "share"])
+def backward_after3_kernel(
+    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, matmul_1_ptr, input_1_ptr,
+    matmul_0_ptr, live, d_input_0_ptr, BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr,
+    ROWS: tl.constexpr, TILES3: tl.constexpr,
+):
+    begin = tl.program_id(1) * share
+    end = tl.minimum(begin + share, count)
+    backward_after3(
+        wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr, BLOCK4, D,
+        FLOAT, ROWS, TILES3,
     )
 
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
     share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_2_ptr,
-    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_1_ptr, saved_sum_1_ptr,
-    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_slice_0_ptr, input_2_ptr,
+    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_3_ptr,
+    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
+    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
     d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_1_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr,
+    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, ALONE: tl.constexpr, BLOCK1: tl.constexpr,
     DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr,
-    PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -931,41 +1014,41 @@ def backward_persistent(
             wave = first_wave + waves - 1
             next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
             next_end = tl.minimum(whole_end, next_count)
-            vectors0 = backward_loop0_vectors(tile, weight_2_ptr, DIM_heads)
-            d_state0_0_part0 = backward_loop0_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK0, DIM_heads, FLOAT, H, PIPELINED, ROWS,
+            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
+            d_state0_0_part0 = backward_loop1_recall(
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED, ROWS,
             )
-            early0 = backward_loop0_early(
+            early1 = backward_loop1_early(
                 start, next_end, next_first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
-                saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK0, DIM_heads, FLOAT, H, ROWS,
+                saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
+                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
             )
             for done in tl.range(waves, disable_licm=True):
                 first, end = next_first, next_end
                 next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
                 next_end = tl.minimum(whole_end, next_count)
-                arrived0 = early0  # with no product to hide behind, loads run a wave ahead
-                early0 = backward_loop0_early(
+                arrived1 = early1  # with no product to hide behind, loads run a wave ahead
+                early1 = backward_loop1_early(
                     start, next_end, next_first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
-                    saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                    saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK0, DIM_heads, FLOAT, H, ROWS,
+                    saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
+                    saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
                 )
-                kept0, d_state0_0_part0_next = backward_loop0_work(
-                    start, end, wave, tile, vectors0, arrived0, d_state0_0_part0, slots, d_state0_0_ptr, live,
-                    input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK0, DIM_heads, FLOAT,
+                kept1, d_state0_0_part0_next = backward_loop1_work(
+                    start, end, wave, tile, vectors1, arrived1, d_state0_0_part0, slots, d_state0_0_ptr, live,
+                    input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, DIM_heads, FLOAT,
                     H, PIPELINED, ROWS,
                 )
                 goal = lib.arrive(None, goal, False, not (False))
-                backward_loop0_keep(
-                    start, end, first, wave, tile, kept0, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_1_ptr, BLOCK0, DIM_heads, H, ROWS,
+                backward_loop1_keep(
+                    start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
+                    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, DIM_heads, H, ROWS,
                 )
                 if not PINNED:
-                    vectors0 = backward_loop0_vectors(tile, weight_2_ptr, DIM_heads)
+                    vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
                 d_state0_0_part0 = d_state0_0_part0_next
                 wave -= 1
-            backward_loop0_leave(
-                start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK0, DIM_heads, H,
+            backward_loop1_leave(
+                start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1, DIM_heads, H,
                 PIPELINED, ROWS,
             )
     else:
@@ -977,12 +1060,12 @@ def backward_persistent(
             next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
             begin = tl.program_id(1) * share
             end = tl.minimum(begin + share, count)
-            backward_loop0(
-                wave, first, begin, end, slots, weight_2_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
-                saved_s_0_ptr, saved_slice_1_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
-                saved_sum_0_ptr, saved_slice_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
+            backward_loop1(
+                wave, first, begin, end, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
+                saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
+                saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
                 d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-                add_1_ptr, BLOCK0, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES0,
+                add_2_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1,
             )
             goal = lib.arrive(None, goal, False, True)
             wave -= 1
@@ -1001,21 +1084,23 @@ def backend(cell):
         buffers={
             "state_0": Buffer("carry", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "input_0": Buffer("input", D, lowered=True),
-            "weight_0": Buffer("weight", D, height=2 * DIM_heads + 3 * H, lowered=True),
-            "matmul_0": Buffer("block", 2 * DIM_heads + 3 * H, lowered=True),
-            "weight_1": Buffer("weight", DIM_heads, position=1),
-            "saved_slice_0": Buffer("saved", H, position=1, lowered=True, optional=True),
+            "weight_0": Buffer("weight", D, height=H, lowered=True),
+            "matmul_0": Buffer("block", H, lowered=True),
+            "weight_1": Buffer("weight", D, position=1, height=2 * DIM_heads + 2 * H, lowered=True),
+            "matmul_1": Buffer("block", 2 * DIM_heads + 2 * H, lowered=True),
+            "weight_2": Buffer("weight", DIM_heads, position=2),
+            "saved_matmul_0": Buffer("saved", H, position=1, lowered=True, optional=True),
             "mul_0": Buffer("block", (H // DIM_heads) * DIM_heads),
-            "saved_slice_1": Buffer("saved", H, position=2, lowered=True, optional=True),
+            "saved_slice_0": Buffer("saved", H, position=2, lowered=True, optional=True),
             "mul_1": Buffer("block", (H // DIM_heads) * DIM_heads),
-            "saved_slice_2": Buffer("saved", H, position=3, lowered=True, optional=True),
+            "saved_slice_1": Buffer("saved", H, position=3, lowered=True, optional=True),
             "saved_sum_0": Buffer("saved", DIM_heads, position=4, exact=True, optional=True),
             "div_0": Buffer("block", DIM_heads, exact=True),
             "saved_sum_1": Buffer("saved", DIM_heads, position=5, exact=True, optional=True),
             "div_1": Buffer("block", DIM_heads, exact=True),
             "saved_add_0": Buffer("saved", DIM_heads, position=6, optional=True),
             "saved_sigmoid_0": Buffer("saved", DIM_heads, position=7, lowered=True, optional=True),
-            "weight_2": Buffer("weight", DIM_heads, position=2),
+            "weight_3": Buffer("weight", DIM_heads, position=3),
             "input_2": Buffer("input", 1, position=2, optional=True),
             "input_3": Buffer("input", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, position=3, sequences=True, exact=True, optional=True),
             "saved_s_0": Buffer("saved", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, optional=True),
@@ -1025,11 +1110,12 @@ def backend(cell):
         },
         before=(
             Product("matmul_0", Columns("input_0", 0, D), "weight_0", transposed=False, groups=1, skip_leaves=False),
+            Product("matmul_1", Columns("input_0", 0, D), "weight_1", transposed=False, groups=1, skip_leaves=False),
             Stage(
                 0,
                 forward_before0_kernel,
-                writes=("saved_slice_0", "mul_0", "saved_slice_1", "mul_1", "saved_slice_2", "saved_sum_0", "div_0",
-                    "saved_sum_1", "div_1", "saved_add_0", "saved_sigmoid_0"),
+                writes=("saved_matmul_0", "mul_0", "saved_slice_0", "mul_1", "saved_slice_1", "saved_sum_0",
+                    "div_0", "saved_sum_1", "div_1", "saved_add_0", "saved_sigmoid_0"),
                 spans=(Span(0, H, 1), Span(1, (H // DIM_heads), 1), Span(2, DIM_heads, 1)),
                 segments=(H, H, (H // DIM_heads), (H // DIM_heads), H, H, (H // DIM_heads), (H // DIM_heads), H, H,
                     DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads),
@@ -1077,16 +1163,18 @@ def backend(cell):
         buffers={
             "d_state0_0": Buffer("carry", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "input_1": Buffer("input", 1, position=1, optional=True),
+            "input_0": Buffer("input", D),
+            "where_0": Buffer("block", D, lowered=True),
             "d_output_0": Buffer("output_grad", H, optional=True),
-            "weight_2": Buffer("weight", DIM_heads, position=2),
+            "weight_3": Buffer("weight", DIM_heads, position=3),
             "saved_add_0": Buffer("saved", DIM_heads, position=6),
             "saved_s_0": Buffer("saved", (H // DIM_heads) * (H // DIM_heads) * DIM_heads),
-            "saved_slice_1": Buffer("saved", H, position=2, lowered=True),
+            "saved_slice_0": Buffer("saved", H, position=2, lowered=True),
             "saved_sum_1": Buffer("saved", DIM_heads, position=5, exact=True),
             "saved_sigmoid_0": Buffer("saved", DIM_heads, position=7, lowered=True),
             "saved_sub_0": Buffer("saved", (H // DIM_heads) * DIM_heads, position=8),
             "saved_sum_0": Buffer("saved", DIM_heads, position=4, exact=True),
-            "saved_slice_0": Buffer("saved", H, position=1, lowered=True),
+            "saved_matmul_0": Buffer("saved", H, position=1, lowered=True),
             "input_2": Buffer("input", 1, position=2, optional=True),
             "d_output_1": Buffer("output_grad", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, position=1, optional=True),
             "add_0": Buffer("block", (H // DIM_heads) * DIM_heads, exact=True),
@@ -1097,25 +1185,42 @@ def backend(cell):
             "sum_1": Buffer("wave", (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "sum_2": Buffer("wave", (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "d_keep_0": Buffer("block", DIM_heads, exact=True),
-            "add_1": Buffer("block", (H // DIM_heads) * DIM_heads, exact=True),
-            "saved_slice_2": Buffer("saved", H, position=3, lowered=True),
+            "add_2": Buffer("block", (H // DIM_heads) * DIM_heads, exact=True),
+            "saved_slice_1": Buffer("saved", H, position=3, lowered=True),
+            "add_1": Buffer("block", H, lowered=True),
+            "d_weight_3": Buffer("weight_grad", DIM_heads, position=3, exact=True, optional=True, sheets=1),
             "d_weight_2": Buffer("weight_grad", DIM_heads, position=2, exact=True, optional=True, sheets=1),
-            "d_weight_1": Buffer("weight_grad", DIM_heads, position=1, exact=True, optional=True, sheets=1),
-            "concat_0": Buffer("block", 2 * DIM_heads + 3 * H, lowered=True),
-            "weight_0": Buffer("weight", D, height=2 * DIM_heads + 3 * H, lowered=True),
-            "d_input_0": Buffer("input_grad", D, lowered=True, optional=True),
-            "input_0": Buffer("input", D, lowered=True),
-            "d_weight_0": Buffer("weight_grad", D, height=2 * DIM_heads + 3 * H, lowered=True, optional=True),
+            "concat_0": Buffer("block", 2 * DIM_heads + 2 * H, lowered=True),
+            "weight_0": Buffer("weight", D, height=H, lowered=True),
+            "matmul_0": Buffer("block", D, lowered=True),
+            "weight_1": Buffer("weight", D, position=1, height=2 * DIM_heads + 2 * H, lowered=True),
+            "matmul_1": Buffer("block", D, lowered=True),
+            "d_input_0": Buffer("input_grad", D, optional=True),
+            "d_weight_1": Buffer("weight_grad", D, position=1, height=2 * DIM_heads + 2 * H, lowered=True, optional=True),
+            "d_weight_0": Buffer("weight_grad", D, height=H, lowered=True, optional=True),
         },
         before=(
+            Stage(
+                0,
+                backward_before0_kernel,
+                writes=("where_0",),
+                spans=(Span(0, D, 1),),
+                segments=(D, D),
+                vectors=(),
+                whole_rows=False,
+                edges=False,
+                dots=(),
+                divisible=False,
+                sums=False,
+            ),
         ),
         loop=(
             Stage(
-                0,
-                backward_loop0_kernel,
+                1,
+                backward_loop1_kernel,
                 writes=("add_0", "d_input_3", "sum_0", "d_v_0", "d_rate_0", "sum_1", "sum_2", "d_state0_0",
-                    "d_keep_0", "add_1"),
-                spans=(Span(0, (H // DIM_heads), 1),),
+                    "d_keep_0", "add_2"),
+                spans=(Span(1, (H // DIM_heads), 1),),
                 segments=((H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads), (H // DIM_heads),
                     (H // DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads) * (H
                     // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads), (H // DIM_heads), (H //
@@ -1133,11 +1238,11 @@ def backend(cell):
         ),
         after=(
             Stage(
-                1,
-                backward_after1_kernel,
-                writes=("d_weight_2", "d_weight_1", "concat_0"),
-                spans=(Span(1, DIM_heads, 1), Span(2, H, 1)),
-                segments=(DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads, H, H, H, H, H, H, H, H, H,
+                2,
+                backward_after2_kernel,
+                writes=("add_1", "d_weight_3", "d_weight_2", "concat_0"),
+                spans=(Span(2, H, 1), Span(3, DIM_heads, 1)),
+                segments=(H, H, H, DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads, H, H, H, H, H, H,
                     DIM_heads, DIM_heads, DIM_heads, DIM_heads),
                 vectors=(DIM_heads,),
                 whole_rows=False,
@@ -1146,8 +1251,23 @@ def backend(cell):
                 divisible=False,
                 sums=True,
             ),
-            Product("d_input_0", Columns("concat_0", 0, 2 * DIM_heads + 3 * H), "weight_0", transposed=True, groups=1, skip_leaves=False),
-            WeightGradient("d_weight_0", Columns("concat_0", 0, 2 * DIM_heads + 3 * H), Columns("input_0", 0, D), groups=1, skip_leaves=False),
+            Product("matmul_0", Columns("add_1", 0, H), "weight_0", transposed=True, groups=1, skip_leaves=False),
+            Product("matmul_1", Columns("concat_0", 0, 2 * DIM_heads + 2 * H), "weight_1", transposed=True, groups=1, skip_leaves=False),
+            Stage(
+                3,
+                backward_after3_kernel,
+                writes=("d_input_0",),
+                spans=(Span(4, D, 1),),
+                segments=(D, D, D),
+                vectors=(),
+                whole_rows=False,
+                edges=False,
+                dots=(),
+                divisible=False,
+                sums=False,
+            ),
+            WeightGradient("d_weight_1", Columns("concat_0", 0, 2 * DIM_heads + 2 * H), Columns("input_0", 0, D), groups=1, skip_leaves=False),
+            WeightGradient("d_weight_0", Columns("add_1", 0, H), Columns("where_0", 0, D), groups=1, skip_leaves=False),
         ),
         persistent=backward_persistent,
         barriers=0,
