@@ -84,8 +84,7 @@ def test_address_and_undefined_behaviour_sanitizers():
     if not os.path.isabs(library):
         pytest.skip("needs gcc's AddressSanitizer")
     # The baseline target loads the ends of rows lane by lane, which the sanitizer can see; masked loads it cannot.
-    flags = "-march=x86-64 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    flags += " --param=asan-instrumentation-with-call-threshold=0"  # which compiles sooner
+    flags = "-march=x86-64 -O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
     exercise(CC="gcc", CELLGEN_CFLAGS=flags, LD_PRELOAD=library, ASAN_OPTIONS="detect_leaks=0")
 
 
