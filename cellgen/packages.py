@@ -41,17 +41,22 @@ def load(cell: TracedCell) -> CompiledCell:
 def load_stored(stored: dict[str, Any]) -> CompiledCell:
     """Pickled layers name this function, so it keeps its place and its meaning."""
     stored = upgrade(stored)
-    name = "cellgen_" + hashlib.sha256(json.dumps([_compiler_digest(), stored]).encode()).hexdigest()[:24]
+    name = _name_of(stored)
     with _lock:
         compiled = _loaded[name]() if name in _loaded else None
         if compiled is None:
             _forget({name, *(other for other, cell in _loaded.items() if cell() is None)})
             compiled = cache.load(name, functools.partial(_fill, stored), functools.partial(_import, name))
             compiled.recipe = load_stored, (stored,)
-            compiled.equations = functools.partial(without_source, stored)
+            compiled.equations = without_source(stored)
             compiled.restore_files = functools.partial(_restore_files, name, stored)
             _loaded[name] = weakref.ref(compiled)
+            _loaded.setdefault(_name_of(compiled.equations), _loaded[name])  # so that loading a copy compiles nothing
     return compiled
+
+
+def _name_of(stored: dict[str, Any]) -> str:
+    return "cellgen_" + hashlib.sha256(json.dumps([_compiler_digest(), stored]).encode()).hexdigest()[:24]
 
 
 description.READERS["equations"] = load_stored

@@ -43,7 +43,7 @@ def first_float(x: Tensor, *others: Any) -> Tensor:
 def as_floats(name: str, value: Tensor, limit: int, counts: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Each must be below `limit`, and below its entry of `counts`, to which it broadcasts."""
     if is_symbolic():
-        inside = (value >= 0) & (value < limit)
+        inside = (value >= _lowest(limit, counts)) & (value < limit)
         inside = inside if counts is None else inside & (value < counts.clamp(min=1))
         torch._assert_async(inside.all(), f"{name} has an index that is out of range")
         return value.to(dtype).contiguous()
@@ -59,8 +59,13 @@ def as_result(value: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
     return value.long().squeeze(-1) if form.bare else value.long()  # two directions keep their axis
 
 
+def _lowest(limit: int, counts: Tensor | None) -> int:
+    """An index that looks nothing up may be a marker, like -1."""
+    return 1 - limit if type(limit) is int and limit == _EXACT and counts is None else 0
+
+
 def _checked_floats(name: str, value: Tensor, limit: int, counts: Tensor | None, dtype: torch.dtype) -> Tensor:
-    lowest = 1 - limit if limit == _EXACT and counts is None else 0  # what looks nothing up may be a marker, like -1
+    lowest = _lowest(limit, counts)
     if value.is_cuda and torch.cuda.is_current_stream_capturing():  # the host cannot look, so each replay checks
         wide, bound = value.long(), limit if counts is None else counts.clamp(1, limit)
         torch._assert_async(((wide >= lowest) & (wide < bound)).all(), f"{name} has an index that is out of range")

@@ -148,7 +148,7 @@ class CompiledCell:
         self._signature = signature
         self._sized = weakref.WeakValueDictionary[tuple[int, ...], SizedCell]()
         self.recipe: tuple[Callable[..., CompiledCell], tuple[Any, ...]] = (cell_of_package, (package,))
-        self.equations: Callable[[], Any] | None = None  # for exported programs, which otherwise name the package
+        self.equations: Any = None  # without their source, for pickles and programs, which otherwise name the package
         self.restore_files: Callable[[], None] = lambda: None  # for a package in a cache, which may be cleared
 
     def module(self, name: str) -> Any:
@@ -177,7 +177,7 @@ class CompiledCell:
         return sized
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.recipe
+        return (self.recipe[0], (self.equations,)) if self.equations else self.recipe
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledCell:
         return self

@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Annotated
@@ -188,7 +189,7 @@ def test_saved_programs_run_in_a_fresh_process(run_python, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["auto", pytest.param("torch", marks=large)])
-def test_a_saved_program_holds_none_of_the_cells_source(backend):
+def test_a_saved_program_or_layer_holds_none_of_the_cells_source(backend):
     @cell
     def leaky(x: Input, h: State, *, remark="secret"):
         """A secret recipe."""
@@ -202,7 +203,9 @@ def test_a_saved_program_holds_none_of_the_cells_source(backend):
         def step(self, h, x):
             return (secret := torch.tanh(x + h)), 0.5 * secret
 
-    program = program_of(Scanning(leaky(5, 5, backend=backend)), ragged)
+    layer = leaky(5, 5, backend=backend)
+    assert b"secret" not in pickle.dumps(layer) and b".py" not in pickle.dumps(layer)
+    program = program_of(Scanning(layer), ragged)
     torch.export.save(program, file := io.BytesIO())
     with zipfile.ZipFile(file) as archive:
         assert [name for name in archive.namelist() if b"secret" in archive.read(name)] == []
@@ -374,13 +377,21 @@ def test_a_module_that_changed_since_its_last_call_is_not_exported():
 
 @needs_onnx
 def test_onnx_of_a_cell_is_one_loop():
-    assert check_onnx(Model(randomised(specs.gru(5, 5, backend="torch"))), ragged).count("Scan") == 1
+    model = Model(randomised(specs.gru(5, 5, backend="torch")))
+    run, _ = exported = in_onnx(model, ragged)
+    assert check_onnx(model, ragged, exported).count("Scan") == 1
+    with pytest.raises(Exception, match="out of data bounds"):
+        run({"x": torch.ones(3, 1, 5), "lengths": torch.tensor([4])})
 
 
 @large
 @needs_onnx
 def test_onnx_of_a_memory_and_indices():
-    assert check_onnx(pointer_model("torch"), for_pointer).count("Scan") == 1
+    model, given = pointer_model("torch"), for_pointer(*OTHER)
+    run, _ = exported = in_onnx(model, for_pointer)
+    assert check_onnx(model, for_pointer, exported).count("Scan") == 1
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(given | {"x": torch.full_like(given["x"], 6)})
 
 
 @large

@@ -30,10 +30,10 @@ def run(text: str, tensors: Sequence[Tensor], onnx_level: Any = None) -> list[Te
     def execute(job: Job, _backend: str, operands: Tensors) -> Sequence[Any]:
         return backend.run(job, operands, functools.partial(_run_direction, spelling))
 
-    with spelling():
+    with spelling() as spelled:  # type: ignore[attr-defined]
         given = [tensor.detach() for tensor in tensors]
         results = standin.run_symbolically(text, given, execute, _onnx_level=onnx_level if for_onnx else None)
-    return results if for_onnx else _refusing_backward(results, tensors)
+    return spelled.checked(results) if for_onnx else _refusing_backward(results, tensors)
 
 
 def _refusing_backward(results: list[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +33,22 @@ _SPELLINGS: dict[Any, Callable[..., Tensor]] = {F.logsigmoid: _logsigmoid, Tenso
 
 
 class ForOnnx(TorchFunctionMode):
+    """The exporter drops assertions, since ONNX has none. An index out of bounds is an error there, and stands in."""
+
+    def __init__(self) -> None:
+        self._conditions: list[Tensor] = []
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._assert_async:
+            return self._conditions.append(args[0].reshape(1))
         return _SPELLINGS.get(func, func)(*args, **(kwargs or {}))
+
+    def checked(self, results: list[Tensor]) -> list[Tensor]:
+        """Each of these fails if an assertion did."""
+        if not self._conditions:
+            return results
+        failed = (~functools.reduce(torch.logical_and, self._conditions)).long()
+        return [result.unsqueeze(0).index_select(0, failed).squeeze(0) for result in results]
 
 
 class ForPrograms(TorchFunctionMode):
