@@ -16,8 +16,8 @@ from torch.profiler import ProfilerActivity, profile
 
 # These make tensors or views, or only call other operators, so on a GPU they launch nothing themselves.
 _FREE = """alias as_strided chunk contiguous detach empty empty_like empty_strided expand flatten item lift_fresh mT
-narrow permute promote_types reshape _reshape_alias resolve_conj resolve_neg select slice split split_with_sizes squeeze t
-tensor_split to _to_copy transpose unbind unflatten unsqueeze view view_as _unsafe_view"""
+narrow permute promote_types reshape _reshape_alias resolve_conj resolve_neg select slice split split_with_sizes
+squeeze t tensor_split to _to_copy transpose unbind unflatten unsqueeze view view_as _unsafe_view"""
 FREE = {f"aten::{name}" for name in _FREE.split()}
 ON_THE_HOST = {"long int", "bool"}
 

@@ -46,8 +46,7 @@ def describe(keys: Sequence[str], fields: Mapping[str, Any]) -> str:
     cells = [cell_of_key(key) for key in keys]
     distinct = list(dict.fromkeys(cell.compiled for cell in cells))
     sources = [
-        ["equations", one.equations] if one.equations else ["package", one.package, one.fingerprint]
-        for one in distinct
+        ["equations", one.equations] if one.equations else ["package", one.package, one.fingerprint] for one in distinct
     ]
     sized = [[distinct.index(cell.compiled), dict(zip(cell.compiled.dims, cell.dims))] for cell in cells]
     return json.dumps({"format": FORMAT, **fields, "cells": sized, "sources": sources}, separators=(",", ":"))
