@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import CellError
-from .effects import code_of
 from .fused import Plan
 from .importing import Import, fits, import_step
-from .look import Convention, Look, check_steady
+from .look import Convention, Look, code_of
 from .probes import Axes
 
 _MOST_FAMILIES, _MOST_EACH = 256, 64
@@ -49,7 +48,6 @@ class _Family:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self.steady: dict[Hashable, None] = {}
         self.refusals: dict[Hashable, tuple[Any, ...]] = {}
         self.free: set[int] = set()
         self.fixed_sizes = self.fixed_numbers = False  # once Lengths, or numbers as parameters, have failed
@@ -74,7 +72,7 @@ class _History:
 
 _families: collections.OrderedDict[Hashable, _Family] = collections.OrderedDict()
 _histories: dict[Hashable, _History] = {}
-# An import borrows torch's generator, and may change a variable of the step's for a moment.
+# An import may change a variable of the step's for a moment.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -92,11 +90,6 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
             family = _families.setdefault(key, _Family())
             if len(_families) > _MOST_FAMILIES:
                 _families.popitem(last=False)
-    code = code_of(convention.roots[-1])
-    writes = (code, *[(change.name, type(change.old).__name__) for change in seen.writes])
-    if writes not in family.steady:
-        check_steady(convention, seen, examples)
-        _remember(family.steady, writes, None)
     for entry in family.entries:
         if entry.serves(seen) and set(lengths) <= set(entry.lengths):
             return entry.found.plan
@@ -104,7 +97,8 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
     # A refusal holds for other sizes too, or each new one would cost an import. Small ones may be axes.
     largest = max(example[0].numel() for example in examples).bit_length() // 4
     sizes = [min(size, 4) for size in tape.sizes if size != len(examples[0])]
-    reason = (code, *map(id, seen.watch.codes), largest, seen.shapes[0][0] == 1, *sizes)
+    code = code_of(convention.roots[-1])
+    reason = (code, *seen.watch.ran, largest, seen.shapes[0][0] == 1, *sizes)
     if reason in family.refusals:
         raise CellError(*family.refusals[reason])
     with lock:

@@ -13,8 +13,9 @@ from ..runtime import noise
 from ..runtime.precision import PLAIN, InexactInteger
 from . import fused
 from .draws import SameDraws, read_draw
+from .generators import draw_apart
 from .look import Convention, Look
-from .operators import Watching, describe, with_safe_settings
+from .operators import Watching, describe
 from .replay import Replay
 from .sandbox import Sandbox
 
@@ -35,7 +36,7 @@ class GivenDraws(Watching):
         if draw is None:
             return operator(*args, **kwargs)
         numbers = self._same.numbers(draw)
-        return operator(*with_safe_settings(describe(operator), args), **kwargs).copy_(numbers)
+        return draw_apart(describe(operator), args, kwargs).copy_(numbers)
 
 
 def unseen_difference(convention: Convention, seen: Look, examples: Sequence[Tensor]) -> str | None:
@@ -65,17 +66,16 @@ def find_difference(
 
     def run_both(seed: int, kind: str) -> list[Summary]:
         tensors = [sandbox.example(example, kind) for example in examples]
-        torch.default_generator.manual_seed(seed)
-        with GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), precision.exact))):
+        with noise.keys_from(seed), GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), precision.exact))):
             expected = replay.run([tensor.clone() for tensor in tensors], list(leaves.values()))
         inputs, statics, states = (
             [t for t, r in zip(tensors, roles) if r == role] for role in ("input", "static", "state")
         )
         given = fused.Tensors([tensor[None] for tensor in inputs], statics, states)
-        torch.default_generator.manual_seed(seed)
         values = parameters(precision.parameters)
         try:
-            outputs, last = fused.run(plan, values, given, expected, (1, batch), precision, {"backend": "torch"})
+            with noise.keys_from(seed):
+                outputs, last = fused.run(plan, values, given, expected, (1, batch), precision, {"backend": "torch"})
         except InexactInteger as cause:
             raise CellError(str(cause), *convention.definition()) from None
         sources = {name: tensor for (name, _), tensor in zip(convention.arguments, tensors)} | dict(leaves)

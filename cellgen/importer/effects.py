@@ -1,402 +1,499 @@
-"""Sees what a step changes outside torch, such as attributes, variables, lists and random generators, and undoes it.
+"""Sees what a step does outside torch, by following the lines of Python that it runs.
 
-It watches what the step can reach: from a function, its closure and the globals that it names; from an object, the
-methods and attributes that any code on the way names.
+Before a line runs, all that the line can reach is copied: the variables that it names, and their attributes under any
+name that a line has used so far. A difference afterwards is the step's effect. Whatever has state that no copy shows,
+such as an iterator, a file or a clock, makes the step *opaque*.
 """
 
 from __future__ import annotations
 
-import argparse
+import builtins
 import collections
-import dis
-import functools
-import operator
-import pickle
-import random
+import contextlib
+import gc
+import importlib.util
 import sys
-import traceback
+import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple, Self
 
-import numpy
 import torch
 from torch import Tensor, nn
 
-from ..frontend.context import location_of
+from ..frontend.context import is_library_file, location_of
 from ..ir.graph import Location
+from . import purity
+from .bytecode import MUTATORS, Line, lines_of
+from .places import MISSING, Change, Places, copy_of, held, read
+from .purity import ATOMS, Trust
+from .surroundings import hidden_from_dynamo
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
-
-_MOST_ITEMS, _DEEPEST = 256, 24  # a longer container is watched, but not what it holds
-_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, Tensor, nn.Parameter, type(MISSING)))
-_COMPARED = (int, float, str, bytes, torch.device, types.MethodType)
-_UNMARKED = frozenset((int, float, Tensor, nn.Parameter, dict, collections.OrderedDict, set, type(None)))
-_NOT_THE_USERS = frozenset((*sys.stdlib_module_names, "torch", "numpy", "cellgen")) - {"__main__", "test", "code"}
-_ANY_NAME = frozenset(("getattr", "vars", "__dict__", "_modules", "children", "named_children", "modules"))
-_CALLED = frozenset(("forward", "backward", "__call__", "__getattr__", "__setattr__", "__getitem__", "__iter__"))
-_SCRIPT_MODULE: Any = getattr(torch.jit, "ScriptModule", ())
+_MOST_OBJECTS, _MOST_BYTES, _MOST_CODES = 20_000, 1 << 24, 4096
+# Python and torch use these without any line naming them.
+_IMPLICIT = frozenset(
+    (
+        *("forward", "backward", "setup_context", "_compiled_call_impl", "__wrapped__", "__torch_function__"),
+        *("__call__", "__enter__", "__exit__", "__getattr__", "__get__", "__set__", "__next__", "__missing__"),
+        *("__post_init__", "__matmul__", "__rmatmul__", "__array__", "__instancecheck__", "__class_getitem__"),
+        *(name for kind in (int, list, set) for name in dir(kind) if name.startswith("__")),
+        *(f"__i{name}__" for name in ("truediv", "floordiv", "mod", "pow", "matmul", "lshift", "rshift")),
+    )
+) - {"__class__", "__doc__"}
+_MODES = "the gradient mode, autocast or the default dtype"
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULES_OWN = frozenset(vars(nn.Module()))
+_GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in _HOOKS]
 
-Names = frozenset[str]
+
+class Opaque(NamedTuple):
+    name: str  # as the step calls it
+    thing: Any
+    where: Location | None
 
 
-class Change(NamedTuple):
-    name: str
-    old: Any
-    new: Any
-    put: Callable[[Any], None]
+class Stopped(BaseException):
+    """Ends a rehearsal before it does what could not be undone. A step's `except Exception` does not catch it."""
+
+
+def stop() -> None:
+    raise Stopped
+
+
+class _Code(NamedTuple):
+    code: types.CodeType  # kept alive, since its id is the key
+    trust: Trust
+    lines: dict[int | None, Line]
+    inner: frozenset[int]  # the ids of the functions that it defines
+
+
+_codes: dict[int, _Code] = {}
+_thread = threading.local()
+
+
+def running_watch() -> Watch | None:
+    return getattr(_thread, "watch", None)
 
 
 class Watch:
-    def __init__(self, *roots: Any) -> None:
-        hooks = nn.modules.module
-        roots = (*roots, *hooks._global_forward_hooks.values(), *hooks._global_forward_pre_hooks.values())
-        # The `forward` that has called the loop names all of a model, and the step does not call it.
-        self._callers = {id(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe())}
-        self._roots = roots
-        key = tuple(map(code_of, roots))
-        self.names = _names.get(key, _CALLED)  # all that the code uses, which only a walk can tell
-        while unknown := self._walk():
-            if len(_names) > _MOST_ITEMS:
-                _names.clear()
-            self.names = _names[key] = self.names.union(*unknown)
+    """A context manager around one call of a step. `roots` are the step and the containers that it is given.
 
-    def _walk(self) -> list[Names]:
-        self.codes: list[types.CodeType] = []
-        self.iterates = False  # whether the step may advance an iterator, which cannot be seen or undone
-        self.scripts: list[Any] = []  # TorchScript's functions and methods
-        self.seen: set[int] = set()
-        self._tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._entries: list[tuple[Any, str, Any]] = []  # of a namespace, a class or a closure
-        self._whole: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
-        self._unknown: list[Names] = []
-        self._open: dict[type, bool] = {}  # for each class, whether its methods make names up
+    `on_opaque` is called before the first opaque line runs. `replace` maps the value of each variable that the step is
+    about to use to the one that it is to see; `replaced` then lists them.
+    """
+
+    def __init__(
+        self, *roots: Any, on_opaque: Callable[[], None] = stop, replace: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.places, self.names = Places(), set(_IMPLICIT)
+        self.opaque: Opaque | None = None
+        self.replaced: list[Change] = []
+        self.tensors: list[int] = []  # the id of each that the step can reach, once for each place that holds it
+        self.functions: dict[int, list[Any]] = {}  # that it can reach, by the id of their code
+        self.objects: dict[int, Any] = {}  # all that it can reach, by id
+        self.ran: dict[tuple[int, int], types.CodeType] = {}  # by the code's id and the line
+        self.tests_identity = False
+        self.is_in_torch = False  # what a torch function calls is part of that function
+        self._roots, self._on_opaque, self._replace = roots, on_opaque, replace
+        self._mutates = self._writes_any_attribute = False
+        self._scopes: list[tuple[Any, Any]] = []  # the names of each table of attributes, and the table
+        self._namespaces: list[tuple[Any, Any]] = []  # the same for Python modules, which are too large to copy
+        self._known: set[tuple[int, str]] = set()  # entries that have been copied
+        self._opened: set[int] = set()
+        self._defined: set[int] = set()  # codes whose functions the step itself makes
+        self._frame: FrameType | None = None
+        self._sealed = False
+
+    def __enter__(self) -> Self:
+        self.places.wholes.append((None, _MODES, _modes, _modes(None)))
+        for hooks in _GLOBAL_HOOKS:
+            self._reach(hooks, "the hooks of all modules")
         for root in self._roots:
-            self._visit(root, "", False, 0)
-        return self._unknown
+            self._reach(root, "state" if isinstance(root, list | dict) else "step")
+        self._outer = running_watch(), sys.gettrace(), gc.isenabled()
+        _thread.watch, self._hook = self, self._on_call
+        gc.disable()  # a finaliser that ran now would seem to be part of the step
+        sys.settrace(self._hook)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if sys.gettrace() in (self._hook, None):  # else the step has started a debugger
+            sys.settrace(self._outer[1])
+        else:
+            self.opaque = self.opaque or Opaque("sys.settrace", sys.settrace, None)
+        if self._outer[2]:
+            gc.enable()
+        _thread.watch, self._frame, self._on_opaque = self._outer[0], None, stop
+        del self._hook, self._outer  # no cycle may keep the step's tensors alive
 
     def changes(self) -> list[Change]:
-        found = []
-        for table, old in self._tables:
-            if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values())):
-                for key in old | table:
-                    if not _same(before := old.get(key, MISSING), after := table.get(key, MISSING)):
-                        found.append(Change(str(key), before, after, functools.partial(_put, table, key)))
-        for holder, name, before in self._entries:
-            if not _same(before, after := _get(holder, name)):
-                found.append(Change(name, before, after, functools.partial(_put, holder, name)))
-        for name, get, put, before in self._whole:
-            if not _same(before, after := get()):
-                found.append(Change(name, before, _Opaque(after), put))
-        return found
+        """Those that the step's lines could have made. Another thread may be making others."""
+
+        def is_own(change: Change) -> bool:
+            holder = change.holder
+            if holder is None or purity.kind_of(type(holder)) == "buffer":
+                return True
+            if isinstance(holder, dict | list | set | collections.deque):
+                return self._mutates or hasattr(holder, "__missing__") or change.name in self.names
+            is_trusted = not isinstance(holder, type | nn.Module) and not purity.is_watched(type(holder).__module__)
+            return is_trusted or self._writes_any_attribute or change.name in self.names
+
+        return list(filter(is_own, self.places.changes()))
+
+    def changes_in_reach(self) -> Iterator[Change]:
+        """Those that the step would notice if it ran again, whoever has made them."""
+        for change in self.places.changes():
+            is_attribute = change.holder is not None and not isinstance(
+                change.holder, dict | list | set | collections.deque
+            )
+            is_read = change.name in self.names or id(change.holder) in self._opened
+            if change.name != _MODES and (
+                is_read or not is_attribute or purity.kind_of(type(change.holder)) == "buffer"
+            ):
+                yield change
 
     def holding(self, wanted: Callable[[Any], bool]) -> Iterator[Change]:
-        """Variables and attributes that hold such a value, alone or in a shape."""
-        places = [(table, key, value) for table, old in self._tables for key, value in old.items()]
-        for holder, name, value in (*self._entries, *places):
-            if any(map(wanted, value if type(value) in (tuple, torch.Size) else (value,))):
-                yield Change(str(name), value, value, functools.partial(_put, holder, name))
-
-    def sketch(self) -> tuple[Any, ...]:
-        """Enough to tell most steps apart: their code, their modules and their switches."""
-        values = [value for _, _, value in self._entries]
-        values += [value for _, old in self._tables for value in old.values()]
-        marks = [
-            id(value) if isinstance(value, nn.Module) else value for value in values if type(value) not in _UNMARKED
-        ]
-        return (*map(id, self.codes), *[mark for mark in marks if type(mark) in (bool, int, str)])
-
-    def sees_training(self) -> bool:
-        return any(old.get("training") is True and "_modules" in old for _, old in self._tables)
+        """Variables and attributes of the step's that hold such a value, alone or in a shape."""
+        for owner, holder, name, value in self.places.values():
+            is_used = owner is None or isinstance(owner, dict) or name in self.names
+            if is_used and any(map(wanted, value if type(value) in (tuple, torch.Size) else (value,))):
+                yield held(holder, name, value)
 
     def name_of(self, wanted: Callable[[Any], bool]) -> str | None:
-        named = [(name, value) for _, name, value in self._entries]
-        named += [item for _, old in self._tables for item in old.items()]
-        return next((str(name) for name, value in named if wanted(value)), None)
+        return next((str(name) for _, _, name, value in self.places.values() if wanted(value)), None)
 
     def line_with(self, name: str) -> Location | None:
-        """A line of the step that uses `name`, and if possible assigns to it."""
-        uses = [(code, use) for code in self.codes for use in dis.get_instructions(code) if use.argval == name]
-        for code, use in sorted(uses, key=lambda pair: not pair[1].opname.startswith("STORE")):
-            if use.positions and use.positions.lineno:
-                return location_of(code.co_filename, use.positions.lineno)
-        return None
+        """A line that has run and uses `name`: one of the user's if possible, and one that assigns to it."""
+        uses: list[tuple[Any, int, str, int]] = []
+        for (_, number), code in self.ran.items():
+            line = lines_of(code)[number]
+            if name in (*line.attributes, *line.globals, *line.variables):
+                rank = (is_library_file(code.co_filename), name not in line.stores, not line.mutates)
+                uses.append((rank, len(uses), code.co_filename, number))
+        return location_of(*min(uses)[2:]) if uses else None
 
-    def _visit(self, value: Any, name: str, is_open: bool, depth: int) -> None:
-        """`is_open` says that the code that has it may read any attribute, as with `getattr`."""
-        kind = type(value)
-        if kind in _ATOMS or id(value) in self.seen or depth > _DEEPEST:
+    def refuse(self, name: str, thing: Any) -> None:
+        frame: FrameType | None = self._frame
+        while frame is not None and is_library_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        self.opaque = self.opaque or Opaque(
+            name, thing, frame and location_of(frame.f_code.co_filename, frame.f_lineno)
+        )
+        self._on_opaque()
+
+    @hidden_from_dynamo
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        known = _codes.get(id(frame.f_code)) or _learn(frame)
+        if known.trust == "trusted" or self._sealed or self.opaque:
+            return None
+        code, trust, _, inner = known
+        if trust == "sealed":
+            self._sealed, frame.f_trace_lines = True, False
+            return self._on_unsealing
+        self._frame = frame.f_back
+        if trust == "opaque":
+            return self.refuse(code.co_name, code)
+        if trust == "module":
+            return self._enter_module(frame.f_locals, code.co_name)
+        if id(code) not in self.functions and id(code) not in self._defined:
+            if trust != "library" and not self.is_in_torch:
+                self.refuse(code.co_qualname, code)
+            return None
+        self._defined |= inner
+        for function in self.functions.get(id(code), ()):
+            if id(function) not in self._opened:
+                self._opened.add(id(function))
+                for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                    self._entry(function, name, "a default argument")
+        return self._on_line
+
+    def _on_unsealing(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._sealed = event != "return"
+        return self._on_unsealing
+
+    @hidden_from_dynamo
+    def _on_line(self, frame: FrameType, event: str, value: Any) -> Any:
+        code = frame.f_code
+        if event == "return":
+            caller: Any = frame.f_back
+            if caller is not None and caller.f_trace is not None and id(value) in self.objects:
+                line = _line_at(caller)
+                if line is not None and line.reflects:
+                    self._open(value)
+            return None
+        line = _line_at(frame)
+        if line is None or self.opaque:
+            return None
+        self._frame = frame
+        if (key := (id(code), frame.f_lineno)) not in self.ran:
+            self.ran[key] = code
+            self._mutates |= line.mutates
+            self._writes_any_attribute |= line.writes_any_attribute
+            self.tests_identity |= line.tests_identity
+            self._use(line.attributes)
+            for name in line.imports:
+                self._import(name, frame.f_globals)
+            for name in line.globals:
+                self._global(name, frame.f_globals)
+        if code.co_freevars:  # closures of one code may come into reach one by one
+            for function in self.functions.get(id(code), ()):
+                for name, cell in zip(code.co_freevars, function.__closure__):
+                    if name in line.variables:
+                        self._entry(cell, name)
+        if line.reflects:
+            self._reflect(line, frame)
+        return self._on_line
+
+    def _use(self, names: Iterable[str]) -> None:
+        new = set(names) - self.names
+        if new:
+            self.names |= new
+            for keys, table in [scope for scope in self._scopes if not scope[0].isdisjoint(new)]:
+                self._reach_in(table, keys & new)
+            for keys, table in self._namespaces[:]:
+                for name in keys & new:
+                    self._entry(table, name)
+
+    def _global(self, name: str, scope: dict[str, Any]) -> None:
+        self._entry(scope, name)
+        if name not in scope and not purity.is_pure_builtin(name):
+            self.refuse(name, getattr(builtins, name, None))
+
+    def _import(self, name: str, scope: dict[str, Any]) -> None:
+        full = importlib.util.resolve_name(name, scope.get("__package__")) if name.startswith(".") else name
+        with contextlib.suppress(ImportError):  # the line is about to import it, and to report any failure
+            importlib.import_module(full)
+        for part in (full, full.partition(".")[0]):
+            self._reach(sys.modules.get(part), part)
+
+    def _entry(self, holder: Any, name: str, label: str | None = None) -> None:
+        if (key := (id(holder), name)) not in self._known:
+            self._known.add(key)
+            value = self._replaced(holder, name, read(holder, name))
+            self.places.entries.append((holder, name, value))
+            if value is not MISSING:
+                self._reach(value, label or name)
+
+    def _replaced(self, holder: Any, name: Any, value: Any) -> Any:
+        new = value if self._replace is None else self._replace(value)
+        if new is not value:
+            self.replaced.append(held(holder, name, value))
+            self.replaced[-1].put(new)
+        return new
+
+    def _table(self, owner: Any, label: str, table: Mapping[Any, Any]) -> dict[Any, Any]:
+        if self._replace is not None and isinstance(table, dict):
+            for name, value in copy_of(table).items():
+                self._replaced(table, name, value)
+        self.places.tables.append((owner, label, table, copy := copy_of(table)))
+        return copy
+
+    def _scope(self, owner: Any, label: str, table: Mapping[str, Any]) -> None:
+        """Attributes, whose values come into reach when a line names them."""
+        copy = self._table(owner, label, table)
+        self._scopes.append((copy.keys(), copy))
+        self._reach_in(copy, copy.keys() & self.names)
+
+    def _reach_in(self, table: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if type(value := table[name]) not in ATOMS:
+                self._reach(value, name)
+
+    def _reach(self, value: Any, name: str) -> None:
+        cls = type(value)
+        if cls in ATOMS:
             return
-        self.seen.add(id(value))
-        depth += 1
-        if kind is types.FunctionType:
-            self._function(value, depth)
-        elif isinstance(value, nn.Module):
-            self._object(value, is_open, depth)
-        elif kind is types.ModuleType:
-            self._namespace(value, depth)
-        elif isinstance(value, dict | list | tuple | set | collections.deque):
-            self._container(value, name, is_open, depth)
-        elif kind is types.MethodType:
-            self._visit(value.__self__, name, self._function(value.__func__, depth), depth)
-        elif isinstance(value, functools.partial):
-            for item in (value.func, *value.args, *value.keywords.values()):
-                self._visit(item, name, is_open, depth)
-        elif isinstance(value, type):
-            self._class(value, depth)
-        elif kind.__name__ in ("ScriptFunction", "ScriptMethod"):
-            self.scripts.append(value)
-        elif kind is staticmethod:
-            self._visit(value.__func__, name, False, depth)
-        elif not self._generator(value, name):
-            if hasattr(kind, "__next__") and any("next" in code.co_names for code in self.codes):
-                self.iterates = True
-            if _is_users(kind) or kind in (types.SimpleNamespace, argparse.Namespace):
-                self._object(value, is_open, depth)
-            elif "method" in kind.__name__ or "function" in kind.__name__:  # such as `history.append`
-                self._visit(getattr(value, "__self__", None), name, False, depth)
-
-    def _function(self, function: Any, depth: int) -> bool:
-        """Whether it makes names up."""
-        if type(function) is not types.FunctionType or not _is_users(function):
-            self._visit(getattr(function, "__wrapped__", None), "", False, depth)
-            return False
-        code, scope = function.__code__, function.__globals__
-        self.codes.append(code)
-        names, globals_used, is_open = _facts(code)
-        if not names <= self.names:
-            self._unknown.append(names)
-        entries: list[tuple[Any, str, Any]] = [(scope, name, scope.get(name, MISSING)) for name in globals_used]
-        if function.__closure__:
-            entries += [(cell, name, _get(cell, name)) for name, cell in zip(code.co_freevars, function.__closure__)]
-        self._entries += entries
-        for _, name, value in entries:
-            if value is not MISSING and value is not torch:
-                self._visit(value, name, is_open, depth)
-        if function.__defaults__ or function.__kwdefaults__:
-            for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-                self._visit(value, "a default argument", is_open, depth)
-        if code.co_name in names or vars(function):  # it may keep something on itself
-            self._container(vars(function), "", False, depth)
-        return is_open
-
-    def _object(self, value: Any, is_open: bool, depth: int) -> None:
-        kind, names = type(value), self.names
-        table = getattr(value, "__dict__", None)
-        is_open = self._class(kind, depth) or is_open
-        for name in getattr(kind, "__slots__", ()):
-            if name in names:
-                self._entries.append((value, name, item := getattr(value, name, MISSING)))
-                self._visit(item, name, False, depth)
-        if type(table) is not dict:
+        if issubclass(cls, Tensor):
+            self.tensors.append(id(value))
+        if id(value) in self.objects or self.opaque:
             return
-        if isinstance(value, nn.RNNBase):  # or its next call would, and seem to change an attribute
-            value._update_flat_weights()
-        if isinstance(value, _SCRIPT_MODULE):
-            script = value._c
-            self.scripts += [script._get_method(name) for name in script._method_names()]
-            for child in value.children():
-                self._visit(child, "", False, depth)
-        self._tables.append((table, table.copy()))
-        for name, item in self._tables[-1][1].items():
-            if type(item) not in _ATOMS and (is_open or name in names) and name not in _MODULES_OWN:
-                self._visit(item, name, False, depth)
-        if type(children := table.get("_modules")) is dict and isinstance(value, nn.Module):
-            self._tables += [(own, own.copy()) for own in (table["_buffers"], table["_parameters"], children)]
-            if children:
-                is_open = (
-                    is_open or isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict) or not _is_users(kind)
-                )
-                for name, child in list(children.items()):
-                    if is_open or name in names:
-                        self._visit(child, name, False, depth)
-            if table["_forward_hooks"] or table["_forward_pre_hooks"]:
-                for hook in (*table["_forward_hooks"].values(), *table["_forward_pre_hooks"].values()):
-                    self._visit(hook, "", False, depth)
+        self.objects[id(value)] = value
+        kind = purity.kind_of(cls)
+        if kind == "opaque" or len(self.objects) > _MOST_OBJECTS:
+            self.refuse(name, value)
+        elif kind != "atom":
+            try:
+                getattr(self, f"_{kind}")(value, name)
+            except RecursionError:  # such as a long linked list
+                self.refuse(name, value)
 
-    def _class(self, kind: type, depth: int) -> bool:
-        """Visits the methods and class attributes that may be used."""
-        if kind not in self._open:
-            self._open[kind] = False
-            known = _classes.get(kind)
-            if known is None or known[0] is not self.names:
-                known = _classes[kind] = (self.names, _members(kind, self.names))
-            for index, name in known[1]:
-                owner = kind.__mro__[index]
-                value = vars(owner).get(name, MISSING)
-                if functions := _functions_in(value):
-                    for function in functions:
-                        is_caller = name == "forward" and id(function.__code__) in self._callers
-                        if not is_caller or any(type(root) is kind for root in self._roots):
-                            self._open[kind] |= self._function(function, depth) and not name.startswith("__")
-                else:
-                    self._entries += [(one, name, vars(one).get(name, MISSING)) for one in {kind, owner}]
-                    self._visit(value, name, False, depth)
-        return self._open[kind]
+    def _function(self, function: types.FunctionType, name: str) -> None:
+        self.functions.setdefault(id(function.__code__), []).append(function)
+        self._scope(function, name, vars(function))
 
-    def _container(self, value: Any, name: str, is_open: bool, depth: int) -> None:
-        short = len(value) <= _MOST_ITEMS
-        if isinstance(value, dict) and short:
-            self._tables.append((value, dict(value)))
-        elif not isinstance(value, tuple):
-            get = functools.partial(tuple if short else _end_of, value)
-            self._whole.append((name, get, functools.partial(_refill if short else _cut, value), get()))
-        if short:
-            for item in list(value.values() if isinstance(value, dict) else value):
-                if type(item) not in _ATOMS:
-                    self._visit(item, name, is_open, depth)
+    def _builtin(self, function: Any, name: str) -> None:
+        owner = function.__self__
+        self._mutates |= function.__name__ in MUTATORS
+        if owner is not None and not isinstance(owner, types.ModuleType) and type(owner).__name__ != "PyCapsule":
+            self._reach(owner, name)
+        elif not purity.is_pure(function):
+            self.refuse(name, function)
 
-    def _namespace(self, module: Any, depth: int) -> None:
-        if _is_users(module) or module.__name__ in ("random", "numpy", "numpy.random"):
-            table = vars(module)
-            for name in table.keys() & (self.names if module.__name__ != "numpy" else self.names & {"random"}):
-                self._entries.append((table, name, table[name]))
-                self._visit(table[name], name, False, depth)
+    def _class(self, cls: type, name: str) -> None:
+        if purity.is_native(cls) and not purity.is_pure(cls):
+            self.refuse(name, cls)
+        self._bases(cls)
+        self._bases(type(cls))
 
-    def _generator(self, value: Any, name: str) -> bool:
-        """Watches it if it is one of random numbers, or a small array."""
-        get: Any
-        put: Any
-        if isinstance(value, random.SystemRandom):
-            self.iterates = True
-            return True
-        if isinstance(value, numpy.ndarray):
-            if value.size > _MOST_ITEMS or not value.flags.writeable or value.dtype.hasobject:
-                return True
-            get, put = value.copy, functools.partial(numpy.copyto, value)
-        elif isinstance(value, random.Random):
-            get, put, name = value.getstate, value.setstate, RANDOM + name
-        elif not type(value).__module__.startswith("numpy.random"):
-            return False
-        elif isinstance(value, numpy.random.RandomState):
-            get, put, name = functools.partial(value.get_state, legacy=False), value.set_state, RANDOM + name
-        elif isinstance(value, numpy.random.Generator):
-            get, put = (functools.partial(access, value.bit_generator, "state") for access in (getattr, setattr))
-            name = RANDOM + name
+    def _bases(self, cls: type) -> None:
+        for base in cls.__mro__[:-1]:
+            if (key := (id(base), "")) not in self._known:
+                self._known.add(key)
+                if base is nn.Module or base is Tensor or not base.__flags__ & _HEAP_TYPE:
+                    return
+                if purity.is_watched(base.__module__) or "forward" in vars(base):
+                    self._scope(base, base.__name__, vars(base))
+
+    def _module(self, module: types.ModuleType, name: str) -> None:
+        table = vars(module)
+        self._namespaces.append((table.keys(), table))
+        for used in table.keys() & self.names:
+            self._entry(table, used)
+        if module.__name__.partition(".")[0] != "torch":  # the step may give it a new attribute
+            self._table(module, name, table)
+
+    def _object(self, thing: Any, name: str) -> None:
+        cls = type(thing)
+        self._bases(cls)
+        if cls.__dictoffset__ or isinstance(thing, threading.local):
+            table = vars(thing) if isinstance(thing, threading.local) else object.__getattribute__(thing, "__dict__")
+            self._scope(thing, name, table)
+            if isinstance(thing, nn.Module):
+                self._torch_module(thing, table)
+        for base in cls.__mro__[:-1] if hasattr(cls, "__slots__") else ():
+            for slot, member in vars(base).items():
+                if type(member) is types.MemberDescriptorType:
+                    self._entry(thing, slot)
+        if not isinstance(thing, nn.Module | Tensor) and not purity.is_watched(cls.__module__):
+            self._open(thing)  # its methods are not followed
+
+    def _torch_module(self, module: Any, table: dict[str, Any]) -> None:
+        for name in _MEMBERS:
+            if type(members := table.get(name)) is dict or isinstance(members, collections.OrderedDict):
+                self._scope(members, name, members)
+            elif members is not None and name == "_modules":  # TorchScript keeps them
+                for method in module._c._method_names():
+                    self._script(module._c._get_method(method), method)
+                for label, child in members.items():
+                    self._reach(child, label)
+        for name in _HOOKS:
+            if hooks := table.get(name):
+                self._reach(hooks, "a hook")
+
+    def _script(self, script: Any, name: str) -> None:
+        script._debug_flush_compilation_cache()  # one that has run a few times hides its operations
+        if _has_effects(script):
+            self.refuse(name, script)
+
+    def _container(self, container: Any, name: str) -> None:
+        items: Iterable[Any]
+        if isinstance(container, dict):
+            items = (*(copy := self._table(container, name, container)), *copy.values())
+            self._reach(
+                getattr(container, "default_factory", None) if "__missing__" in dir(type(container)) else None, name
+            )
         else:
-            return False
-        self._whole.append((name, lambda: pickle.dumps(get()), lambda old: put(pickle.loads(old)), pickle.dumps(get())))
-        return True
+            base: Any = next(
+                one for one in (tuple, frozenset, list, set, collections.deque) if isinstance(container, one)
+            )
+            reader: Any = _READERS[base]
+            items = reader(container)
+            if base not in (tuple, frozenset):
+                self.places.wholes.append((container, name, reader, items))
+        if not ATOMS.issuperset(map(type, items)):
+            for item in items:
+                self._reach(item, name)
+        if type(container).__flags__ & _HEAP_TYPE:
+            self._object(container, name)
+
+    def _wrapper(self, wrapper: Any, name: str) -> None:
+        self._mutates |= isinstance(wrapper, types.MethodWrapperType)
+        for item in [wrapper()] if isinstance(wrapper, weakref.ref) else gc.get_referents(wrapper):
+            if not isinstance(item, type) or item is not type(wrapper):
+                self._reach(item, name)
+
+    def _buffer(self, thing: Any, name: str) -> None:
+        reader = next(reader for cls, reader in purity.READERS.items() if isinstance(thing, cls))
+        if getattr(thing, "nbytes", 0) > _MOST_BYTES or getattr(getattr(thing, "dtype", None), "hasobject", False):
+            self.refuse(name, thing)
+        self.places.wholes.append((thing, name, reader, contents := reader(thing)))
+        self._reach(contents, name)
+
+    def _enter_module(self, variables: Mapping[str, Any], method: str) -> None:
+        """One of torch's methods of a module is about to run."""
+        if method in ("__setattr__", "__delattr__", "register_buffer", "register_parameter", "add_module"):
+            self._use([str(variables.get("name"))])
+        elif id(module := variables.get("self")) in self.objects and isinstance(module, nn.Module):
+            if method.startswith("register_"):
+                self.refuse(method, module)
+            self._open(module)
+
+    def _reflect(self, line: Line, frame: FrameType) -> None:
+        """The line may use any attribute of any object that it names."""
+        variables = frame.f_locals
+        things = [variables.get(name) for name in line.variables] + [frame.f_globals.get(name) for name in line.globals]
+        self._use([thing for thing in things if type(thing) is str])
+        for thing in things:
+            if id(thing) in self.objects:
+                things += [
+                    table[name]
+                    for table in self._tables_of(thing)
+                    for name in line.attributes & table.keys()
+                    if not any(table[name] is other for other in things)
+                ]
+                if isinstance(thing, list | tuple | dict) and len(things) < _MOST_OBJECTS:
+                    things += [item for item in gc.get_referents(thing) if type(item) not in ATOMS]
+                self._open(thing)
+
+    def _open(self, thing: Any) -> None:
+        """Brings all its attributes into reach."""
+        if id(thing) not in self._opened:
+            self._opened.add(id(thing))
+            for table in self._tables_of(thing):
+                self._reach_in(table, [name for name in table.keys() - _MODULES_OWN if not str(name).startswith("__")])
+
+    def _tables_of(self, thing: Any) -> list[Any]:
+        if isinstance(thing, types.ModuleType):
+            return [] if thing.__name__.partition(".")[0] in ("torch", "math", "operator") else [vars(thing)]
+        bases = (thing if isinstance(thing, type) else type(thing)).__mro__
+        tables: list[Any] = [
+            vars(base) for base in bases if base.__flags__ & _HEAP_TYPE and purity.is_watched(base.__module__)
+        ]
+        own = read(thing, "__dict__")
+        if type(own) is dict:
+            tables += [own, *[own[name] for name in _MEMBERS if isinstance(own.get(name), dict)]]
+        return tables
 
 
-RANDOM = "the generator "  # the start of the name of a change
+_HEAP_TYPE = 1 << 9  # among a class's flags: it can be given attributes
+_READERS = {
+    base: lambda container, base=base: tuple(base.__iter__(container))
+    for base in (tuple, frozenset, list, set, collections.deque)
+}
 
 
-class _Opaque(NamedTuple):
-    """The new contents of something that was changed in place."""
-
-    contents: Any
+def _modes(_: Any) -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), torch.get_default_dtype()
 
 
-def is_in_place(change: Change) -> bool:
-    return type(change.new) is _Opaque
+def _has_effects(script: Any) -> bool:
+    graph = script.inlined_graph
+    return any(graph.findAllNodes(kind) for kind in ("prim::SetAttr", "prim::Print"))
 
 
-def undo(changes: Iterable[Change]) -> None:
-    for change in changes:
-        change.put(change.old)
+def _learn(frame: FrameType) -> _Code:
+    code = frame.f_code
+    module = frame.f_globals.get("__name__")
+    trust = purity.trust_in(module if isinstance(module, str) else None, code.co_name)
+    if len(_codes) > _MOST_CODES:
+        _codes.clear()
+    lines = lines_of(code) if trust in ("watched", "library") else {}
+    inner = frozenset(id(value) for value in code.co_consts if isinstance(value, types.CodeType))
+    return _codes.setdefault(id(code), _Code(code, trust, lines, inner))
 
 
-def code_of(function: Any) -> types.CodeType | None:
-    """That which a call of it starts in."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    if isinstance(function, nn.Module):
-        function = getattr(type(function), "forward", None) if not hasattr(function, "_c") else None
-    elif not isinstance(function, types.FunctionType | types.MethodType):
-        function = getattr(type(function), "__call__", None)  # noqa: B004
-    for _ in range(_DEEPEST):
-        if not hasattr(function, "__wrapped__"):
-            break
-        function = function.__wrapped__
-    return getattr(function, "__code__", None)
-
-
-# These hold only names and code, so they keep nothing of the user's alive.
-_names: dict[tuple[types.CodeType | None, ...], Names] = {}
-_classes: weakref.WeakKeyDictionary[type, tuple[Names, list[tuple[int, str]]]] = weakref.WeakKeyDictionary()
-
-
-def _members(kind: type, names: Names) -> list[tuple[int, str]]:
-    """Those of these names, each with the place in the class's bases where it is."""
-    owners = [(index, vars(owner)) for index, owner in enumerate(kind.__mro__) if _is_users(owner)]
-    found = [(index, name) for index, table in owners for name in table if name in names]
-    return [(index, name) for index, name in found if name in _CALLED or not name.startswith("__")]
-
-
-def _functions_in(member: Any) -> list[Any]:
-    parts = (member.fget, member.fset) if isinstance(member, property) else (getattr(member, "__func__", member),)
-    if isinstance(member, functools.cached_property):
-        parts = (member.func,)
-    return [part for part in parts if type(part) is types.FunctionType]
-
-
-@functools.lru_cache(maxsize=4096)
-def _facts(code: types.CodeType) -> tuple[Names, tuple[str, ...], bool]:
-    """All the names that it uses, those of them that are globals, and whether it may make up others."""
-    names = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str) and value.isidentifier())}
-    used = {use.argval for use in dis.get_instructions(code) if use.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names, used = names | _facts(inner)[0], used | set(_facts(inner)[1])
-    return frozenset(names), tuple(sorted(used)), not names.isdisjoint(_ANY_NAME)
-
-
-def _is_users(value: Any) -> bool:
-    module = value.__name__ if type(value) is types.ModuleType else getattr(value, "__module__", None)
-    if type(value) is types.FunctionType:  # `functools.wraps` changes its `__module__`
-        module = value.__globals__.get("__name__")
-    return not isinstance(module, str) or module.partition(".")[0] not in _NOT_THE_USERS
-
-
-def _same(one: Any, other: Any) -> bool:
-    """Whether no step could tell them apart."""
-    if one is other:
-        return True
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return type(one) in _COMPARED and bool(one == other)
-
-
-def _get(holder: Any, name: str) -> Any:
-    if type(holder) is dict:
-        return holder.get(name, MISSING)
-    if type(holder) is types.CellType:
-        try:
-            return holder.cell_contents
-        except ValueError:
-            return MISSING
-    return vars(holder).get(name, MISSING) if isinstance(holder, type) else getattr(holder, name, MISSING)
-
-
-def _put(holder: Any, name: Any, value: Any) -> None:
-    if isinstance(holder, dict):
-        if value is MISSING:
-            holder.pop(name, None)
-        else:
-            holder[name] = value
-        return
-    name = "cell_contents" if type(holder) is types.CellType else name
-    if value is not MISSING:
-        setattr(holder, name, value)
-    elif _get(holder, name) is not MISSING:
-        delattr(holder, name)
-
-
-def _refill(container: Any, items: tuple[Any, ...]) -> None:
-    container.clear()
-    (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def _end_of(container: Any) -> tuple[Any, ...]:
-    """Enough to see that a long container has grown."""
-    return (len(container), container[-1]) if isinstance(container, list | collections.deque) else (len(container),)
-
-
-def _cut(container: Any, end: tuple[Any, ...]) -> None:
-    while len(container) > end[0] and not isinstance(container, set):
-        container.popitem() if isinstance(container, dict) else container.pop()
+def _line_at(frame: FrameType) -> Line | None:
+    return (_codes.get(id(frame.f_code)) or _learn(frame)).lines.get(frame.f_lineno)

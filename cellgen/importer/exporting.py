@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from torch import nn
 
-from torch import Tensor
-
+from ..errors import CellError
 from ..runtime.export.mode import is_for_onnx
 from .catalogue import find_plan
 from .effects import Watch
 from .free_sizes import FreeSizes
 from .fused import Plan
-from .look import Convention, Look, look
+from .look import Convention, Look, steady_look
 from .loop import Loop
+from .steadiness import Unsteady
+from .structures import flatten
 
 
 def check_mode(plan: Plan, watch: Watch) -> None:
-    if plan.cell.compiled.random_spaces and is_for_onnx() and watch.sees_training():
+    is_training = any(isinstance(thing, nn.Module) and thing.training for thing in watch.objects.values())
+    if plan.cell.compiled.random_spaces and is_for_onnx() and is_training:
         raise ValueError(
             "the step of scan uses a module in training mode, and draws random numbers that are not meant for ONNX. "
             "Call eval() on the model before exporting it"
         )
 
 
-def look_without_data(loop: Loop, watch: Watch, convention: Convention, states: Sequence[Tensor]) -> tuple[Look, Plan]:
+def look_without_data(loop: Loop, convention: Convention, is_first: bool) -> tuple[Look, Plan]:
     """Each size that the exporter leaves open, other than T and B, is a Length."""
-    shapes = [(x.shape[1 - loop.dim], *x.shape[2:]) for x in loop.xs] + [v.shape for v in (*loop.statics, *states)]
-    sizes = FreeSizes(convention, watch, (*loop.xs, *loop.statics, *states), shapes)
+    others = (*loop.statics, *flatten(loop.state)[0])
+    shapes = [(x.shape[1 - loop.dim], *x.shape[2:]) for x in loop.xs] + [tensor.shape for tensor in others]
+    sizes = FreeSizes(convention, (*loop.xs, *others), shapes)
+    with sizes.at({}) as examples:
+        seen = steady_look(convention, examples)
+    if seen.tape.changed_inputs:
+        raise CellError("an exported step cannot change x in place. Change a clone", *convention.definition())
+    if is_first and (
+        seen.tape.written or any(id(state) in seen.watch.objects for state in others[len(loop.statics) :])
+    ):
+        raise Unsteady("only a real first step can change init, or tell it from other states")
     lengths = sizes.guard()
     sizes.check_numbers()
     with sizes.at({}) as examples:
-        seen = look(convention, examples)
         return seen, find_plan(convention, seen, examples, lengths)

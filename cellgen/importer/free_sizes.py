@@ -18,10 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..errors import CellError
 from ..runtime.export.mode import is_for_onnx
-from .effects import Watch, undo
+from .effects import Stopped, Watch
 from .look import Convention, Look, look
+from .places import undo
 from .probes import Axes
-from .surroundings import hidden_from_dynamo, is_fake, real_like
+from .surroundings import hidden_from_dynamo, hint, is_fake, real_like
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPUTES = (
@@ -33,11 +34,10 @@ _COMPUTES = (
 class FreeSizes:
     """A step whose arguments have these shapes, and the dtypes and devices of `likes`. Use it inside `apart()`."""
 
-    def __init__(
-        self, convention: Convention, watch: Watch, likes: Sequence[Tensor], shapes: Sequence[Sequence[Any]]
-    ) -> None:
+    def __init__(self, convention: Convention, likes: Sequence[Tensor], shapes: Sequence[Sequence[Any]]) -> None:
         self.convention, self.likes, self.shapes = convention, likes, shapes
-        self._held = list(watch.holding(lambda value: isinstance(value, torch.SymInt)))  # such as a T in its closure
+        examples = list(map(real_like, likes, shapes))
+        self._held = look(convention, examples, replace=_as_example).watch.replaced  # such as a T in its closure
         sizes = pytree.tree_leaves([list(one) if isinstance(one, tuple) else one for one in self._values()])
         free = [size.node for size in sizes if isinstance(size, torch.SymInt)]
         self._exporter = free[0].shape_env if free else None
@@ -127,10 +127,11 @@ class FreeSizes:
             fake = FakeTensorMode(shape_env=own, allow_non_fake_inputs=True)
             with self._replaced(translated) as shapes:
                 watch = Watch(*self.convention.roots)
+                watch.is_in_torch = True  # so is all that works out the sizes
                 try:
-                    with fake, _Sizes(fake) as sizes:
+                    with fake, _Sizes(fake) as sizes, watch:
                         self.convention.run(list(map(_empty, self.likes, shapes)))
-                except Exception as cause:
+                except (Exception, Stopped) as cause:
                     message = f"the step cannot run with sizes that are free: it raised {type(cause).__name__}: {cause}"
                     raise CellError(message, *self.convention.definition()) from cause
                 finally:
@@ -200,6 +201,12 @@ class _Sizes(TorchDispatchMode):
         if not is_fake(tensor) or tensor.fake_mode is self._fake:
             return tensor
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _as_example(value: Any) -> Any:
+    if type(value) in (tuple, torch.Size) and any(isinstance(size, torch.SymInt) for size in value):
+        return type(value)(list(map(_as_example, value)))
+    return hint(value) if isinstance(value, torch.SymInt) else value
 
 
 def _empty(like: Tensor, shape: Sequence[Any]) -> Tensor:

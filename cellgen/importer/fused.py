@@ -17,7 +17,6 @@ from ..runtime.signature import Form, SizedCell
 from .casts import is_integer
 from .precision import Dtypes, autocast_for
 from .surroundings import without_autocast
-from .tape import Tape
 from .weights import Like, WeightProgram, moved
 
 MOST_AXES = 4
@@ -32,6 +31,7 @@ class Plan(NamedTuple):
     free: tuple[int, ...]  # the places, among the tape's numbers, of those that are not compiled in
     outputs: tuple[str | None, ...]  # the name under which each is collected; None for the cell's own output
     dtypes: Dtypes
+    reaches: tuple[int, ...] = ()  # see `gradients.reaches`
 
     def parameters(self, leaves: Sequence[Tensor], numbers: Sequence[Any], like: Like) -> list[Tensor]:
         """In the dtype of `like`, which is at least as wide as `dtypes.rows`."""
@@ -112,9 +112,15 @@ class Tensors(NamedTuple):
 
 
 def run_step(
-    plan: Plan, tape: Tape, tensors: Tensors, results: Sequence[Tensor], *call: Any, **keywords: Any
+    plan: Plan,
+    leaves: Sequence[Tensor],
+    numbers: Sequence[Any],
+    tensors: Tensors,
+    results: Sequence[Tensor],
+    *call: Any,
+    **keywords: Any,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """As `run`, on the tape's leaves and in the dtypes that the step needs. `call` is `leading` and `settings`.
+    """As `run`, on a tape's leaves and numbers, in the dtypes that the step needs. `call` is `leading` and `settings`.
 
     The CPU tries integers in float32 first. Where that would need a look at them, they are float64 from the start.
     """
@@ -125,7 +131,7 @@ def run_step(
     def attempt(exactly: bool) -> tuple[list[Tensor], list[Tensor]]:
         precision = plan.dtypes.precision(watches and exactly, output)
         with without_autocast(device):
-            values = plan.parameters(tape.outside(), tape.numbers, (precision.parameters, device))
+            values = plan.parameters(leaves, numbers, (precision.parameters, device))
         with autocast_for(precision, device):
             return run(plan, values, tensors, results, call[0], precision, call[1], **keywords)
 

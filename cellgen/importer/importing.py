@@ -17,6 +17,7 @@ from ..runtime.imports import whole_imports
 from ..runtime.signature import SizedCell
 from .check import find_difference, unseen_difference
 from .fused import Plan
+from .gradients import reaches
 from .look import Convention, Look, look
 from .probes import Axes, Probe, take_probes, varying
 from .replay import Call, decode, index_arguments
@@ -61,8 +62,13 @@ def import_step(
     sizes = _terms(first, second)
     if real.tape.key() != tape.key() or not _same_numbers(tape, real.tape, free) or not fits(sizes, real, lengths):
         # Torch takes other paths at some sizes, such as 1. The step itself must not.
-        sizes, real = None, look(convention, examples, detailed=True)
-        if real.tape.methods != tape.methods or not _same_numbers(tape, real.tape, free):
+        sizes, given, real = None, real.tape, look(convention, examples, detailed=True)
+        is_same = _same_numbers(tape, real.tape, free) and _same_numbers(given, real.tape, ())
+        if (
+            not is_same
+            or not given.methods == real.tape.methods == tape.methods
+            or order != _order_of_leaves(tape, real.tape)
+        ):
             raise _depends_on_size(convention, tape, real.tape)
 
     with sandboxed():
@@ -79,6 +85,7 @@ def import_step(
     plan = Plan(sized_cell(cell, convention), weights, sources, free, outputs, dtypes)
     stand_ins, labels = list(stand.paths), [dotted(path) for path in stand.paths.values()]
     with sandboxed():
+        plan = plan._replace(reaches=reaches(tape, first.examples, sandbox, order))
         for seen, tensors in [(second.seen, second.examples), *[(real, examples)] * (sizes is None)]:
             own = _order_of_leaves(seen.tape, real.tape) or []
             leaves = {labels[at] + "'" * labels[:at].count(labels[at]): stand_ins[at] for at in own}

@@ -1,21 +1,32 @@
-"""A look at what a step would do if it were called now: its tape, and what it writes. A look leaves no trace."""
+"""One recorded call of a step: its tape, what it writes, and whether the next step is sure to be like it.
+
+The call is either a real step of the user's loop, which is never undone, or a rehearsal on made-up arguments.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
+import traceback
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import CellError
 from ..frontend.context import error, is_library_file, location_of
 from ..ir.graph import Location
-from . import structures
-from .effects import RANDOM, Change, Watch, code_of, is_in_place, undo
-from .recording import record
+from . import steadiness, structures
+from .effects import Stopped, Watch
+from .generators import Draws
+from .places import Change, undo
+from .recording import Recording
 from .refusals import Unnamed
+from .steadiness import Unsteady
+from .surroundings import apart
 from .tape import Tape, storage_of
 from .weights import Like, Path
 
@@ -32,10 +43,11 @@ class Convention(NamedTuple):
     read: Callable[[Any, Sequence[Tensor]], tuple[list[Tensor], list[Tensor], Any]]
     roots: tuple[Any, ...]  # the user's functions and modules; the last is the step itself
     # Whether every use of the cell follows a look. It can then take numbers that depend on the batch size, and give
-    # the attributes that the step writes their last values.
+    # what the step writes, to attributes or to its inputs, its values.
     looks_always: bool
     paths: Callable[[], Mapping[int, Path]] | None = None  # of tensors by their id, for the names of parameters
     like: Like | None = None  # a module's dtype and device, which its other tensors are made to follow
+    told: Sequence[bool] = ()  # what a real step was told about gradients and layouts, for its rehearsals
 
     def definition(self) -> Location:
         """The step's `def` or, if that is torch's, the line that runs it."""
@@ -46,20 +58,96 @@ class Convention(NamedTuple):
         return location_of(code.co_filename, code.co_firstlineno)
 
 
-class Unsteady(CellError):
-    """The next step would not be like this one. That may be so of the first step alone."""
+class StepFailed(CellError):
+    """The step raised an error of its own, which is the `__cause__`."""
+
+    tape: Tape
+
+
+class Backwards:
+    """Records the backwards of a step's Functions on its tape, and keeps what they read."""
+
+    def __init__(self, convention: Convention, recording: Recording) -> None:
+        self._recording, self._where = recording, convention.definition()
+        self._contexts = [function.node for function in recording.functions]
+        self._watch, tape = self._record(), recording.tape
+        self._versions = [(leaf, leaf._version) for leaf in tape.outside()[len(tape.forward_only().leaves) :]]
+
+    def change(self) -> str | None:
+        """The name of something that they read and that has changed since."""
+        changes = (one for one in self._watch.changes_in_reach() if id(one.holder) not in map(id, self._contexts))
+        moved = (leaf for leaf, version in self._versions if leaf._version != version)
+        names = (self._watch.name_of(functools.partial(_is_or_shares, leaf)) or "a tensor" for leaf in moved)
+        return next(itertools.chain((change.name for change in changes), names), None)
+
+    def record_again(self) -> Tape:
+        self._recording.tape = self._recording.tape.forward_only()
+        with apart():
+            self._record()
+        return self._recording.tape
+
+    def _record(self) -> Watch:
+        recording, contexts = self._recording, self._contexts
+        watch = recording.watch = Watch(*contexts, *[context._forward_cls for context in contexts])
+        try:
+            _rehearse(recording, recording.run_backwards)
+        finally:
+            undo(changes := watch.changes())
+        _check(recording, lambda: self._where)
+        for change in changes:
+            if id(change.holder) not in map(id, contexts):
+                raise CellError(
+                    f"the backward of an autograd.Function changes {change.name}, and a fused loop would not run it",
+                    *(watch.line_with(change.name) or self._where),
+                )
+        return watch
 
 
 class Look(NamedTuple):
     """The tape's results are the outputs, the new states, and then the other rows that the step writes somewhere."""
 
     tape: Tape
-    outputs: int
+    outputs: int  # the last of these are the inputs that it changed in place
     states: int
     shapes: tuple[tuple[int, ...], ...]  # of the arguments, with the batch
-    writes: list[Change]  # each holds only tensors
+    writes: list[Change]
     watch: Watch
     details: Any  # from `Convention.read`
+    doubt: Unsteady | None  # why the next step may be unlike this one
+    backward: Backwards | None
+
+
+class Real(NamedTuple):
+    """What a real step gave, with either a look at it or the reason that there is none."""
+
+    result: Any
+    seen: Look | CellError
+
+
+def observe(
+    convention: Convention, call: Callable[[], Any], inputs: Sequence[Tensor], containers: Sequence[Any], draws: Draws
+) -> Real:
+    """Runs a real step. `inputs` are the tensors among its arguments, and `containers` those that outlive it."""
+    recording = Recording(inputs, draws)
+    watch = recording.watch = Watch(*convention.roots, *containers, on_opaque=recording.give_up)
+    before = steadiness.Arguments.of(inputs)
+    try:
+        with recording, watch:
+            result = call()
+    except Exception as cause:
+        tape = recording.tape
+        if recording.is_over or watch.changes() or tape.written or tape.reshaped:
+            draws.commit()
+            raise
+        # The recording may be the cause. The step has changed nothing, so the plain loop can try it again.
+        raise _failure(cause, tape) from cause
+    try:
+        return Real(result, _read(convention, recording, result, before, watch.changes()))
+    except CellError as refusal:
+        return Real(result, _named(refusal, watch))
+    except Exception:
+        draws.commit()
+        raise
 
 
 def look(
@@ -67,106 +155,139 @@ def look(
     examples: Sequence[Tensor],
     detailed: bool = False,
     keep: bool = False,
-    watch: Watch | None = None,
+    replace: Callable[[Any], Any] | None = None,
 ) -> Look:
-    """Call it inside `tape.apart()`. With `keep`, gradients of the results reach the examples."""
-    watch = watch or Watch(*convention.roots)
-    if watch.iterates:
-        raise CellError(
-            "the step takes values from an iterator, so each step is another. Pass them as a tensor, with the inputs",
-            *(watch.line_with("next") or convention.definition()),
-        )
-    for script in watch.scripts:  # one that has run a few times hides its operations
-        script._debug_flush_compilation_cache()
-    inputs = [example.clone() if keep else _fresh(example) for example in examples]  # it may change them in place
+    """A rehearsal, which leaves no trace. Call it inside `apart()`. With `keep`, gradients reach the examples."""
+    inputs = [example.clone() if keep else _fresh(example, convention) for example in examples]
+    recording = Recording(inputs, None, detailed, convention.like, convention.told)
+    watch = recording.watch = Watch(*convention.roots, replace=replace)
+    before, changes = steadiness.Arguments.of(inputs), None
     try:
-        tape, result = record(lambda: convention.run(inputs), inputs, detailed, convention.like)
-    except Unnamed as refusal:
-        name = watch.name_of(functools.partial(_is_or_shares, refusal.thing))
-        raise refusal.named(
-            name, "a tensor from outside it" if torch.is_tensor(refusal.thing) else "a module"
-        ) from None
-    finally:
+        result = _rehearse(recording, functools.partial(convention.run, inputs))
         changes = watch.changes()
-        undo(changes)
+        return _read(convention, recording, result, before, changes)
+    except Unnamed as refusal:
+        raise _named(refusal, watch) from None
+    finally:
+        undo([*watch.replaced, *(watch.changes() if changes is None else changes)])
+
+
+def steady_look(convention: Convention, examples: Sequence[Tensor], detailed: bool = False) -> Look:
+    """A rehearsal that stands for all steps. If it leaves a doubt, a second one follows on what it wrote."""
+    first = look(convention, examples, detailed)
+    if first.doubt is not None:
+        for change in first.writes:
+            change.put(change.new)
+        try:
+            second = look(convention, examples)
+        finally:
+            undo(first.writes)
+        if second.doubt is not None or not steadiness.is_same_step(first.tape, second.tape):
+            raise second.doubt or first.doubt
+    for place, answer in enumerate(first.tape.asked):  # the real tensors may give other answers than the examples
+        other = convention._replace(told=(*first.tape.asked[:place], not answer))
+        try:
+            is_same = steadiness.is_same_step(first.tape, look(other, examples).tape)
+        except StepFailed:
+            continue
+        if not is_same:
+            raise Unsteady(steadiness.ASKS, *(steadiness.asking_line(first.watch) or convention.definition()))
+    return first
+
+
+def code_of(function: Any) -> types.CodeType | None:
+    """That which a call of it starts in."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, nn.Module):
+        function = getattr(type(function), "forward", None) if not hasattr(function, "_c") else None
+    elif not isinstance(function, types.FunctionType | types.MethodType):
+        function = getattr(type(function), "__call__", None)  # noqa: B004
+    return getattr(inspect.unwrap(function), "__code__", None) if function is not None else None
+
+
+def _rehearse(recording: Recording, call: Callable[[], Any]) -> Any:
+    watch, result = recording.watch, None
     try:
-        outputs, states, details = convention.read(result, examples)
+        with recording, watch:
+            result = call()
+    except Stopped:
+        pass
+    except Exception as cause:
+        if recording.refusal is None and watch.opaque is None:
+            raise _failure(cause, recording.tape) from cause
+    return result
+
+
+def _failure(cause: Exception, tape: Tape) -> StepFailed:
+    frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if not is_library_file(frame.filename)]
+    where = location_of(frames[-1].filename, frames[-1].lineno or 0) if frames else ()
+    failure = StepFailed(f"raised {type(cause).__name__}: {cause}", *where)
+    failure.tape = tape
+    return failure
+
+
+def _read(
+    convention: Convention, recording: Recording, result: Any, before: steadiness.Arguments, changes: list[Change]
+) -> Look:
+    tape, watch = recording.tape, recording.watch
+    _check(recording, convention.definition)
+    recording.end_forward()
+    try:
+        outputs, states, details = convention.read(result, before.likes)
     except CellError as refusal:
         raise type(refusal)(refusal.message, *convention.definition()) from None
-    for (name, role), tensor in zip(convention.arguments, inputs):
-        if role == "static" and tensor._version:
-            raise CellError(f"the step changes the static {name} in place. Make it a state", *convention.definition())
-    results = [tape.slot(tensor) for tensor in (*outputs, *states)]
-    written = [tensor for change in changes for tensor in _written(change, tape, watch, convention)]
-    others = [slot for slot in map(tape.find, written) if slot is not None and slot not in results[len(outputs) :]]
-    if others and convention.looks_always:
+    roles = [role for _, role in convention.arguments]
+    changed = [slot for slot in range(tape.inputs) if tape.written and storage_of(tape.tensors[slot]) in tape.written]
+    if any(roles[slot] == "static" for slot in changed):
+        raise CellError("the step changes a tensor of static in place. Make it a state", *convention.definition())
+    changed = [slot for slot in changed if roles[slot] == "input" and convention.looks_always]
+    results = [*map(recording.slot, outputs), *changed, *map(recording.slot, states)]
+    written = [leaf for change in changes for leaf in structures.flatten(change.new)[0] if isinstance(leaf, Tensor)]
+    others = [slot for slot in map(recording.find, written) if slot is not None]
+    count = len(outputs) + len(changed)
+    if (others := [slot for slot in others if slot not in results[count:]]) and convention.looks_always:
         rows = tape.with_rows()
         results += [slot for slot in dict.fromkeys(others) if storage_of(tape.tensors[slot]) in rows]
-    tape.results = tuple(results)
-    shapes = tuple([tuple(example.shape) for example in examples])
-    return Look(tape, len(outputs), len(states), shapes, changes, watch, details)
+    tape.results, tape.changed_inputs = tuple(results), len(changed)
+
+    reason = steadiness.find_doubt(tape, watch, changes, before, outputs, states)
+    if reason is None and convention.looks_always and steadiness.is_aliased_write(tape, outputs, states):
+        reason = steadiness.SHARED, None
+    doubt = None if reason is None else Unsteady(reason[0], *(reason[1] or convention.definition()))
+    backward = Backwards(convention, recording) if recording.functions else None
+    shapes = tuple([tuple(like.shape) for like in before.likes])
+    return Look(tape, count, len(states), shapes, changes, watch, details, doubt, backward)
 
 
-def check_steady(convention: Convention, first: Look, examples: Sequence[Tensor]) -> None:
-    """That a second step, after the writes of the first, is the same again."""
-    for change in first.writes:
-        change.put(change.new)
-    try:
-        second = look(convention, examples)
-    finally:
-        undo(first.writes)
-    one, other = first.tape, second.tape
-    pairs = zip(one.leaves, one.outside(), other.outside())
-    if (
-        (one.key(), repr(one.numbers), one.sizes) != (other.key(), repr(other.numbers), other.sizes)
-        or not all(a is b or (slot in one.literals and _equal(a, b)) for slot, a, b in pairs)
-        or [change.name for change in second.writes if change.name not in [own.name for own in first.writes]]
-    ):
-        if first.writes:
-            raise _hidden_state(first.writes[0].name, first.watch, convention)
-        raise Unsteady(
-            "the step changes from call to call, so it keeps a state of its own or draws numbers outside torch. "
-            "Carry what changes as a state, and use torch's random numbers",
-            *convention.definition(),
-        )
+def _check(recording: Recording, definition: Callable[[], Location]) -> None:
+    """TorchScript turns an error into another, and the step may have caught it, so the recording is asked."""
+    if recording.refusal is not None:
+        raise recording.refusal from None
+    if (opaque := recording.watch.opaque) is not None:
+        raise Unsteady(steadiness.explain(opaque), *(opaque.where or definition()))
 
 
-def _fresh(example: Tensor) -> Tensor:
+def _fresh(example: Tensor, convention: Convention) -> Tensor:
     """A later step's arguments have gradients even if the first's have none, and a Function shows only then."""
-    if torch.is_grad_enabled() and example.is_floating_point() and not example.requires_grad:
-        example = example.clone() if example.is_inference() else example.detach()
-        example.requires_grad_()
-    return example.clone(memory_format=torch.contiguous_format)
+    wanted = wants_gradient(example, convention)
+    example = example.clone() if example.is_inference() else example.detach()
+    return example.requires_grad_(wanted).clone(memory_format=torch.contiguous_format)
 
 
-def _written(change: Change, tape: Tape, watch: Watch, convention: Convention) -> list[Tensor]:
-    """The tensors of a change that no later step can depend on."""
-    if change.name.startswith(RANDOM):
-        name = change.name.removeprefix(RANDOM)
-        raise CellError(
-            "the step draws from Python's or numpy's random numbers, which would be the same at every step. "
-            "Use torch.rand_like, torch.bernoulli or dropout",
-            *(watch.line_with(name) or watch.line_with("random") or convention.definition()),
-        )
-    tensors = [] if is_in_place(change) else structures.flatten(change.new)[0]
-    read = [tape.find(old) for old in structures.flatten(change.old)[0] if isinstance(old, Tensor)]
-    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors) or any(s is not None for s in read):
-        raise _hidden_state(change.name, watch, convention)
-    return tensors
+def wants_gradient(example: Tensor, convention: Convention) -> bool:
+    """A step that asks must find what it is told."""
+    is_exact = bool(convention.told) and convention.looks_always
+    return torch.is_grad_enabled() and example.is_floating_point() and (example.requires_grad or not is_exact)
 
 
-def _hidden_state(name: str, watch: Watch, convention: Convention) -> Unsteady:
-    return Unsteady(
-        f"the step changes the attribute {name}, or a variable of that name, and a later step may depend on it. That "
-        "is hidden state: carry it as a state, return it as an output, or pass what lasts a whole sequence as static",
-        *(watch.line_with(name) or convention.definition()),
-    )
-
-
-def _equal(one: Tensor, other: Tensor) -> bool:
-    return one.is_meta or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+def _named(refusal: CellError, watch: Watch) -> CellError:
+    if not isinstance(refusal, Unnamed):
+        return refusal
+    name = watch.name_of(functools.partial(_is_or_shares, refusal.thing))
+    return refusal.named(name, "a tensor from outside it" if torch.is_tensor(refusal.thing) else "a module")
 
 
 def _is_or_shares(thing: Any, other: Any) -> bool:
-    dense = all(type(one) in (Tensor, torch.nn.Parameter) and one.layout == torch.strided for one in (thing, other))
+    dense = all(type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided for one in (thing, other))
     return thing is other or (dense and storage_of(thing) == storage_of(other))

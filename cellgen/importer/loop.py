@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ class Loop:
         self.mask: Tensor | None = None
         self.reset: Tensor | None = None
         self.ys: list[Any] = []  # of the steps that have run
+        self.result: Any = None  # of the step that `calls` last gave the arguments for
 
     def read_flags(self, lengths: Any, mask: Any, reset: Any) -> None:
         if reset is not None and self.reverse:
@@ -66,6 +68,10 @@ class Loop:
             self.lengths = checks.counts("lengths", lengths, self.steps, (self.batch,), "there are T={} steps", hint)
         self.mask = None if mask is None else checks.flags("mask", mask, shape, axes, self.device)
         self.reset = None if reset is None else checks.flags("reset", reset, shape, axes, self.device)
+
+    @property
+    def remaining(self) -> int:
+        return self.steps - len(self.ys)
 
     @property
     def skips(self) -> bool:
@@ -88,28 +94,43 @@ class Loop:
         done = len(self.ys)
         return tensor.narrow(self.dim, 0 if self.reverse else done, self.steps - done) if done else tensor
 
+    def at(self, done: int, state: Any) -> Loop:
+        """The same loop as it was after so many steps."""
+        loop = copy.copy(self)
+        loop.ys, loop.state = self.ys[:done], state
+        return loop
+
     def run(self, count: int) -> None:
         """So many more steps, as plain torch."""
-        (columns, static, running), step, ys, state = self._prepare(), self.step, self.ys, self.state
-        if count != 1:  # a single step must not fix the T of an exported program
-            columns = [column.unbind(0) for column in columns]
+        for state, x, static in self.calls(count):
+            self.result = self.step(state, x, **static)
+
+    def calls(self, count: int) -> Iterator[tuple[Any, Any, Any]]:
+        """The arguments of so many more steps. What each returns is taken from `result`."""
         first, direction, structure = self.time(), -1 if self.reverse else 1, self.x_structure
-        for t in [first] if count == 1 else range(first, first + direction * count, direction):
-            x = columns[0][t] if structure is LEAF else unflatten([column[t] for column in columns], structure)
-            before = state
+        if not count:
+            return
+        columns, static, running = self._prepare(first if count == 1 else None)
+        flags, busy = None if running is None else running.unbind(0), list[bool]()
+        for row, t in (
+            [(0, first)] if count == 1 else [(t, t) for t in range(first, first + direction * count, direction)]
+        ):
+            x = columns[0][row] if structure is LEAF else unflatten([column[row] for column in columns], structure)
+            state = before = self.state
             if self.reset is not None:
                 state = _chosen(self.reset.select(self.dim, t), self.init, state)
             if running is not None:  # the step may change its state in place
                 leaves, own = flatten(state)
                 state = unflatten([leaf.clone() for leaf in leaves], own)
-            state, y = pair_of(step(state, x, **static))
-            if running is not None:
-                runs, (leaves, own) = running[0][t], flatten(y)
-                is_idle = not running[1][t]
-                y = unflatten([torch.zeros_like(v) if is_idle else _where(runs, v, None) for v in leaves], own)
-                state = before if is_idle else _chosen(runs, state, before)
-            ys.append(y)
-        self.state = state
+            yield state, x, static
+            (state, y), self.result = pair_of(self.result), None
+            if flags is not None:
+                busy = busy or running.any(1).tolist()  # only now, as this waits for a GPU
+                runs, (leaves, own) = flags[row], flatten(y)
+                y = unflatten([_where(runs, v, None) if busy[row] else torch.zeros_like(v) for v in leaves], own)
+                state = _chosen(runs, state, before) if busy[row] else before
+            self.ys.append(y)
+            self.state = state
 
     def stacked(self) -> Any:
         """The outputs of the steps that have run."""
@@ -139,15 +160,19 @@ class Loop:
             raise ValueError(f"scan needs at least one step, and has {steps}")
         return steps
 
-    def _prepare(self) -> tuple[list[Any], Any, Any]:
-        """`xs` with time first, the statics, and which rows run at each step and whether any does."""
-        running = self.running()
-        if running is None or not self.batch:
-            return [x.transpose(0, 1) if self.dim else x for x in self.xs], self.static, None
-        running = running.movedim(self.dim, 0)
-        columns = [_borrowed(running, x.movedim(self.dim, 0)) for x in self.xs]
-        statics = [_borrowed(running.any(0)[None], static[None])[0] for static in self.statics]
-        return columns, unflatten(statics, self.static_structure), (running.unbind(0), running.any(1).tolist())
+    def _prepare(self, only: int | None) -> tuple[list[Any], Any, Any]:
+        """The steps of each of `xs`, the statics, and which rows run at each step: at all steps, or `only` at one."""
+
+        def steps_of(tensor: Tensor) -> Tensor:
+            return tensor.movedim(self.dim, 0) if only is None else tensor.select(self.dim, only)[None]
+
+        running, static = self.running() if self.batch else None, self.static
+        columns = list(map(steps_of, self.xs))
+        if running is not None:
+            statics = [_borrowed(running.any(self.dim)[None], static[None])[0] for static in self.statics]
+            running, static = steps_of(running), unflatten(statics, self.static_structure)
+            columns = [_borrowed(running, column) for column in columns]
+        return [column if only is not None else column.unbind(0) for column in columns], static, running
 
 
 def pair_of(result: Any) -> tuple[Any, Any]:

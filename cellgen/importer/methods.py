@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ..errors import CellError
 from . import refusals
 from .operators import describe
-from .surroundings import hidden_from_dynamo
+from .surroundings import hidden_from_dynamo, is_fake
 from .weights import moved
 
 Handler = Callable[..., Any]  # takes the recording and the function, then the function's own arguments
@@ -29,21 +30,28 @@ class MethodWatcher(TorchFunctionMode):
 
     @hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording = self._recording
-        if recording.busy:
-            return func(*args, **(kwargs or {}))
-        if recording.detailed and (name := getattr(func, "__name__", "")) not in _QUESTIONS:
+        recording, kwargs = self._recording, kwargs or {}
+        if recording.busy or recording.is_over:
+            return func(*args, **kwargs)
+        if (name := getattr(func, "__name__", "")) not in _QUESTIONS:
             recording.tape.methods.append(name)
             recording.method = name
-        if func in _HANDLERS:
-            return _HANDLERS[func](recording, func, *args, **(kwargs or {}))
+        recording.watch.is_in_torch = True
         try:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            if func in _HANDLERS:
+                return _HANDLERS[func](recording, func, *args, **kwargs)
+            return func(*args, **kwargs)
+        except CellError:
+            if not recording.is_over:
+                raise
+            return func(*args, **kwargs)  # a handler has refused it before it ran
         except RuntimeError:
             if recording.like is None or recording.refusal is not None:
                 raise
+        finally:
+            recording.watch.is_in_torch = False
         # A tensor that is a plain attribute, or that the step makes, has not followed the module's `.to`.
-        args, kwargs = tree_map_only(Tensor, lambda tensor: moved(tensor, recording.like), (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, lambda tensor: moved(tensor, recording.like), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -51,9 +59,31 @@ def _reads(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any)
     recording.busy = True
     try:
         recording.check_readable([tensor])
+        if func in _EXPOSE_MEMORY and tensor.is_cpu:
+            recording.exposed.append((tensor, tensor.detach().clone()))
         return func(tensor, *args, **kwargs)
     finally:
         recording.busy = False
+
+
+def _asks(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The answer may differ between steps, and between a real step and a rehearsal."""
+    answer, asked = func(tensor, *args, **kwargs), recording.tape.asked
+    if not isinstance(tensor, nn.Parameter):
+        asked.append(answer := recording.told[len(asked)] if len(asked) < len(recording.told) else answer)
+    return answer
+
+
+def _asks_of_memory(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not is_fake(tensor) and recording.has_rows([tensor]):
+        raise recording.refuse(refusals.MEMORY)
+    return func(tensor, *args, **kwargs)
+
+
+def _sets_requires_grad(recording: Any, func: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
+    if tensor.requires_grad != requires_grad:
+        raise recording.refuse(refusals.REQUIRES_GRAD)
+    return func(tensor, requires_grad)
 
 
 def _refused(reason: str) -> Handler:
@@ -69,7 +99,7 @@ def _graph(recording: Any, func: Any, tensor: Tensor) -> Any:
     if frame.f_globals.get("__name__") in ("torch.utils.hooks", "torch.nn.modules.module"):
         owner = next(outer.f_locals["self"] for outer, _ in traceback.walk_stack(frame) if "self" in outer.f_locals)
         raise recording.refuse(refusals.BACKWARD_HOOK, thing=vars(owner).get("module", owner))
-    return func(tensor)
+    raise recording.refuse(refusals.GRADIENT_HOOK)
 
 
 def _new_data(recording: Any, func: Any, tensor: Tensor, value: Tensor) -> Any:
@@ -130,11 +160,20 @@ def _without_libraries() -> Iterator[None]:
 _VALIDATING = ("torch.distributions.distribution", "torch.distributions.constraints")
 _QUESTIONS = frozenset(("__get__", "size", "dim", "__len__", "numel", "is_contiguous", "contiguous"))
 _PROPERTIES: Any = torch._C.TensorBase
+_EXPOSE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_OF_MEMORY = (Tensor.stride, Tensor.storage_offset, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
 _HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys((Tensor.is_contiguous, _PROPERTIES.requires_grad.__get__, _PROPERTIES.is_leaf.__get__), _asks),
+    **dict.fromkeys((*_OF_MEMORY, _PROPERTIES._version.__get__, _PROPERTIES._base.__get__), _asks_of_memory),
+    **dict.fromkeys((Tensor._is_view, Tensor.is_set_to, Tensor.dim_order), _asks_of_memory),
+    **dict.fromkeys((Tensor.requires_grad_, _PROPERTIES.requires_grad.__set__), _sets_requires_grad),
+    **dict.fromkeys((Tensor.detach_, torch.detach_), _refused(refusals.REQUIRES_GRAD)),
+    **dict.fromkeys((_PROPERTIES.grad.__set__, _PROPERTIES.grad.__delete__), _refused(refusals.AUTOGRAD)),
     **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), _reads),
-    **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), _reads),
+    **dict.fromkeys(_EXPOSE_MEMORY, _reads),
     **dict.fromkeys((Tensor.apply_, Tensor.map_), _refused(refusals.BRANCH)),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _refused(refusals.GRADIENT_HOOK)),
+    Tensor.register_post_accumulate_grad_hook: _refused(refusals.GRADIENT_HOOK),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _refused(refusals.AUTOGRAD)),
     _PROPERTIES.data.__set__: _new_data,
     _PROPERTIES.grad_fn.__get__: _graph,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import CellError
 from ..frontend.tracing.trace import RESERVED
 from .calling import Adapter, Calling, Example
+from .generators import DrawingApart
 from .layers import ModuleLayer, Variant, variant_of
 from .mixed import keeps_a_product_in_float32
 from .surroundings import without_autocast
@@ -121,7 +122,7 @@ def undisturbed(module: nn.Module, training: bool, device: torch.device) -> Iter
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(without_autocast(device))
-        stack.enter_context(torch.random.fork_rng(devices=[device] * (device.type == "cuda")))
+        stack.enter_context(DrawingApart())
         is_other = module.training != training
         for part in module.modules():
             stack.callback(setattr, part, "training", part.training)

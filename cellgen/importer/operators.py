@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,9 +37,13 @@ class Operator:
             or (self.name == "native_batch_norm" and argument.name == "running_mean")  # which its schema leaves out
         )
         self.draws = torch.Tag.nondeterministic_seeded in overload.tags
+        self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
+        # Autograd splits these into simpler operators, but it never sees inference tensors.
+        self.is_composite = _is_composite(overload.name())
         self.takes_shape_only = self.name in LIKE
         self.answers = self.name in _ANSWERS
         self.is_special = self.answers or self.name in _SHAPED_BY_DATA or self.name in _SPECIAL
+        self.is_special |= "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
 
     def __repr__(self) -> str:
         return str(self.overload)
@@ -68,6 +73,12 @@ class Watching(TorchDispatchMode):
         raise NotImplementedError
 
 
+def _is_composite(name: str) -> bool:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    keys = torch._C.DispatchKey
+    return torch._C._dispatch_has_kernel(name) and has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
+
+
 def describe(overload: Any) -> Operator:
     return _known.get(id(overload)) or _known.setdefault(id(overload), Operator(overload))
 
@@ -78,18 +89,3 @@ def with_safe_settings(operator: Operator, args: Sequence[Any]) -> Sequence[Any]
         return args
     kept = len(operator.written)
     return [*args[:kept], *(torch.full_like(a, 0.5) if isinstance(a, Tensor) else a for a in args[kept:])]
-
-
-def run_without_trace(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Draws, and puts the generator back."""
-    args = with_safe_settings(operator, args)
-    tensor = next((value for value in args if isinstance(value, Tensor)), None)
-    device = kwargs.get("device") or (torch.device("cpu") if tensor is None else tensor.device)
-    if device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        return operator.run(*args, **kwargs)
-    module, where = (torch, ()) if device.type == "cpu" else (torch.get_device_module(device), (device,))
-    state = module.get_rng_state(*where)
-    try:
-        return operator.run(*args, **kwargs)
-    finally:
-        module.set_rng_state(state, *where)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..errors import CellError
-from .effects import Change, undo
-from .look import Convention, Look, Unsteady, look
-from .recording import StepFailed
+from .look import Convention, Look, StepFailed, look, wants_gradient
+from .places import Change, undo
+from .steadiness import Unsteady, hidden_state
+from .structures import flatten
 
 Axes = tuple[tuple[int, int], ...]  # of the step's arguments, which have one size: (argument, axis)
 
@@ -41,6 +42,8 @@ def take_probes(
 
     def probe(primes: tuple[int, ...], guess: Sequence[tuple[Change, int]]) -> Probe:
         resized = [_resized(place, example, lengths, primes) for place, example in enumerate(examples)]
+        for tensor, example in zip(resized, examples):
+            tensor.requires_grad_(wants_gradient(example, convention))
         try:
             for change, which in guess:
                 change.put(_replaced(change.old, sizes[which], primes[which]))
@@ -96,9 +99,7 @@ def _resized(place: int, example: Tensor, lengths: Sequence[Axes], primes: Seque
     tensor = example.detach()
     for axis, size in wanted.items():
         tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
-    if tensor.is_floating_point():
-        return tensor.requires_grad_(torch.is_grad_enabled())
-    if lengths and tensor.dtype != torch.bool:  # it may be a position
+    if lengths and not tensor.is_floating_point() and tensor.dtype != torch.bool:  # it may be a position
         return torch.where(tensor > 0, (tensor - 1) % (min(primes[1:]) - 1) + 1, tensor)
     return tensor
 
@@ -106,6 +107,10 @@ def _resized(place: int, example: Tensor, lengths: Sequence[Axes], primes: Seque
 def _explained(failure: CellError, real: Look, convention: Convention, batch: int) -> CellError:
     own, where = real.shapes[0][0], failure.args[1:] if failure.file else convention.definition()
     used = failure.tape.outside() if isinstance(failure, StepFailed) else []
+    for change in real.writes:
+        if any(leaf is tensor for leaf in used for tensor in flatten(change.new)[0]):
+            message, line = hidden_state(change.name, real.watch)
+            return CellError(message, *(line or where))
     for leaf in (*used[::-1], *real.tape.outside()):
         if leaf.shape[:1] == (own,) and not isinstance(leaf, torch.nn.Parameter):
             name = real.watch.name_of(lambda tensor, leaf=leaf: tensor is leaf)  # type: ignore[misc]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import sys
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import _get_current_function_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..errors import CellError
 from ..frontend.context import is_library_file, location_of
 from ..ir.graph import Location
 from . import refusals
+from .generators import Draws, draw_apart
 from .methods import MethodWatcher
-from .operators import Operator, Watching, describe, run_without_trace
+from .operators import Operator, Watching, describe
 from .surroundings import hidden_from_dynamo, is_fake, real_like
 from .tape import FALSE, NUMBER, SIZE, TRUE, Attach, Backward, Constant, Tape, storage_of
 from .weights import Like
@@ -26,6 +28,7 @@ aten = torch.ops.aten
 
 _PLAIN = (Tensor, nn.Parameter)
 _DETACH, _CLONE = describe(aten.detach.default), describe(aten.clone.default)
+_SPARSE = "this uses a sparse tensor. Call .to_dense() on it before the loop"
 _DEVICE = torch.ops.prim.device.default  # torch asks a tensor without data for it, now and then
 
 
@@ -35,39 +38,6 @@ def user_location(frame: FrameType | None) -> Location | None:
     return None if frame is None else location_of(frame.f_code.co_filename, frame.f_lineno)
 
 
-class StepFailed(CellError):
-    """The step raised an error of its own, which is the `__cause__`."""
-
-    tape: Tape
-
-
-def record(
-    step: Callable[[], Any], inputs: Sequence[Tensor], detailed: bool = False, like: Like | None = None
-) -> tuple[Tape, Any]:
-    """The tape and the result of `step()`, whose arguments are `inputs`. Call it inside `apart()`.
-
-    It changes no tensor from outside the step, and no generator of torch's: it refuses the step first. With `like`,
-    tensors that do not go together get that dtype and device.
-    """
-    recording = _Recording(Tape(inputs), detailed, like)
-    try:
-        with recording:
-            with MethodWatcher(recording):
-                result = step()
-            recording.finish()
-    except Exception as cause:
-        if recording.refusal is None:
-            frames = [f for f in traceback.extract_tb(cause.__traceback__) if not is_library_file(f.filename)]
-            where = location_of(frames[-1].filename, frames[-1].lineno or 0) if frames else ()
-            failure = StepFailed(f"raised {type(cause).__name__}: {cause}", *where)
-            failure.tape = recording.tape
-            raise failure from cause
-    # TorchScript turns an error into another, and the step may have caught it.
-    if recording.refusal is not None:
-        raise recording.refusal from None
-    return recording.tape, result
-
-
 class _Function(NamedTuple):
     node: Any
     outputs: dict[int, int]  # slots, by position among the results
@@ -75,24 +45,77 @@ class _Function(NamedTuple):
     where: Location | None
 
 
-class _Recording(Watching):
-    def __init__(self, tape: Tape, detailed: bool, like: Like | None) -> None:
-        self.tape, self.detailed, self.like = tape, detailed, like
+class Recording(Watching):
+    """A context manager around one call of a step whose arguments are `inputs`. Enter it inside `apart()`.
+
+    With `draws`, the step is a real one: once it is refused, it goes on unrecorded. Without, it is a rehearsal, which
+    a refusal stops before it changes any tensor from outside. A rehearsal that asks about gradients or layouts is told
+    what is in `told`, and with `like`, tensors that do not go together get that dtype and device.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        draws: Draws | None = None,
+        detailed: bool = False,
+        like: Like | None = None,
+        told: Sequence[bool] = (),
+    ) -> None:
+        self.tape, self.draws, self.detailed, self.like, self.told = Tape(inputs), draws, detailed, like, told
         self._real: dict[int, Tensor] = {}  # for leaves that have no data, as under export, by their id
         self.refusal: CellError | None = None
         self.busy = False  # what is called meanwhile is not the step's doing
-        self.method = ""  # the torch function that the step is in, if `detailed`
-        self._events = tape.events
+        self.is_over = False  # once a real step has been refused
+        self.method = ""  # the torch function that the step is in
+        self.watch: Any = None
+        self.exposed: list[tuple[Tensor, Tensor]] = []  # tensors whose memory the step has got, and their copies
+        self._events = self.tape.events
+        self._detached: dict[int, tuple[Tensor, Tensor]] = {}  # result and source, until the result is used
         self._pending: list[int] = []  # slots made in a Function's forward that has not been seen to end
         self._where: Location | None = None  # of the last operation in such a forward
-        self._functions: list[_Function] = []
+        self.functions: list[_Function] = []
         self._gradients: list[Tensor] | None = None  # while a backward runs
+        self._forward_slots = 0
+        self._methods: Any = None
+
+    def __enter__(self) -> Any:
+        self._methods = MethodWatcher(self)
+        self._methods.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *_: Any) -> None:
+        if self._methods is not None:
+            super().__exit__()
+            self._methods.__exit__(None, None, None)
+            self._methods = None
+
+    def give_up(self) -> None:
+        """Lets a real step go on as if nothing were recording it."""
+        assert self.draws is not None
+        self.is_over = True
+        self.draws.commit()
+        stacks = _get_current_dispatch_mode(), _get_current_function_mode()
+        if stacks == (self, self._methods):
+            self.__exit__()
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.busy or func is _DEVICE:
-            return func(*args, **(kwargs or {}))
-        return self.call(describe(func), args, kwargs or {})
+        kwargs = kwargs or {}
+        if self.busy or self.is_over or func is _DEVICE:
+            return func(*args, **kwargs)
+        operator = describe(func)
+        if operator.is_composite and not operator.is_special:
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+        try:
+            return self.call(operator, args, kwargs)
+        except CellError:
+            if not self.is_over:
+                raise
+        return func(*args, **kwargs)
 
     def call(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.busy, tape = True, self.tape
@@ -100,7 +123,12 @@ class _Recording(Watching):
         try:
             # `Function.apply` turns forward-mode differentiation off. From torch 2.14 it has no frame to look for.
             inside = tape.grad and not torch._C._is_fwd_grad_enabled()
-            if self._pending and operator is not _DETACH:  # which may be autograd's, as it saves a result
+            if operator is _DETACH and not inside and not self._real and self._gradients is None:
+                # Autograd detaches each result that it saves. Left out, these keep `requires_grad` out of the key.
+                result = operator.run(*args)
+                self._detached[id(result)] = result, args[0]
+                return result
+            if self._pending and operator is not _DETACH:
                 self._attach(inside)
             if operator.is_special and (result := self._special(operator, args, kwargs)) is not NotImplemented:
                 return result
@@ -112,7 +140,10 @@ class _Recording(Watching):
                 self._check_writable(operator, args, kwargs)
             if self._real:
                 args, kwargs = self._with_data(args), dict(zip(kwargs, self._with_data(kwargs.values())))
-            result = run_without_trace(operator, args, kwargs) if operator.draws else operator.run(*args, **kwargs)
+            if operator.draws:
+                result = (draw_apart if self.draws is None else self.draws.run)(operator, args, kwargs)
+            else:
+                result = operator.run(*args, **kwargs)
             if isinstance(result, Tensor):
                 slots: tuple[int | None, ...] = (tape.add(result),)
             elif isinstance(result, list | tuple):
@@ -134,25 +165,49 @@ class _Recording(Watching):
         where = where or user_location(sys._getframe())
         refusal = CellError(reason, *(where or ())) if thing is None else refusals.Unnamed(reason, thing, where)
         self.refusal = self.refusal or refusal
+        if self.draws is not None:
+            self.is_over = True
+            self.draws.commit()
         return self.refusal
 
-    def check_readable(self, tensors: Sequence[Tensor]) -> None:
-        """Weights may become Python values, since the tape shows what the step then does. Rows may not."""
+    def slot(self, tensor: Tensor) -> int:
+        slot: int = self._stored(tensor, False)
+        return slot
+
+    def find(self, tensor: Tensor) -> int | None:
+        return self.slot(tensor) if id(tensor) in self._detached else self.tape.find(tensor)
+
+    def has_rows(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether any of them differs from step to step, or has no data."""
         tape = self.tape
         unknown = [*tape.tensors[: tape.inputs], *(self._gradients or ()), *filter(is_fake, tape.outside())]
         rows = tape.depending_on(unknown, None if self._events is tape.events else self._events)
-        if any(storage_of(tensor) in rows or is_fake(tensor) for tensor in tensors):
+        return any(
+            is_fake(tensor) or (tensor.layout == torch.strided and storage_of(tensor) in rows) for tensor in tensors
+        )
+
+    def check_readable(self, tensors: Sequence[Tensor]) -> None:
+        """Weights may become Python values, since the tape shows what the step then does. Rows may not."""
+        if self.has_rows(tensors):
             raise self.refuse(refusals.BRANCH)
         self.tape.answers += [(tensor, user_location(sys._getframe())) for tensor in tensors]
         for tensor in tensors:
-            self.tape.slot(tensor)
+            self.slot(tensor)
 
-    def finish(self) -> None:
-        """Runs the backward of each Function, now that its context holds all that it will."""
-        tape = self.tape
+    def end_forward(self) -> None:
         if self._pending:
             self._attach(False)
-        for node, outputs, inputs, where in self._functions:
+        for tensor, copy in self.exposed:
+            if not torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True):
+                raise self.refuse(refusals.IN_PLACE, thing=tensor)
+
+    def run_backwards(self) -> None:
+        """Rehearses the backward of each Function, now that its context holds all that it will."""
+        tape, self.draws = self.tape, None
+        self._events, self._forward_slots = tape.events, len(tape.tensors)
+        tape.end_forward()
+        methods, asked = tape.methods[:], tape.asked[:]
+        for node, outputs, inputs, where in self.functions:
             self.busy = True
             self._gradients = []
             gradients: list[Any] = [None] * len(node._input_metadata)
@@ -172,7 +227,7 @@ class _Recording(Watching):
                 raise self.refuse("the backward of this autograd.Function does not give a result for each input", where)
             results = tuple(self._stored(value, False) if isinstance(value, Tensor) else None for value in needed)
             tape.events.append(Backward(given, tuple(self._events), results))
-        self._events = tape.events
+        self._events, tape.methods, tape.asked = tape.events, methods, asked
 
     def _with_data(self, values: Any) -> list[Any]:
         return [self._with_data(v) if isinstance(v, list | tuple) else self._real.get(id(v), v) for v in values]
@@ -206,12 +261,16 @@ class _Recording(Watching):
         return value if value is None else Constant(value)
 
     def _unknown(self, tensor: Tensor) -> int:
+        if id(tensor) in self._detached and self._gradients is None:
+            source = self.slot(self._detached.pop(id(tensor))[1])
+            self._note((_DETACH, (source,), (), (self.tape.add(tensor),), False))
+            return self.tape.add(tensor)
         if type(tensor) not in _PLAIN and is_fake(tensor):
             if not all(type(size) is int for size in tensor.shape):
                 raise self.refuse("the step closes over a tensor whose size is not fixed. Pass it in static= instead")
             self._real[id(tensor)] = real_like(tensor)
         elif tensor.layout != torch.strided:
-            raise self.refuse("this uses a sparse tensor. Call .to_dense() on it before the loop")
+            raise self.refuse(_SPARSE)
         elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise self.refuse(f"this uses a tensor subclass with operations of its own: {type(tensor)}")
         if self._gradients is not None:  # autograd hands a saved result back as a new tensor
@@ -235,6 +294,8 @@ class _Recording(Watching):
             return literal
         if name in ("_linalg_check_errors", "_assert_async"):
             return None
+        if "sparse" in name or "mkldnn" in name:
+            raise self.refuse(_SPARSE)
         if name.startswith("as_strided"):
             if (
                 any(storage_of(args[0]) == storage_of(leaf) for leaf in self.tape.outside())
@@ -246,7 +307,9 @@ class _Recording(Watching):
         return operator.run(*args, **kwargs) if operator.answers else NotImplemented
 
     def _check_writable(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        outside = {storage_of(leaf): leaf for leaf in self.tape.outside()}
+        tape = self.tape
+        outside = {storage_of(leaf): leaf for leaf in tape.outside()}
+        arguments = set(map(storage_of, tape.tensors[: tape.inputs]))
         for position, name in operator.written:
             value = args[position] if position < len(args) else kwargs.get(name)
             if operator.name == "native_batch_norm" and (not args[5] or value is None):
@@ -254,8 +317,18 @@ class _Recording(Watching):
             for target in value if isinstance(value, list | tuple) else [value]:
                 if operator.name == "native_batch_norm":
                     raise self.refuse(refusals.BATCH_STATISTICS)
-                if isinstance(target, Tensor) and storage_of(target) in outside:
-                    raise self.refuse(refusals.IN_PLACE, thing=outside[storage_of(target)])
+                if not isinstance(target, Tensor):
+                    continue
+                if (storage := storage_of(target)) in outside:
+                    raise self.refuse(refusals.IN_PLACE, thing=outside[storage])
+                if storage in map(storage_of, tape.tensors[: self._forward_slots]):
+                    raise self.refuse(refusals.BACKWARD_IN_PLACE)
+                if storage in arguments:
+                    (tape.reshaped if operator.reshapes_in_place else tape.written).add(storage)
+                if operator.reshapes_in_place:  # what was detached from it has its old shape
+                    for result, source in list(self._detached.values()):
+                        if source is target:
+                            self.slot(result)
 
     def _attach(self, inside: bool) -> None:
         """Notes each Function whose results have got their node since the last operation."""
@@ -264,20 +337,21 @@ class _Recording(Watching):
             node = tensors[slot].grad_fn
             if isinstance(node, BackwardCFunction):
                 nodes.setdefault(node, {})[tensors[slot].output_nr] = slot
+        self.tape.lacks_backward |= not nodes and not inside
         if nodes or not inside:
             self._pending = []
         for node, outputs in nodes.items():
             if type(node).__name__ == "CheckpointFunctionBackward":
                 raise self.refuse(refusals.CHECKPOINT, self._where)
             inputs = tuple(self._source(*edge) for edge in node.next_functions if edge[0] is not None)
-            self._functions.append(_Function(node, outputs, inputs, self._where))
+            self.functions.append(_Function(node, outputs, inputs, self._where))
             places = tuple(outputs.get(position) for position in range(max(outputs) + 1))
             self._note(Attach(places, inputs), self._where)
 
     def _source(self, node: Any, position: int) -> int:
         """The slot of the tensor whose gradient goes there."""
         if hasattr(node, "variable") and not isinstance(node, BackwardCFunction):
-            return self.tape.slot(node.variable)
+            return self.slot(node.variable)
         for slot in range(len(self.tape.tensors) - 1, -1, -1):
             if self.tape.tensors[slot].grad_fn is node and self.tape.tensors[slot].output_nr == position:
                 return slot

@@ -36,6 +36,11 @@ IN_PLACE = (
     "the step changes {} in place, and a fused loop would not. "
     "Make it a state, or change it outside the step (after the optimiser's step, say)"
 )
+BACKWARD_IN_PLACE = "this backward changes a tensor of its forward in place. Work on a clone"
+MEMORY = "this asks where a tensor lies in memory, which is another place at each step. Use its shape and its values"
+REQUIRES_GRAD = (
+    "this changes in place whether a tensor requires a gradient. Use v.detach(), and leave requires_grad as it is"
+)
 BATCH_STATISTICS = (
     "batch normalisation takes statistics across the batch, and a cell sees one sequence at a time. "
     "nn.LayerNorm takes them across the features"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from ..ir.graph import Location
 from ..runtime.torch.operations import rounded
 from .casts import Casts, Number, converted, is_integer
-from .operators import Operator, run_without_trace
+from .generators import draw_apart
+from .operators import Operator
 from .portable import PORTABLE
 from .sandbox import Sandbox
 from .tape import FALSE, NUMBER, SIZE, TRUE, Attach, Backward, Constant, Tape, storage_of
@@ -50,9 +52,9 @@ class Function(NamedTuple):
 
 
 def decode(tape: Tape) -> list[Call | Function]:
-    """All that a detailed tape holds."""
+    """All that a tape holds. Only a detailed one has the lines."""
     numbers = (Number(value, position) for position, value in enumerate(tape.numbers))
-    sizes, places = iter(tape.sizes), iter(tape.places)
+    sizes, places = iter(tape.sizes), itertools.chain(tape.places, itertools.repeat((None, "")))
 
     def argument(item: Any) -> Any:
         if type(item) is tuple:
@@ -190,7 +192,7 @@ class Replay:
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator.draws and self._dtype is None:
-            return run_without_trace(operator, args, kwargs)
+            return draw_apart(operator, args, kwargs)
         return operator.overload(*args, **kwargs)
 
     def _operand(self, call: Call, key: int | str, item: Any, slots: Mapping[int, Tensor]) -> Any:

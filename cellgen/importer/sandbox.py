@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..runtime.noise import keys_from
 from ..runtime.precision import FLOAT_TYPES
 from .casts import is_integer
 from .precision import widest
@@ -74,14 +75,8 @@ class Sandbox:
 
 @contextlib.contextmanager
 def sandboxed() -> Iterator[None]:
-    """Afterwards torch's generator is as it was."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-    ):
-        torch.default_generator.manual_seed(0)
+    """Its layers take their keys from a generator of its own."""
+    with keys_from(0), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         yield
 
 

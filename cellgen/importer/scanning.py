@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,15 +11,16 @@ from torch import Tensor
 from ..errors import CellError
 from ..runtime.calls.backends import BACKENDS, SCHEDULES
 from ..runtime.precision import FLOAT_TYPES
-from . import exporting, fallback, fused
-from .casts import is_integer
+from . import exporting, fallback, fused, results, surrogates
 from .catalogue import find_plan
-from .effects import Watch
-from .look import Convention, Role, Unsteady, look
+from .effects import running_watch
+from .fused import Plan
+from .look import Convention, Look, Role, StepFailed
 from .loop import Loop, check_outputs, pair_of
-from .recording import StepFailed
-from .structures import arranged, flatten, shown, unflatten
-from .surroundings import apart, is_fake, is_transformed, without_dynamo
+from .settling import MOST_STEPS, Settling
+from .steadiness import Unsteady
+from .structures import arranged, flatten, refilled, shown, unflatten
+from .surroundings import apart, has_saving_hooks, is_fake, is_transformed, without_dynamo
 
 
 def scan(
@@ -58,98 +58,142 @@ def _scan(*arguments: Any) -> tuple[Any, Any]:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")
     loop, refusal = Loop(*basics), None
     loop.read_flags(lengths, mask, reset)
-    if loop.batch != 0:
+    if loop.batch != 0 and running_watch() is None:  # within a step of another loop, this one is part of that step
         settings = {"backend": backend, "schedule": schedule, "batch_first": loop.dim == 1}
-        watch = Watch(loop.step)
-        refusal = fallback.recall(loop, watch) if backend == "auto" else None
         try:
-            if refusal is None:
-                return _fused(loop, watch, settings)
+            return _exported(loop, settings) if torch.compiler.is_compiling() else _settled(loop, settings)
         except CellError as cause:
-            refusal = CellError(f"step {cause.message}", *cause.args[1:]) if isinstance(cause, StepFailed) else cause
+            message = f"step {cause.message}" if isinstance(cause, StepFailed) else cause.message
+            refusal = CellError(message, *cause.args[1:])
             if backend != "auto":
-                raise CellError(*refusal.args) from cause.__cause__
-            refusal = fallback.note(loop, watch, refusal)
-    loop.run(loop.steps - len(loop.ys))
+                raise refusal from cause.__cause__
+        if has_saving_hooks():
+            # Recorded steps go round the hooks, and a checkpoint's must be given as many tensors on each call.
+            with apart(is_real=True):
+                loop.run(min(MOST_STEPS, loop.steps) - len(loop.ys))
+    loop.run(loop.remaining)
     result = loop.state, loop.stacked()
     if refusal is not None:  # only now, since an error of the step's own says more
         fallback.warn_once(refusal)
     return result
 
 
-def _fused(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any, Any]:
+def _settled(loop: Loop, settings: dict[str, Any]) -> tuple[Any, Any]:
+    settling = Settling(loop, _convention)
     try:
-        return _fuse_rest(loop, watch, settings)
-    except Unsteady:
-        # A first step may fill a cache, or give the state its shape or its dtype. So that one runs as it is.
+        steady = settling.find()
+        rest = loop if steady is None else settling.rest()
+        if steady is None or not rest.remaining:
+            settling.give_up()
+            return loop.state, loop.stacked()
+        with apart():
+            plan = find_plan(steady.convention, steady.seen, steady.examples)
+        settling.commit_kept_draws()
+        state, ys = _fused(rest, steady.convention, steady.seen, plan, settings)
+    except CellError:
+        settling.give_up()
+        raise
+    return refilled(steady.state, state, steady.lasting), _joined(rest, ys) if rest.ys else ys
+
+
+def _exported(loop: Loop, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """Its tensors have no data, so the step is rehearsed on others."""
+
+    def fuse(rest: Loop) -> tuple[Any, Any]:
+        convention = _convention(rest)
+        with apart():
+            seen, plan = exporting.look_without_data(rest, convention, is_first=not loop.ys)
+        exporting.check_mode(plan, seen.watch)
+        return _fused(rest, convention, seen, plan, settings)
+
+    try:
+        return fuse(loop)
+    except Unsteady:  # a first step may fill a cache, or give the state its shape or its dtype
         loop.run(1)
     if loop.steps == 1:
         return loop.state, loop.stacked()
-    rest, is_first = loop, None
-    if isinstance(loop.steps, torch.SymInt):  # T - 1 may be 0, so an exported loop has all T steps and skips one
-        is_first = torch.arange(loop.steps, device=loop.device) == (loop.steps - 1 if loop.reverse else 0)
-        is_first, running = is_first[:, None].expand(-1, loop.batch).movedim(0, loop.dim), loop.running()
-        rest = copy.copy(loop)
-        rest.ys, rest.lengths, rest.mask = [], None, ~is_first if running is None else running & ~is_first
-    state, ys = _fuse_rest(rest, Watch(loop.step), settings)
+    if not isinstance(loop.steps, torch.SymInt):
+        state, ys = fuse(loop)
+        return state, _joined(loop, ys)
+    # T - 1 may be 0, so the fused loop has all T steps and skips one.
+    is_first = torch.arange(loop.steps, device=loop.device) == (loop.steps - 1 if loop.reverse else 0)
+    is_first, running = is_first[:, None].expand(-1, loop.batch).movedim(0, loop.dim), loop.running()
+    rest = loop.at(0, loop.state)
+    rest.lengths, rest.mask = None, ~is_first if running is None else running & ~is_first
+    state, ys = fuse(rest)
+    return state, _joined(loop, ys, is_first)
+
+
+def _joined(loop: Loop, ys: Any, is_first: Tensor | None = None) -> Any:
+    """The ys of the steps that `loop` has run, with those of the later ones."""
     later, structure = flatten(ys)
     first = arranged(loop.stacked(), structure)
     if first is None:
         raise ValueError(f"step returns {shown(loop.ys[0])} as y at the first step, and something else at later ones")
     if is_first is not None:
         joined = [torch.where(is_first[(..., *[None] * (y.dim() - 2))], one, y) for one, y in zip(first, later)]
-        return state, unflatten(joined, structure)
-    pairs = zip(later, first) if loop.reverse else zip(first, later)
-    return state, unflatten([torch.cat(pair, loop.dim) for pair in pairs], structure)
+    else:
+        joined = [torch.cat(pair, loop.dim) for pair in (zip(later, first) if loop.reverse else zip(first, later))]
+    return unflatten(joined, structure)
 
 
-def _fuse_rest(loop: Loop, watch: Watch, settings: dict[str, Any]) -> tuple[Any, Any]:
-    states, structure = flatten(loop.state)
-    convention = _convention(loop, structure, len(states))
-    if is_transformed():
-        raise CellError(
-            "a step cannot be recorded under torch.func, dual numbers or jit.trace", *convention.definition()
-        )
-    given = (*loop.xs, *loop.statics, *states)
-    if not all(_is_usable(tensor, loop) for tensor in given):
-        raise CellError("only dense tensors of real numbers, all on one device, can be fused", *convention.definition())
-    is_exported = torch.compiler.is_compiling()
-    with apart():
-        if is_exported:
-            seen, plan = exporting.look_without_data(loop, watch, convention, states)
-        else:
-            examples = [*_first_rows(loop), *[tensor.detach() for tensor in (*loop.statics, *states)]]
-            seen = look(convention, examples, watch=watch)
-            plan = find_plan(convention, seen, examples)
-    if is_exported:
-        exporting.check_mode(plan, watch)
+def _fused(loop: Loop, convention: Convention, seen: Look, plan: Plan, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """The state after the steps that `loop` has yet to run, and their ys."""
     tape, (y_structure, new_structure, order) = seen.tape, seen.details
-    results = [tape.tensors[slot] for slot in tape.results]
+    states, structure = flatten(loop.state)
+    given = [*map(loop.rest, loop.xs), *loop.statics, *states]
+    fresh = []
+    if loop.reset is not None:
+        fresh = [one.expand_as(state) for one, state in zip(arranged(loop.init, structure) or (), states)]
+    is_exported = torch.compiler.is_compiling()
+    sources = [*given, *tape.outside()]
+    if not is_exported:
+        needs = results.needs(loop, seen, plan.reaches, sources, fresh)
+        sources = results.sources(loop, seen, plan.reaches, sources)
+    ys, last = _run(loop, convention, seen, plan, sources, fresh, settings)
+    if is_exported:
+        ys, last = [y.contiguous() for y in ys], [value.contiguous() for value in last]
+    else:
+        if seen.backward is not None:
+            both = surrogates.followed(loop, seen, sources, fresh, [*ys, *last])
+            ys, last = both[: len(ys)], both[len(ys) :]
+        ys = results.outputs(loop, seen, given, ys, needs.outputs)
+        last = results.last_values(loop, seen, given, last, needs.last)
+        results.write_attributes(seen, last)
+    return unflatten([last[place] for place in order], new_structure), unflatten(ys, y_structure)
+
+
+def _run(
+    loop: Loop,
+    convention: Convention,
+    seen: Look,
+    plan: Plan,
+    sources: Sequence[Tensor],
+    fresh: Sequence[Tensor],
+    settings: dict[str, Any],
+) -> tuple[list[Tensor], list[Tensor]]:
+    """What the kernels give. `sources` are the loop's arguments and then the tape's leaves."""
+    tape, ends = seen.tape, (len(loop.xs), len(loop.xs) + len(loop.statics))
+    given, leaves = sources[: tape.inputs], sources[tape.inputs :]
+    likes = [tape.tensors[slot] for slot in tape.results]
 
     keywords: dict[str, Any] = {"reverse": loop.reverse, "lengths": loop.lengths, "mask": loop.mask}
     if loop.ys and loop.skips:
         keywords.update(lengths=None, mask=loop.rest(loop.running()))  # type: ignore[arg-type]
-    fresh = None
-    if loop.reset is not None and states:
-        keywords["reset"], fresh = loop.rest(loop.reset), arranged(loop.init, structure)
-        fresh = [one.expand_as(state) for one, state in zip(fresh or (), states)]
-    steps = loop.steps - len(loop.ys)
-    tensors = fused.Tensors(list(map(loop.rest, loop.xs)), loop.statics, states, fresh)
-    leading = (loop.batch, steps) if loop.dim else (steps, loop.batch)
+    if loop.reset is not None and seen.states:
+        keywords["reset"] = loop.rest(loop.reset)
+    tensors = fused.Tensors(given[: ends[0]], given[ends[0] : ends[1]], given[ends[1] :], fresh or None)
+    leading = (loop.batch, loop.remaining) if loop.dim else (loop.remaining, loop.batch)
     try:
-        ys, last = fused.run_step(plan, tape, tensors, results, leading, settings, **keywords)
+        return fused.run_step(plan, leaves, tape.numbers, tensors, likes, leading, settings, **keywords)
     except ValueError as cause:  # such as a negative index, which torch may allow
         raise CellError(str(cause), *convention.definition()) from None
 
-    finals = dict(zip(tape.results[seen.outputs :], last))
-    for change in () if is_exported else seen.writes:
-        leaves, own = flatten(change.new)
-        change.put(unflatten([finals.get(tape.find(leaf), leaf) for leaf in leaves], own))  # type: ignore[arg-type]
-    return unflatten([last[place] for place in order], new_structure), unflatten(ys, y_structure)
 
-
-def _convention(loop: Loop, structure: Any, count: int) -> Convention:
-    ends = len(loop.xs), len(loop.xs) + len(loop.statics)
+def _convention(loop: Loop) -> Convention:
+    """For the loop's next step. It refuses a loop that no step could be recorded in."""
+    states, structure = flatten(loop.state)
+    count, ends = len(states), (len(loop.xs), len(loop.xs) + len(loop.statics))
     roles: tuple[tuple[Role, int], ...] = (("input", ends[0]), ("static", len(loop.statics)), ("state", count))
     arguments = tuple([(f"{role}{place}", role) for role, many in roles for place in range(many)])
 
@@ -171,24 +215,24 @@ def _convention(loop: Loop, structure: Any, count: int) -> Convention:
             )
         return ys, [leaf for _, leaf in sorted(zip(order, leaves), key=lambda pair: pair[0])], (y_structure, own, order)
 
-    return Convention("scan", arguments, run, read, (loop.step,), True)
+    convention = Convention("scan", arguments, run, read, (loop.step,), True)
+    if is_transformed():
+        raise CellError(
+            "a step cannot be recorded under torch.func, dual numbers or jit.trace", *convention.definition()
+        )
+    if not all(_is_usable(tensor, loop) for tensor in (*loop.xs, *loop.statics, *states)):
+        raise CellError("only dense tensors of real numbers, all on one device, can be fused", *convention.definition())
+    return convention
 
 
 def _is_like(new: Any, old: Tensor) -> bool:
     return isinstance(new, Tensor) and new.shape == old.shape and new.dtype == old.dtype
 
 
-def _is_usable(tensor: Tensor, loop: Loop) -> bool:
+def _is_usable(tensor: Any, loop: Loop) -> bool:
+    if not isinstance(tensor, Tensor):
+        return False
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return is_fake(tensor) and torch.compiler.is_compiling()
     is_real = tensor.dtype in FLOAT_TYPES or not (tensor.is_floating_point() or tensor.is_complex())
     return is_real and tensor.layout == torch.strided and tensor.device == loop.device and tensor.numel() > 0
-
-
-def _first_rows(loop: Loop) -> list[Tensor]:
-    """One step of `xs`. An index that is skipped may be anything, and the step would fail on it."""
-    rows = [x.detach().select(loop.dim, loop.time()) for x in loop.xs]
-    if loop.skips and any(is_integer(row.dtype) for row in rows):
-        runs = loop.running().select(loop.dim, loop.time())  # type: ignore[union-attr]
-        return [row * runs.view(-1, *[1] * (row.dim() - 1)) if is_integer(row.dtype) else row for row in rows]
-    return rows

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -81,6 +81,29 @@ def arranged(value: Any, structure: Structure) -> list[Any] | None:
         return None
     parts = [arranged(item, child) for item, child in zip(items, structure.children)]
     return None if any(part is None for part in parts) else [leaf for part in parts for leaf in part or ()]
+
+
+def containers_in(value: Any) -> Iterator[Any]:
+    """The lists and dicts of a nest, which a step may change in place."""
+    if isinstance(value, list | dict):
+        yield value
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from containers_in(item)
+
+
+def refilled(old: Any, new: Any, lasting: Collection[int]) -> Any:
+    """`new`, in those lists and dicts of the like nest `old` whose ids are in `lasting`."""
+    if not any(id(container) in lasting for container in containers_in(old)):
+        return new
+    keys = list(old) if isinstance(old, dict) else range(len(old))
+    items = [refilled(old[key], new[key], lasting) for key in keys]
+    if isinstance(old, tuple):
+        return getattr(old, "_make", tuple)(items)
+    container = old if id(old) in lasting else new
+    for key, item in zip(keys, items):
+        container[key] = item
+    return container
 
 
 def count(structure: Structure) -> int:

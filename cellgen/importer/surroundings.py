@@ -51,7 +51,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 
 
 @contextlib.contextmanager
-def apart() -> Iterator[None]:
+def apart(is_real: bool = False) -> Iterator[None]:
     """Hides a recording from whatever watches the caller's tensors, such as a checkpoint or an exporter."""
     native = torch._C
     with contextlib.ExitStack() as stack:
@@ -59,12 +59,13 @@ def apart() -> Iterator[None]:
             _leave_export(stack)
         if native._len_torch_dispatch_stack() or _is_exporter_listening():
             stack.enter_context(_disable_current_modes())
-        if torch.is_inference_mode_enabled():  # which would keep composite operators whole
+        if torch.is_inference_mode_enabled() and not is_real:  # an import takes gradients
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-        if native._autograd._top_saved_tensors_default_hooks(False) is not None:
+        if has_saving_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
-        if not native._is_fwd_grad_enabled():  # inside a Function, which a recording would take for the step's
+        # Inside a Function, which a recording would take for the step's.
+        if not native._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             native._set_fwd_grad_enabled(True)
             stack.callback(native._set_fwd_grad_enabled, False)
         if hasattr(native, "_set_graph_executor_optimize"):  # TorchScript's fusers would hide operations
@@ -74,6 +75,10 @@ def apart() -> Iterator[None]:
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
         yield
+
+
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _is_exporter_listening() -> bool:

@@ -6,6 +6,7 @@ hold no number and no tensor, so they can be a key: the numbers, and the tensors
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from ..ir.graph import Location
 
 # In the place of an argument. A plain int there is a slot.
 NUMBER, SIZE, TRUE, FALSE = (f"<{name}>" for name in ("number", "size", "true", "false"))
+
+
+_GROWING = ("tensors", "events", "numbers", "sizes", "leaves", "places")
 
 
 class Constant(NamedTuple):
@@ -51,12 +55,28 @@ class Tape:
         self.leaves: list[int] = []  # the slots of tensors from outside the step
         self.literals: set[int] = set()  # those of them that it made from Python data
         self.results: tuple[int, ...] = ()
+        self.changed_inputs = 0  # how many of the results are inputs that the step changed in place
         self.grad = torch.is_grad_enabled()
         self.answers: list[tuple[Tensor, Location | None]] = []  # what the step turned into Python values
-        # Only a detailed recording has these.
-        self.places: list[tuple[Location | None, str]] = []  # line and torch function of each call and `Attach`
-        self.methods: list[str] = []
+        self.asked: list[bool] = []  # what it was told about tensors' gradients and layouts
+        self.written: set[int] = set()  # the storages of those arguments whose numbers it changed in place
+        self.reshaped: set[int] = set()  # and whose shapes
+        self.lacks_backward = False  # whether it called a Function none of whose inputs required a gradient
+        self.methods: list[str] = []  # the torch functions that it called
+        # Only in a detailed recording: the line and the torch function of each call and `Attach`.
+        self.places: list[tuple[Location | None, str]] = []
+        self.forward: list[int] | None = None  # the length of each of `_GROWING` before any backward was recorded
         self._slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
+
+    def end_forward(self) -> None:
+        self.forward = [len(getattr(self, name)) for name in _GROWING]
+
+    def forward_only(self) -> Tape:
+        tape = copy.copy(self)
+        for name, length in zip(_GROWING, self.forward or ()):
+            setattr(tape, name, getattr(self, name)[:length])
+        tape._slots = {key: slot for key, slot in self._slots.items() if slot < len(tape.tensors)}
+        return tape
 
     def slot(self, tensor: Tensor) -> int:
         slot = self._slots.get(id(tensor))

@@ -18,8 +18,9 @@ from ..ir.width import Width
 from ..runtime.torch.operations import rounded, straight_through
 from . import draws, pointwise, structured
 from .casts import COMPARISONS, is_integer
+from .generators import draw_apart
 from .integers import Integers
-from .operators import LIKE, Operator, Watching, describe, with_safe_settings
+from .operators import LIKE, Operator, Watching, describe
 from .recorder import Recorder, storage_of, tensors_in
 from .refusals import BRANCH, explain, mixes_rows, unfusable, unknown_operation
 from .rows import Rows, Shadow
@@ -138,7 +139,7 @@ class Tracer(Watching):
             shadow = draws.follow(self.rows, draw, self._operands(draw.settings if draw else (), None), name)
             if target is not None:
                 self._store(target, shadow, target)
-            return self._store(operator(*with_safe_settings(describe(operator), args), **kwargs), shadow, None)
+            return self._store(draw_apart(describe(operator), args, kwargs), shadow, None)
         if name in LIKE or not given:
             result = operator(*args, **kwargs)
             if numbers:  # as in `full`

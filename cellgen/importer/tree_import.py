@@ -27,9 +27,8 @@ from .calling import state_name
 from .draws import Draw, Layout, SameDraws
 from .fused import Plan
 from .leaves import with_own_branch, with_zero_child
-from .look import Look, check_steady, look
+from .look import Look, StepFailed, look
 from .nodes import Children, NodeCalling, row_shape
-from .recording import StepFailed
 from .refusals import mixes_rows
 from .replay import Replay
 from .sandbox import dotted, sandboxed
@@ -144,7 +143,6 @@ def _import(
     """The cell is checked on `nodes`, which have `counts` children."""
     convention, examples = calling.convention(module), calling.examples(like)
     seen = look(convention, examples, detailed=True)
-    check_steady(convention, seen, examples)
     tape, sandbox = seen.tape, importing.sandbox_for(seen)
     half = len(tape.methods) // 2
     # A leaf costs nothing of its own if the module does there what it does elsewhere.
@@ -279,12 +277,14 @@ def _difference(
 
     def run_both(seed: int, kind: str) -> list[check.Summary]:
         x, layer = sandbox.example(example, kind), OneCall([plan.cell], (), backend="torch")
-        torch.default_generator.manual_seed(seed)
-        with check.GivenDraws(_SameDraws(plan.cell.compiled.random_spaces, draws, sandbox.dtype, nodes)):
+        with (
+            noise.keys_from(seed),
+            check.GivenDraws(_SameDraws(plan.cell.compiled.random_spaces, draws, sandbox.dtype, nodes)),
+        ):
             expected = Replay(whole.tape, sandbox).run([x.clone()], leaves_of(whole))
         layer._values = [plan.parameters(leaves_of(seen), seen.tape.numbers, (sandbox.dtype, torch.device("cpu")))]
-        torch.default_generator.manual_seed(seed)
-        output, _, states = layer(x, forest, collect=names)
+        with noise.keys_from(seed):
+            output, _, states = layer(x, forest, collect=names)
         found = [value.reshape(other.shape) for value, other in zip((output, *map(states.get, names)), expected)]
         return check.summarise(convention, whole, (expected, found), {"x": x} | learned)
 

@@ -17,10 +17,9 @@ from ..runtime.tree import TreeLayer
 from . import mixed
 from .calling import Adapter, Example
 from .layers import ModuleLayer, Variant, check_for_export, variant_of
-from .look import Look, look
+from .look import Look, StepFailed, steady_look
 from .module import undisturbed
 from .nodes import NodeCalling, unused_prime
-from .recording import StepFailed
 from .surroundings import apart, is_transformed, without_autocast, without_dynamo
 from .tree_import import OneCall, check_counts, find_tree_plan
 from .variants import Looked, check_answers, check_own, like_of
@@ -88,7 +87,7 @@ def from_tree_module(
 def _look(module: nn.Module, calling: NodeCalling, like: Like) -> Look:
     convention = calling.convention(module)
     try:
-        return look(convention, calling.examples(like))
+        return steady_look(convention, calling.examples(like))
     except StepFailed as failure:
         raise CellError(
             f"on x {list(calling.x.shape)}, with {calling.children} children and then with leaves={calling.leaves!r}, "

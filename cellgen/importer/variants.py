@@ -14,8 +14,7 @@ from ..errors import CellError
 from .calling import Calling
 from .catalogue import find_plan
 from .fused import Plan
-from .look import Convention, Look, look
-from .recording import StepFailed
+from .look import Convention, Look, StepFailed, look, steady_look
 from .refusals import BRANCH
 from .replay import Call, decode
 from .surroundings import apart
@@ -45,7 +44,7 @@ def look_at(module: nn.Module, calling: Calling, examples: Sequence[Tensor], lik
     convention = calling.convention(module)._replace(like=like)
     with apart():
         try:
-            seen = look(convention, examples)
+            seen = steady_look(convention, examples)
         except StepFailed as failure:
             shapes = {name: list(example.shape) for (name, _), example in zip(convention.arguments, examples)}
             raise CellError(

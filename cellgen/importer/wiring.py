@@ -127,7 +127,7 @@ def settings_of(module: nn.Module, watch: Watch, tape: Tape) -> Settings:
             elif type(value) in (dict, list) and len(value) <= 64 and not is_torchs:
                 items = value.items() if type(value) is dict else enumerate(value)
                 found += [((parents, name, key), item) for key, item in items if type(item) in _PLAIN]
-            elif id(value) in watch.seen and not isinstance(value, nn.Module):
+            elif id(value) in watch.objects and not isinstance(value, nn.Module):
                 named = [(key, item) for key, item in getattr(value, "__dict__", {}).items() if key in watch.names]
                 found += [((parents, name, key), item) for key, item in named if type(item) in _PLAIN]
         found += [((parents, name), None) for name, value in holder._parameters.items() if value is None]

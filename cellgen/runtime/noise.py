@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 _LOW_32 = 0xFFFFFFFF
+
+
+class _Own(threading.local):
+    generator: torch.Generator | None = None
+
+
+_own = _Own()
+
+
+@contextlib.contextmanager
+def keys_from(seed: int) -> Iterator[None]:
+    """Meanwhile this thread's keys, which must be on the CPU, leave torch's generator alone."""
+    outer, _own.generator = _own.generator, torch.Generator().manual_seed(seed)
+    try:
+        yield
+    finally:
+        _own.generator = outer
 
 
 def draw_keys(rows: int, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -16,6 +36,8 @@ def draw_keys(rows: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     A layer in training mode draws, for each layer and direction in turn, and only if the cell uses them: one row for
     parameters, a row per sequence, a row per step or node (in the caller's order), and a row per edge.
     """
+    if not torch.compiler.is_compiling() and _own.generator is not None:
+        return torch.randint(1 << 24, (rows, 2), device=device, generator=_own.generator).to(dtype)
     return torch.randint(1 << 24, (rows, 2), device=device).to(dtype)
 
 

@@ -223,6 +223,12 @@ def gradient_hook(m, x, h):
     return h
 
 
+@refused("hook on a gradient")
+def hook_on_a_node(m, x, h):
+    h.grad_fn.register_prehook(lambda gradients: gradients)  # here
+    return h
+
+
 @refused("not one of the module's")
 def unregistered_parameter(m, x, h):
     return h * STRAY  # here
@@ -297,7 +303,8 @@ def test_a_step_with_too_many_operations(monkeypatch):
 def test_what_the_trace_cannot_see_is_caught_by_the_comparison():
     def step(m, x, h):
         v = m.ih(x) + h
-        v.grad_fn.register_prehook(lambda gradients: (2 * gradients[0],))
+        with torch._C.DisableTorchFunction():
+            v.register_hook(lambda gradient: 2 * gradient)
         return v.tanh()
 
     with pytest.raises(CellError, match="the gradient of x differs") as refusal:

@@ -1,0 +1,96 @@
+"""The names that each line of a Python function uses, read from its bytecode."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import types
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# These reach attributes whose names are computed.
+REFLECTIVE_WRITES = frozenset(("setattr", "delattr", "vars", "__dict__", "__setattr__", "__delattr__"))
+REFLECTIVE = REFLECTIVE_WRITES | {"getattr", "hasattr", "__getattribute__", "__getattr__"}
+# The methods that change a list, a dict, a set or a deque.
+MUTATORS = frozenset(
+    (
+        *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "clear"),
+        *("sort", "reverse", "rotate", "update", "setdefault", "move_to_end", "add", "discard", "subtract"),
+        *("difference_update", "intersection_update", "symmetric_difference_update", "__init__"),
+        *("__setitem__", "__delitem__", "__iadd__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"),
+        *("setitem", "delitem", "iadd", "iconcat", "imul", "ior", "iand", "isub", "ixor"),  # in `operator`
+    )
+)
+# These tell one tensor from an equal one.
+_IDENTITY = frozenset(("id", "hash", "is_", "is_not", "is_set_to"))
+
+
+class Line(NamedTuple):
+    attributes: frozenset[str]
+    globals: tuple[str, ...]
+    variables: tuple[str, ...]  # local ones, and those of the closure
+    imports: tuple[str, ...]  # relative ones start with dots
+    stores: frozenset[str]  # the names that it assigns to or deletes
+    reflects: bool
+    writes_any_attribute: bool
+    mutates: bool  # whether it could change a container
+    tests_identity: bool
+
+
+def lines_of(code: types.CodeType) -> dict[int | None, Line]:
+    groups: dict[int | None, list[dis.Instruction]] = collections.defaultdict(list)
+    number = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        number = (instruction.positions and instruction.positions.lineno) or number
+        if instruction.opname not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL"):
+            groups[number].append(instruction)
+    return {number: _line(group) for number, group in groups.items()}
+
+
+def _line(instructions: Sequence[dis.Instruction]) -> Line:
+    attributes, globals_, variables, imports, stores, reflective = (set[str]() for _ in range(6))
+    mutates = tests_identity = False
+    for place, instruction in enumerate(instructions):
+        kind, name = instruction.opname, instruction.argval
+        before = instructions[place - 1]
+        if kind.endswith(("_ATTR", "_METHOD")) or kind == "IMPORT_FROM":
+            attributes.add(name)
+            reflective.update(REFLECTIVE & {name})
+        elif kind.endswith(("_GLOBAL", "_NAME")) and kind != "IMPORT_NAME":
+            globals_.add(name)
+            constant = _constant_attribute(instructions[place + 1 :]) if name in ("getattr", "hasattr") else None
+            reflective.update(() if constant else REFLECTIVE & {name})
+            attributes.update([constant] if constant else ())
+        elif "_FAST" in kind or kind.endswith(("_DEREF", "_CLASSDEREF", "_CLOSURE")):
+            variables.update(name if isinstance(name, tuple) else [name])
+        elif kind == "IMPORT_NAME":
+            imports.add("." * instructions[place - 2].argval + name)
+        elif kind == "MATCH_CLASS":
+            reflective.add("getattr")
+        elif kind == "IS_OP":
+            tests_identity |= before.opname != "LOAD_CONST"
+        if kind.startswith(("STORE_", "DELETE_")) and isinstance(name, str):
+            stores.add(name)
+        is_in_place = kind == "BINARY_OP" and instruction.argrepr.endswith("=")
+        mutates |= is_in_place or kind in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+    names = attributes | globals_
+    return Line(
+        frozenset(attributes),
+        tuple(sorted(globals_)),
+        tuple(sorted(variables)),
+        tuple(sorted(imports)),
+        frozenset(stores),
+        bool(reflective),
+        not REFLECTIVE_WRITES.isdisjoint(reflective),
+        mutates or bool(reflective) or not MUTATORS.isdisjoint(names),
+        tests_identity or not _IDENTITY.isdisjoint(names),
+    )
+
+
+def _constant_attribute(arguments: Sequence[dis.Instruction]) -> str | None:
+    """The name in `getattr(a.b, "name")`, also with a constant as the default."""
+    kinds = [instruction.opname for instruction in arguments]
+    place = next((place for place, kind in enumerate(kinds) if place and kind != "LOAD_ATTR"), len(kinds))
+    is_call = kinds[place : place + 2] == ["LOAD_CONST", "CALL"]
+    is_call = is_call or kinds[place : place + 3] == ["LOAD_CONST", "LOAD_CONST", "CALL"]
+    return arguments[place].argval if is_call and isinstance(arguments[place].argval, str) else None

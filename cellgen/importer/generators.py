@@ -1,0 +1,96 @@
+"""Random operations that leave torch's generators alone, since other threads may be drawing from those."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operators import Operator, Watching, describe, with_safe_settings
+
+
+class Draws:
+    """Draws what torch's generators would give next, from copies of them. `commit` then advances the real ones."""
+
+    def __init__(self) -> None:
+        self.pending: list[tuple[Operator, Sequence[Any], Mapping[str, Any]]] = []
+        self._copies: dict[torch.device, torch.Generator] = {}
+
+    def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        device = _device_of(args, kwargs)
+        if not _can_divert(operator, device):
+            self.commit()
+            return operator.run(*args, **kwargs)
+        if device not in self._copies:
+            state = (
+                torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+            )
+            self._copies[device] = torch.Generator(device)
+            self._copies[device].set_state(state)
+        result = _run_with(self._copies[device], operator, args, kwargs)
+        self.pending.append((operator, args, kwargs))
+        return result
+
+    def commit(self, count: int | None = None) -> None:
+        """Repeats the first `count` draws, or all, on the real generators, and forgets the rest."""
+        pending, self.pending, self._copies = self.pending[:count], [], {}
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+            for operator, args, kwargs in pending:
+                args = [torch.empty_like(args[0]), *args[1:]] if operator.written else args
+                operator.run(*with_safe_settings(operator, args), **kwargs)
+
+
+class DrawingApart(Watching):
+    """A dispatch mode under which all draws are `draw_apart`."""
+
+    def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        known = describe(operator)
+        return draw_apart(known, args, kwargs) if known.draws else operator(*args, **kwargs)
+
+
+def draw_apart(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """For a draw whose numbers do not matter. They are the same each time."""
+    args, device = with_safe_settings(operator, args), _device_of(args, kwargs)
+    if not _can_divert(operator, device) or kwargs.get("generator") is not None:
+        return operator.overload(*args, **kwargs)
+    return _run_with(torch.Generator(device).manual_seed(0), operator, args, kwargs)
+
+
+def _device_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device:
+    tensor = next((value for value in args if isinstance(value, Tensor)), None)
+    return torch.device(kwargs.get("device") or ("cpu" if tensor is None else tensor.device))
+
+
+def _can_divert(operator: Operator, device: torch.device) -> bool:
+    """A CUDA graph takes only draws from the generators that it knows."""
+    if device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return False
+    return operator.name == "native_dropout" or _with_generator(operator) is not None
+
+
+def _run_with(generator: torch.Generator, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if operator.name != "native_dropout":
+        return _with_generator(operator)(*args, **{**kwargs, "generator": generator})
+    v, p, train = args
+    chance = 1.0 if train is False else 1 - p
+    kept = torch.empty_like(v, dtype=torch.bool).bernoulli_(chance, generator=generator)
+    return v * kept * (1 / chance if chance else 0.0), kept
+
+
+@functools.cache
+def _with_generator(operator: Operator) -> Any:
+    """The overload that has the same arguments and takes a generator."""
+
+    def signature(overload: Any) -> dict[str, str]:
+        return {argument.name: str(argument.type) for argument in overload._schema.arguments}
+
+    packet, own = operator.overload.overloadpacket, signature(operator.overload)
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        other = signature(overload)
+        is_named = any(one.name == "generator" and one.kwarg_only for one in overload._schema.arguments)
+        if is_named and other == own | {"generator": other["generator"]}:
+            return overload
+    return None
