@@ -24,6 +24,11 @@ _CHOICES = frozenset(
     "clamp clamp_min clamp_max maximum minimum fmax fmin where masked_fill fill index_fill scatter heaviside "  # noqa: SIM905
     "hardshrink threshold nan_to_num constant_pad_nd full full_like new_full scalar_tensor".split()
 )
+# A last bit of their operand can change the whole result, as in a comparison.
+_TESTS = frozenset(
+    "sign sgn isinf isposinf isneginf nan_to_num heaviside threshold hardshrink argmax argmin max min topk "  # noqa: SIM905
+    "logical_not logical_and logical_or logical_xor any all count_nonzero".split()
+)
 _PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution"))
 # The torch functions whose casts the user wrote. TorchScript has no name for its own.
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float", "copy_", "__setitem__", "as_tensor", "asarray", "")
@@ -100,6 +105,8 @@ class Casts:
             assert dtype is not None
             is_exact = source == dtype and (is_integer(dtype) or storage_of(tensor) in self._outside)
             return None if is_exact else dtype
+        if name in _TESTS and source.is_floating_point:
+            return None if storage_of(tensor) in self._outside else source
         if dtype is not None:  # a tensor without axes does not widen the others
             is_narrowed = not tensor.dim() and torch.promote_types(source, dtype) != dtype
             return dtype if is_narrowed and name != "scatter" else None
@@ -107,7 +114,7 @@ class Casts:
         if name not in ("_to_copy", "copy") or target is None or in_backward:
             return None
         if not target.is_floating_point:
-            return source if source.is_floating_point and target != torch.bool else None
+            return source if source.is_floating_point else None
         is_exact = source == target or (source.is_floating_point and source.itemsize < target.itemsize)
         is_read = not self._read_whole.isdisjoint(self._storages(call.results))
         return target if call.method in _CASTS and is_read and not is_exact else None

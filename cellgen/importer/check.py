@@ -63,9 +63,12 @@ def find_difference(
     """What differs between a tape, with these leaves, and a cell."""
     replay, roles = Replay(seen.tape, sandbox), [role for _, role in convention.arguments]
     batch, precision = len(examples[0]), PLAIN[sandbox.dtype if plan.cell.largest_integer is None else torch.float64]
+    # Each call checks its own indices, so a negative one must not condemn the step.
+    forms = (*plan.cell.compiled.argument_forms["input" not in roles :], *plan.cell.compiled.state_forms)
 
     def run_both(seed: int, kind: str) -> list[Summary]:
         tensors = [sandbox.example(example, kind) for example in examples]
+        tensors = [tensor.clamp(min=0) if form.indices else tensor for tensor, form in zip(tensors, forms)]
         with noise.keys_from(seed), GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), precision.exact))):
             expected = replay.run([tensor.clone() for tensor in tensors], list(leaves.values()))
         inputs, statics, states = (

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.indices import BadIndex
 from ..runtime.precision import InexactInteger, Precision, check_integers
 from ..runtime.sequence import SequenceLayer
 from ..runtime.signature import Form, SizedCell
@@ -132,8 +133,12 @@ def run_step(
         precision = plan.dtypes.precision(watches and exactly, output)
         with without_autocast(device):
             values = plan.parameters(leaves, numbers, (precision.parameters, device))
-        with autocast_for(precision, device):
-            return run(plan, values, tensors, results, call[0], precision, call[1], **keywords)
+        try:
+            with autocast_for(precision, device):
+                return run(plan, values, tensors, results, call[0], precision, call[1], **keywords)
+        except BadIndex as cause:  # its name for the tensor is not the user's
+            remedy = "For one that counts from the end, add the size of the axis before the loop"
+            raise ValueError(f"the step is given the index {cause.args[1]}. {remedy}") from None
 
     if device.type == "mps":  # which has no float64
         return attempt(False)

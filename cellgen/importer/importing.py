@@ -30,8 +30,8 @@ from .weights import Path
 Term = tuple[int, tuple[int, ...]]  # a factor, and a power of the batch size and of each length
 
 _CHANGES = (
-    "this depends on the size of the batch, or changes from call to call, and a cell treats every row alike. "
-    "Use a fixed number, or pass it as an input"
+    "this depends on the size of the batch, or changes from call to call, and a fused loop treats every row alike. "
+    "Use a fixed number, or pass it to the step as a tensor with a row for each sequence"
 )
 
 

@@ -108,7 +108,7 @@ def converting(
     keywords: Mapping[str, Any],
 ) -> Any:
     """`run(x, state, keywords)` in `precision`. `names` are those of the further inputs and statics."""
-    first, device = variants[0].ends, x.data.device
+    first, device = variants[0].ends, (x.data if isinstance(x, PackedSequence) else x).device
     count, casts = len(first.results) - 1, autocast_dtype(device.type) is not None
 
     def enter(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:

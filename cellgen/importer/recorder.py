@@ -164,8 +164,8 @@ class Recorder:
         if tensor not in self._slots:
             if tensor.numel() and (tensor.requires_grad or self.is_variable(tensor)):
                 raise error(
-                    "this uses a tensor that is learned but is not one of the module's. Register it as an nn.Parameter "
-                    "(in an nn.ParameterList or nn.ModuleList, not a plain list), or pass it with inputs="
+                    "this uses a tensor that has a gradient, but that no torch operation of the step has made or read. "
+                    "Make it before the loop, or with torch's own operations"
                 )
             self._outside.add(storage_of(tensor))
             self.literal(tensor)

@@ -52,12 +52,14 @@ class Following(Replay):
         try:
             results = super().run(inputs, leaves)
             self._trace.pinned = self._start
-            self._tracer.watch_integers(results)
+            for result in results:
+                self._tracer.watch(result)
+            self._tracer.integers.emit_largest()
             return results
         except CellError:
             raise
         except (RuntimeError, LookupError, TypeError, ValueError) as cause:
-            raise error(f"this cannot be imported: following it raised {type(cause).__name__}: {cause}") from cause
+            raise error(f"this cannot be fused: tracing it raised {type(cause).__name__}: {cause}") from cause
         finally:
             self._trace.pinned = self._trace.graph.location = self._start
 
@@ -108,7 +110,9 @@ class Following(Replay):
         if dtype is None or not decides or (dtype == torch.int64 and type(number.value) is int):
             return changing(value, number.position, leaf)
         if not dtype.is_floating_point:
-            raise error(f"a Python number that changes cannot become a {dtype} here. Keep it fixed")
+            raise error(
+                f"a Python number that changes cannot become a {dtype} here. Keep it fixed, or make it a tensor"
+            )
         return changing(value, number.position, self.rounded(leaf, dtype), is_rounded=True)
 
     def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -118,6 +122,8 @@ class Following(Replay):
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator.name not in COMPOSITES or not any(map(self._tracer.rows.holds, tensors_in(args))):
             return self._tracer.operate(operator, args, kwargs)
+        if operator.name == "topk" and is_integer(args[0].dtype):  # its composite orders them as floats
+            self._tracer.watch(args[0])
         args, kwargs = tree_map_only(Changing, lambda number: number.leaf, (list(args), kwargs))
         return COMPOSITES[operator.name](*args, **kwargs)
 
@@ -148,7 +154,10 @@ def trace_step(
     def extents(shape: Sequence[int]) -> list[Width]:
         sizes = packed(shape[1:])
         if any(size % prime == 0 and size != prime for size in sizes for prime in lengths) or 0 in sizes:
-            raise error(f"a tensor of shape {list(shape)} has an empty axis, or one that is made from a Length")
+            raise error(
+                "the step returns a tensor with an empty axis, or with one whose size is worked out from a size that "
+                "changes between calls. Return it before it is cut, joined or reshaped, and do that after the loop"
+            )
         return [widths.get(size) or Width.of(size) for size in sizes]
 
     with tracing(tree=False) as trace:
@@ -158,7 +167,10 @@ def trace_step(
         tensors, arguments = [], []
         for place, ((name, role), shape) in enumerate(zip(convention.arguments, seen.shapes)):
             if role != "static" and sum(size in widths for size in shape) > 1:
-                raise error(f"{name} has more than one axis whose size changes")
+                raise error(
+                    f"{'a state' if role == 'state' else 'an input'} has several axes whose sizes change between "
+                    "calls. Pad all but one to a fixed size"
+                )
             if role == "state":
                 value = add_state(trace, name, extents(shape), 0.0, place in indices)
             else:
@@ -174,8 +186,7 @@ def trace_step(
 
         values, following = [], Following(tape, stand.sandbox, tracer, stand.free)
         for tensor in tensors[len(tensors) - seen.states :]:  # even one that is not read: see `fused.check_kept`
-            if is_integer(tensor.dtype):
-                tracer.integers.watch(tracer.rows.read(tensor), tensor.dtype)
+            tracer.watch(tensor)
         for result in following.run(tensors, stand.leaves):
             if result.shape[:1] != (batch,):
                 raise error(

@@ -92,12 +92,11 @@ class Tracer(Watching):
                 nearest = self.recorder.run(aten._to_copy.default, nearest, dtype=target)
         return straight_through(tensor, nearest)
 
-    def watch_integers(self, results: Sequence[Tensor]) -> None:
-        """Ends the step, which has these results."""
-        for result in results:
-            if is_integer(result.dtype) and result.numel():
-                self.integers.watch(self._operand(result), result.dtype)
-        self.integers.emit_largest()
+    def watch(self, tensor: Tensor) -> None:
+        """If it holds integers, they have to be exact."""
+        if is_integer(tensor.dtype) and tensor.numel():
+            with _disable_current_modes():
+                self.integers.watch(self._operand(tensor), tensor.dtype)
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls it, so that autograd sees it and then `dispatch` does."""
@@ -215,7 +214,7 @@ class Tracer(Watching):
         if not written:
             return None
         if written != [0] or not isinstance(args[0], Tensor):
-            raise error(f"{operator} writes to its arguments in a way that cannot be imported. Use its result instead")
+            raise error(f"{operator} writes to its arguments in a way that cannot be fused. Use its result instead")
         target = args[0]
         if not self.rows.holds(target):
             self.recorder.check_writable(target)

@@ -282,9 +282,10 @@ def _difference(
             check.GivenDraws(_SameDraws(plan.cell.compiled.random_spaces, draws, sandbox.dtype, nodes)),
         ):
             expected = Replay(whole.tape, sandbox).run([x.clone()], leaves_of(whole))
-        layer._values = [plan.parameters(leaves_of(seen), seen.tape.numbers, (sandbox.dtype, torch.device("cpu")))]
+        dtype = sandbox.dtype if plan.cell.largest_integer is None else torch.float64
+        layer._values = [plan.parameters(leaves_of(seen), seen.tape.numbers, (dtype, torch.device("cpu")))]
         with noise.keys_from(seed):
-            output, _, states = layer(x, forest, collect=names)
+            output, _, states = layer(x.to(dtype) if x.is_floating_point() else x, forest, collect=names)
         found = [value.reshape(other.shape) for value, other in zip((output, *map(states.get, names)), expected)]
         return check.summarise(convention, whole, (expected, found), {"x": x} | learned)
 

@@ -18,6 +18,13 @@ FROM_BELOW = "the output of the layer below"
 _EXACT = 1 << 24  # the limit of an index that reaches no embedding or one_hot
 
 
+class BadIndex(ValueError):
+    """Its arguments are the name of a tensor, and the index with what is wrong with it."""
+
+    def __str__(self) -> str:
+        return "{} has the index {}".format(*self.args)
+
+
 def with_column(name: str, x: Any, form: Form, *leading: str) -> Any:
     """A first input with the last axis that a single index leaves out. `leading` is as for `checks.flattened`."""
     if not form.bare:
@@ -72,12 +79,10 @@ def _checked_floats(name: str, value: Tensor, limit: int, counts: Tensor | None,
     elif value.numel():
         least, most = torch.stack(value.aminmax()).tolist()
         if least < lowest or most >= limit:
-            raise ValueError(
-                f"{name} has the index {least if least < lowest else most}, outside {lowest} to {limit - 1}"
-            )
+            raise BadIndex(name, f"{least if least < lowest else most}, outside {lowest} to {limit - 1}")
         if counts is not None and (outside := value >= counts.clamp(min=1)).any():
             index, count = (int(one.expand_as(outside)[outside][0]) for one in (value, counts))
-            raise ValueError(f"{name} has the index {index}, but its sequence has only {count} positions")
+            raise BadIndex(name, f"{index}, but its sequence has only {count} positions")
     return value.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -20,7 +20,7 @@ from .memory import first_freed, freed
 from .noise import draw_keys
 from .parameters import Parameter
 from .precision import PLAIN, Precision, autocast_dtype, check_integers, has_float32
-from .signature import Argument, SizedCell
+from .signature import LARGEST_INTEGER, Argument, SizedCell
 from .torch.positions import Extent, is_readable
 from .uploads import to_device
 
@@ -136,10 +136,12 @@ class Layer(nn.Module):
         if dtype not in PLAIN:
             raise TypeError(f"a layer computes in float32, float64, float16 or bfloat16, not {dtype}")
         lower = autocast_dtype(x.device.type)
+        if lower is None and dtype.itemsize == 2 and has_float32(values):  # such as a decay that is kept wide
+            return PLAIN[dtype]._replace(mixed=True)
         if lower is None or dtype == torch.float64:
             return PLAIN[dtype]
         # A parametrization that ran under autocast may have lowered the first parameter.
-        dtype = torch.float32 if has_float32((values[0], x, others)) else dtype
+        dtype = torch.float32 if has_float32((values, x, others)) else dtype
         output = torch.promote_types(dtype, lower) if self._has_wide_outputs else lower
         return Precision(dtype, torch.float32, lower, output, lower, True)
 
@@ -149,7 +151,8 @@ class Layer(nn.Module):
         known = cell.compiled.collectable
         for name in collect:
             if name not in known:
-                raise ValueError(f"collect has {name!r}, but the cell's states and emitted values are {list(known)}")
+                names = [name for name in known if name != LARGEST_INTEGER]
+                raise ValueError(f"collect has {name!r}, but the cell's states and emitted values are {names}")
         indices = [known[name] for name in collect]
         return tuple(index == 0 or index in indices for index in range(len(cell.first_only)))
 
@@ -174,7 +177,8 @@ class Layer(nn.Module):
             arguments, extents, any_runs = _without_idle_statics(signature.arguments, arguments, extents, call.layout)
         batch = call.layout.batch if isinstance(call.layout, Steps) else 0
         # Torch's share of the work is exact too, unless that would only widen weights to narrow them again.
-        working = precision.parameters if converts and not cell.prepares_exactly else precision.exact
+        is_narrow = converts and not cell.prepares_exactly and not (mixed and has_float32([d[0] for d in directions]))
+        working = precision.parameters if is_narrow else precision.exact
         operands: list[Tensor | None] = []
         for values, initial, fresh in directions:
             parameters.refuse_opacus(self, values)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .calls.autograd import is_plain_autograd
+from .calls.custom_op import NAMESPACE
 from .memory import is_plain
 from .signature import SizedCell
 
@@ -54,6 +56,8 @@ def check_integers(cell: SizedCell, sizes: Tensor, is_final: bool = True) -> Non
         "Keep it smaller, as by subtracting an offset before the loop, or convert it to a float"
     )
     fits = (sizes.detach() < 2**bits).all()
+    if not (torch.compiler.is_compiling() or is_plain_autograd()):  # an assertion has no rule for vmap
+        fits = _in_all_rows(fits)
     is_hidden = torch.compiler.is_compiling() or sizes.is_meta or not is_plain(fits)
     if is_hidden or (sizes.is_cuda and (base.has_small_integers or torch.cuda.is_current_stream_capturing())):
         torch._assert_async(fits, problem)
@@ -61,6 +65,14 @@ def check_integers(cell: SizedCell, sizes: Tensor, is_final: bool = True) -> Non
         raise InexactInteger(problem)
     elif sizes.is_cuda and is_final:
         base.has_small_integers = True
+
+
+@torch.library.custom_op(f"{NAMESPACE}::in_all_rows", mutates_args=())
+def _in_all_rows(holds: Tensor) -> Tensor:
+    return holds.all()
+
+
+_in_all_rows.register_vmap(lambda _info, _axes, holds: (_in_all_rows(holds), None))
 
 
 def has_float32(nest: Any) -> bool:

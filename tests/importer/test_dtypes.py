@@ -61,6 +61,15 @@ def test_comparisons_with_python_numbers(backend, device):
     assert all(equal[0] and half[0] for equal, _, half, _ in tests)
 
 
+def test_other_tests_see_a_value_as_the_loop_does():
+    def step(h, x):
+        half, large = x[0] * x[0], x[1]
+        return h, (half.isinf(), half.nan_to_num(), (x[0] + 4096).argmax(1), large.topk(1).indices, large.argmax(1))
+
+    xs = torch.tensor([[[300, 300.5]]], dtype=torch.float16), torch.tensor([[[2**24, 2**24 + 1]]])
+    assert_as_the_loop(step, None, xs, "torch")
+
+
 def test_integers_wrap_round(backend, device):
     def step(previous, x):
         small, total = x.to(torch.int8), x.int() * 2**23
@@ -100,6 +109,18 @@ def test_integer_operations_that_are_not_exact_are_refused():
     for function in (lambda x: x**x, lambda x: x.float().sum(1, dtype=torch.int64), lambda x: x.sum(1, dtype=bool)):
         with pytest.raises(CellError, match="fused"):
             scan(lambda h, x, f=function: (h, f(x)), None, torch.ones(2, 1, 3, dtype=torch.int64), backend="torch")
+
+
+def test_a_negative_index_is_left_to_the_loop_without_condemning_the_step():
+    table = torch.randn(4, 2)
+
+    def step(h, index):
+        return h, table[index]
+
+    with one_warning() as texts:
+        assert_as_the_loop(step, None, column([-1, 1]), "auto")
+    assert "is given the index -1" in texts[0] and "add the size of the axis" in texts[0]
+    assert_as_the_loop(step, None, column([3, 1]), "torch")
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

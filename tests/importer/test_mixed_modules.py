@@ -83,6 +83,12 @@ def test_integers(backend, device):
     torch.testing.assert_close([layer(xs), by_steps(layer, xs, None)], [expected] * 2, rtol=0, atol=0)
 
 
+def test_integers_under_vmap():
+    module, xs = Counting(), torch.tensor([2**24, 1, -(2**24), 2]).view(4, 1, 1)
+    layer = from_module(module, xs[0], xs[0])
+    assert torch.vmap(lambda xs: layer(xs)[1])(torch.stack([xs, 2 * xs])).flatten().tolist() == [3, 6]
+
+
 def test_a_product_for_which_the_module_turns_autocast_off(backend, device):
     class Rotating(nn.Linear):
         def forward(self, x, h):

@@ -83,6 +83,14 @@ def test_a_layer_and_its_step(backend, device, dtype):
     assert_as_in_float32((out, last[0][0], last[1][0]), expected, [rate, state, own.decay], [x, own.push.weight])
 
 
+def test_a_float32_parameter_among_others_of_16_bits(backend, device):
+    layer = drifting(2, 2, rate_size=2, backend=backend, device=device).bfloat16()
+    own, zeros = layer.cells[0], torch.zeros(STEPS, 1, 2, dtype=torch.bfloat16, device=device)
+    own.decay.data = torch.full((2,), 0.999, device=device)
+    out, _ = layer(zeros, (zeros[:1] + 1, zeros[:1]), rate=zeros)
+    torch.testing.assert_close(out[-1], zeros[0] + 0.999**STEPS, rtol=0, atol=0)
+
+
 def test_a_tree(backend, device):
     layer = subtotals(2, 2, backend=backend, device=device)
     own, x = layer.cells[0], torch.tensor([[1000.3, 0.999]] * 3, device=device, requires_grad=True)

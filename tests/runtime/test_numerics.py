@@ -109,3 +109,13 @@ def test_the_same_seed_and_thread_count_give_the_same_bits(backend, device, thre
     first = train(1)
     assert not torch.equal(first[0], train(2)[0])
     assert_close(train(1), first, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_rms_norm_has_torchs_default_epsilon(backend, device, dtype):
+    @cellgen.cell
+    def normalised(x: Input, h: State):
+        return torch.nn.functional.rms_norm(x, [2])
+
+    x = torch.tensor([[[1e-5, 2e-5]]], dtype=dtype, device=device)
+    torch.testing.assert_close(normalised(2, 2, backend=backend)(x)[0], torch.rms_norm(x, [2]))

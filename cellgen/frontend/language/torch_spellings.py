@@ -38,8 +38,10 @@ def _layer_norm(input: Value, normalized_shape: Any, weight: Any = None, bias: A
     return _affine(_over_last_axes(parameters.layer_norm, input, normalized_shape, eps), weight, bias)
 
 
-def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Value:
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
+    if eps is None:  # one cell serves every dtype, so it finds out which it runs in
+        is_double = as_value(1.0) + 2.0**-30 != 1
+        eps = functions.where(is_double, torch.finfo(torch.float64).eps, torch.finfo(torch.float32).eps)
     return _affine(_over_last_axes(parameters.rms_norm, input, normalized_shape, eps), weight, None)
 
 

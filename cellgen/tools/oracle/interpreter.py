@@ -53,6 +53,7 @@ def run_step(
     family: Family | None = None,
     training: bool = True,
     singles: list[bool] | None = None,
+    layer_dtype: torch.dtype | None = None,
 ) -> Step:
     """One step of some sequences, or some nodes with their edges.
 
@@ -63,7 +64,7 @@ def run_step(
     """
     first = next(values[argument.name] for argument in arguments if argument.kind is Kind.INPUT)
     run = Interpreter(first, parameters, dims, noise, family, training)
-    run.singles = [] if singles is None else singles
+    run.singles, run.layer_dtype = [] if singles is None else singles, layer_dtype or first.dtype
     given = [
         Concrete(
             run, values[name], Rows.EDGE if kind in (Kind.CHILDREN, Kind.EDGE) else Rows.NODE, run.initial(initial)
@@ -116,6 +117,7 @@ class Interpreter:
     ) -> None:
         self.x, self.dtype, self.parameters, self.dims, self.noise = x, x.dtype, parameters, dims, noise
         self._family, self.training = family, training and noise is not None
+        self.layer_dtype = x.dtype  # which some of torch's defaults depend on
         self.draws = self.lookups = 0
         self.singles: list[bool] = []
         self.emitted: dict[str, Tensor] = {}

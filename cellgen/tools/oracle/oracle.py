@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves
 
 from ...decorator import Cell
 from ...frontend.tracing.annotations import Kind, read_arguments
@@ -48,6 +49,8 @@ class Oracle:
         self.forms = forms_of(layer._sized[0])  # those of the layers above differ only in their widths
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = [*self.layer.parameters(), *tree_leaves((args, kwargs))]
+        self._dtype = next((v.dtype for v in tensors if isinstance(v, Tensor) and v.is_floating_point()), None)
         return (self._tree if self.states[0].kind is Kind.CHILDREN else self._sequences)(*args, **kwargs)
 
     def _level(self, index: int, device: torch.device, rows: Mapping[str, int]) -> _Level:
@@ -84,6 +87,7 @@ class Oracle:
             family,
             self.layer.training,
             level.singles,
+            self._dtype,
         )
         names = [None, *step.emitted, *(state.name for state in self.states)]
         return dict(zip(names, [step.output, *step.emitted.values(), *step.states]))

@@ -184,8 +184,8 @@ class Concrete:
             return run.where(*args, **kwargs)
         if name in ("cat", "concat", "concatenate"):
             return run.concat(args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
-        if name == "rms_norm" and kwargs.get("eps") is None:  # one cell serves every dtype, so this is float32's
-            kwargs["eps"] = torch.finfo(torch.float32).eps
+        if name == "rms_norm" and kwargs.get("eps") is None:  # torch's default in the layer's dtype
+            kwargs["eps"] = torch.finfo(torch.promote_types(run.layer_dtype, torch.float32)).eps
         if name == "mm":  # a row stands for torch's [batch, width]
             return run.each_row(torch.matmul, *args)
         if name == "hardsigmoid":
