@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test pytest simulated lint gpu
+.PHONY: demo test pytest simulated lint gpu gpu-tests gpu-headline gpu-loops
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -25,9 +25,13 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# This installs nothing. It uses .venv if that is set up, and else the torch and Triton that $(PYTHON) has.
+# One after the other, even if one fails.
 gpu:
-	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py
+	$(MAKE) -j 1 --keep-going gpu-tests gpu-headline gpu-loops
+
+# These install nothing. They use .venv if that is set up, and else the torch and Triton that $(PYTHON) has.
+gpu-tests gpu-headline gpu-loops:
+	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(@:gpu-%=%) $(GPU_OPTIONS)
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

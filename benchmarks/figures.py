@@ -49,6 +49,12 @@ class Report:
         print(", ".join(f"{name}: {value}" for name, value in about.items()), flush=True)
         self.save()
 
+    def forget(self, group: str) -> None:
+        self.figures = [figure for figure in self.figures if figure.group != group]
+        self.notes = [note for note in self.notes if not note.startswith(f"{group}: ")]
+        self.failures = [failure for failure in self.failures if not failure.startswith(f"{group} FAILED: ")]
+        self.save()
+
     def add(
         self,
         work: str,
@@ -65,7 +71,9 @@ class Report:
         self.save()
 
     def speed_up(self, work: str, ms: Mapping[str, float], rival: str, target: float | None, note: str = "") -> None:
-        """The rival's time over cellgen's."""
+        """The rival's time over cellgen's, if it ran."""
+        if rival not in ms:
+            return
         detail = f"{ms[rival]:.4g} ms / {ms['cellgen']:.4g} ms{note}"
         self.add(work, f"speed over {rival}", ms[rival] / ms["cellgen"], detail, at_least=target)
 

@@ -1,8 +1,8 @@
-"""Runs the GPU tests and then the headline benchmarks, most important first, in under eight minutes.
+"""Runs one of three commands on a GPU, each in under eight minutes: its tests, the headline specs, or the other loops.
 
 It works in a bare checkout with no network: it needs torch, triton, numpy, jinja2, sympy and networkx, and for the
 tests pytest and pytest-xdist. Each stage has processes and a time limit of its own, and figures are saved as they
-arrive. A stage that fails, runs out of time or is never reached makes the exit status 1.
+arrive. A stage that fails or runs out of time makes the exit status 1.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -25,24 +26,31 @@ from figures import Report
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# Each stage's most seconds. Every kind of loop has a turn before any has a second.
+# The seconds that are set aside for each stage. It also gets what the stages before it have left over.
 # Those named `group:dtype` are in gpu_groups.py.
-STAGES = {
-    "tests": 150,
-    "sanitizer": 60,
-    "compile": 120,
-    "lstm:bfloat16": 40,
-    "ln_lstm:bfloat16": 70,
-    "trees:float32": 40,
-    "axes:bfloat16": 80,
-    "attention:bfloat16": 80,
-    "narrow:float32": 40,
-    "ln_lstm:float32": 70,
-    "compiled:bfloat16": 80,
-    "trees:bfloat16": 40,
-    "ragged:bfloat16": 40,
-    "compiled:float32": 80,
+COMMANDS = {
+    "tests": {"gpu-tests": 380, "sanitizer": 80},
+    "headline": {
+        "lstm:bfloat16": 110,  # before the others are compiled, so that a first figure arrives early
+        "compile": 100,
+        "ln_lstm:bfloat16": 45,
+        "compiled:bfloat16": 55,
+        "trees:float32": 35,
+        "trees:bfloat16": 30,
+        "ln_lstm:float32": 40,
+        "compiled:float32": 45,
+    },
+    "loops": {
+        "compile": 150,
+        "delta_rule:bfloat16": 60,
+        "first_order:float32": 40,
+        "axes:bfloat16": 55,
+        "attention:bfloat16": 65,
+        "narrow:float32": 45,
+        "ragged:bfloat16": 45,
+    },
 }
+SECONDS = 460  # for one command. With its start and a stage's grace, that is under 8 minutes
 ON_REQUEST = (
     "agreement:float32",
     "ln_lstm:tf32",
@@ -51,11 +59,13 @@ ON_REQUEST = (
     "compiled:tf32",
     "axes:float32",
     "attention:float32",
+    "warp_scan:float32",
     "more-tests",
 )
 # Each group's parts that can be compiled side by side.
 PARTS = {"ln_lstm": 4, "compiled": 4, "trees": 2, "ragged": 2, "axes": 2, "attention": 3, "narrow": 2}
-_SELECTIONS = {"tests": ["-m", "gpu"], "more-tests": ["-m", "not gpu and not large", "-k", "triton"]}
+_MOST_WORKERS = 16  # each has a CUDA context
+_SELECTIONS = {"gpu-tests": ["-m", "gpu and not large"], "more-tests": ["-m", "not gpu and not large", "-k", "triton"]}
 _LEAST_SECONDS = 10
 _GRACE_SECONDS = 8  # for a stage that is interrupted to print where it was
 
@@ -96,7 +106,8 @@ class Stages:
         # A cache of its own, so that every run tunes afresh. Triton's is the user's, and is shared by all stages.
         own = {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "CELLGEN_CACHE_DIR": str(scratch / "cache")}
         self._environment = os.environ | own
-        self._cores = os.cpu_count() or 1
+        self._cores = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+        self._side_by_side = self._environment | {"OMP_NUM_THREADS": "1"}
 
     def obstacle(self, stage: str) -> str | None:
         if stage in _SELECTIONS and not all(map(importlib.util.find_spec, ("pytest", "xdist"))):
@@ -125,18 +136,21 @@ class Stages:
             "-o",
             "faulthandler_timeout=120",
         ]
-        return run([*pytest, *spread, *_SELECTIONS[stage]], self._environment, deadline)
+        device = ["-p", "simulated_gpu.plugin"] * self._options.simulated
+        return run([*pytest, *device, *spread, *_SELECTIONS[stage]], self._side_by_side, deadline)
 
     def _compile(self, deadline: float) -> int | None:
-        """Runs every benchmark once, side by side, to fill the compilers' caches. What they tune is thrown away."""
+        """Runs the later benchmarks side by side, to fill the compilers' caches. What they tune is thrown away."""
 
         def warm(stage: str, part: int) -> int | None:
             own = self._scratch / f"{stage}-{part}".replace(":", "-")
             Report(own / "unused.json").save()
             command = [*self._group(stage, own / "unused.json"), "--warm", str(part)]
-            return run(command, self._environment | {"CELLGEN_CACHE_DIR": str(own)}, deadline, quiet=True)
+            environment = self._side_by_side | {"CELLGEN_CACHE_DIR": str(own), "FLA_CACHE_RESULTS": "0"}
+            return run(command, environment, deadline, quiet=True)
 
-        groups = [stage for stage in self._options.stages or STAGES if ":" in stage]
+        stages = self._options.stages
+        groups = [stage for stage in stages[stages.index("compile") :] if ":" in stage]
         tasks = [(stage, part) for stage in groups for part in range(PARTS.get(stage.split(":")[0], 1))]
         with ThreadPoolExecutor(self._cores) as pool:
             statuses = list(pool.map(lambda task: warm(*task), tasks))
@@ -144,57 +158,87 @@ class Stages:
 
     def _group(self, stage: str, report: Path) -> list[str]:
         options = self._options
-        flags = ["--tiny"] * options.tiny + (
-            ["--treebank", str(options.treebank.resolve())] if options.treebank else []
-        )
-        return [sys.executable, str(ROOT / "benchmarks" / "gpu_groups.py"), stage, str(report.resolve()), *flags]
+        flags = ["--tiny"] * options.tiny + ["--simulated"] * options.simulated
+        flags += ["--treebank", str(options.treebank.resolve())] if options.treebank else []
+        python = [sys.executable, *[str(ROOT / "tests" / "simulated_gpu")] * options.simulated]
+        return [*python, str(ROOT / "benchmarks" / "gpu_groups.py"), stage, str(report.resolve()), *flags]
 
 
-def run_stage(stages: Stages, stage: str, seconds: float, path: Path) -> None:
-    obstacle, start = stages.obstacle(stage), time.monotonic()
+def run_stage(stages: Stages, stage: str, seconds: float, path: Path) -> bool:
+    """Whether it went well. What an earlier run of it saved is replaced."""
+    report = Report(path, resume=True)
+    report.forget(stage)
+    earlier, obstacle, start = len(report.failures), stages.obstacle(stage), time.monotonic()
     status = stages.run(stage, start + seconds) if obstacle is None and seconds >= _LEAST_SECONDS else None
     report = Report(path, resume=True)
     report.group = stage
+    # Whatever has not been compiled beforehand is compiled, or fails, in its own stage.
+    complain = report.note if stage == "compile" or (stage == "sanitizer" and obstacle) else report.fail
     if obstacle:
-        (report.note if stage == "sanitizer" else report.fail)(f"did not run: {obstacle}")
+        complain(f"did not run: {obstacle}")
     elif status is None:
         cause = "there was no time left" if seconds < _LEAST_SECONDS else f"stopped unfinished after {seconds:.0f} s"
-        report.fail(f"{cause}. Run it alone: benchmarks/gpu.py {stage}")
+        complain(cause + f". Run it alone: benchmarks/gpu.py {stage}" * (stage != "compile"))
     elif status:
-        report.fail(f"exit status {status}")
+        complain(f"exit status {status}")
     elif ":" not in stage:
         report.note(f"passed in {time.monotonic() - start:.0f} s")
+    return len(report.failures) == earlier
+
+
+def about(options: argparse.Namespace) -> dict[str, object] | None:
+    """What the figures must be quoted with, or None if there is no GPU."""
+    if options.tiny:
+        return {"hardware": "simulated GPU" if options.simulated else "CPU", "tiny": True}
+    import torch
+    import triton
+
+    if not torch.cuda.is_available():
+        return None
+    versions = {"torch": str(torch.__version__), "triton": triton.__version__, "cudnn": torch.backends.cudnn.version()}
+    return {"hardware": torch.cuda.get_device_name(), **versions}
+
+
+def results_of(card: str) -> Path:
+    return ROOT / "benchmarks" / "results" / f"{re.sub('[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    known = [*STAGES, *ON_REQUEST]
+    known = list(dict.fromkeys([*(stage for stages in COMMANDS.values() for stage in stages), *ON_REQUEST]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"only these, in all the time: {', '.join(known)}")
-    parser.add_argument("--minutes", type=float, default=7.7, help="the time for everything (default: %(default)s)")
-    parser.add_argument("--json", type=Path, default=Path("out/gpu.json"), help="default: %(default)s")
+    parser.add_argument(
+        "stages", nargs="+", metavar="WHAT", help=f"one of {', '.join(COMMANDS)}; or any of {', '.join(known)}"
+    )
+    parser.add_argument("--minutes", type=float, default=SECONDS / 60, help="for everything (default: %(default).1f)")
+    parser.add_argument("--json", type=Path, help="default: benchmarks/results/<card>.json")
     parser.add_argument("--treebank", type=Path, help="a CoNLL-U file; reading it needs the conllu package")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes on the CPU, to try the script")
+    parser.add_argument("--simulated", action="store_true", help="likewise, on the tests' simulated device")
     options = parser.parse_args(arguments)
-    if unknown := set(options.stages) - set(known):
-        parser.error(f"there is no stage {min(unknown)!r}. Choose from {', '.join(known)}")
+    options.tiny |= options.simulated
+    deadline = time.monotonic() + 60 * options.minutes
+    reserved = COMMANDS.get(" ".join(options.stages)) or dict.fromkeys(options.stages, 0)
+    if unknown := set(reserved) - set(known):
+        parser.error(f"there is no stage {min(unknown)!r}. Give one of {', '.join(COMMANDS)}, or {', '.join(known)}")
     if options.treebank and not options.treebank.is_file():
         parser.error(f"there is no file {options.treebank}")
-    deadline = time.monotonic() + 60 * options.minutes
-    if not options.tiny:
-        import torch
+    if (setting := about(options)) is None:
+        parser.error("torch sees no GPU. --tiny and --simulated try this script without one")
+    options.stages = list(reserved)
+    options.json = options.json or (ROOT / "out" / "gpu.json" if options.tiny else results_of(str(setting["hardware"])))
 
-        if not torch.cuda.is_available():
-            parser.error(f"torch {torch.__version__} sees no GPU. --tiny tries this script on the CPU")
-
-    Report(options.json).save()
+    # The commands share a file, as long as their figures can be quoted together.
+    report = Report(options.json, resume=options.json.exists())
+    (report if report.about == setting else Report(options.json)).describe(setting)
+    went_well, later = [], sum(reserved.values())
     with tempfile.TemporaryDirectory() as folder:
         stages = Stages(options, Path(folder))
-        for stage in options.stages or STAGES:
-            left = deadline - time.monotonic()
-            run_stage(stages, stage, left if options.stages else min(left, STAGES[stage]), options.json)
-    report = Report(options.json, resume=True)
-    report.summarise()
-    return int(bool(report.failures))
+        for stage, own in reserved.items():
+            later -= own
+            seconds = deadline - time.monotonic() - later * 60 * options.minutes / SECONDS
+            went_well.append(run_stage(stages, stage, seconds, options.json))
+    Report(options.json, resume=True).summarise()
+    return int(not all(went_well))
 
 
 if __name__ == "__main__":

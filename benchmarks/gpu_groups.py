@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
+import importlib.metadata
 import signal
 import sys
 import warnings
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import handwritten
 import kinds
 import torch
 from figures import Report
@@ -18,8 +20,9 @@ from sizes import DECODERS
 from treebank import read_trees
 
 from cellgen.tools.bench import Task, Workload, interleave, shipped
+from cellgen.tools.bench.contenders import Mismatch, contenders_for, of_layer
 from cellgen.tools.bench.fresh import peak_mib
-from cellgen.tools.bench.suite import checked_tasks, machine, schedules_of
+from cellgen.tools.bench.suite import checked_tasks, schedules_of
 from cellgen.tools.bench.workload import spread_lengths
 from cellgen.tools.oracle import compare
 
@@ -29,7 +32,7 @@ Item = TypeVar("Item")
 # (T, B, H), and whether it is bidirectional
 HEADLINE = (1024, 16, 768)
 SHAPES: dict[Shape, bool] = {HEADLINE: False, (100, 64, 512): False, (200, 32, 128): False, (700, 20, 512): True}
-_FORESTS = 4  # taken in turn, so that no call has the forest of the one before
+_FORESTS = 72  # taken in turn: more than a layer remembers, so that each is new to it
 
 
 class Timed(NamedTuple):
@@ -40,7 +43,9 @@ class Timed(NamedTuple):
 class Groups:
     def __init__(self, report: Report, dtype: str, options: argparse.Namespace) -> None:
         self.report, self.dtype, self.tiny, self.treebank = report, dtype, options.tiny, options.treebank
-        self.device, self.warm = "cpu" if self.tiny else "cuda", options.warm
+        self.device, self.warm = "cpu" if self.tiny and not options.simulated else "cuda", options.warm
+        self.backend = "cpu" if self.device == "cpu" else "triton"
+        self.half = ["lstm-half"] * (self.device == "cuda")  # cuDNN has its fastest kernel only for float16
         if dtype == "tf32":  # otherwise torch's defaults, under which nn.LSTM may use TF32 and nothing else does
             torch.set_float32_matmul_precision("high")
 
@@ -58,13 +63,12 @@ class Groups:
     def ln_lstm(self) -> None:
         for work, shape, workload in self.headline_shapes():
             layer = workload.layer()
-            tasks = self.tasks(workload, layer, ["eager", "lstm"] + ["lstm-half"] * (not self.tiny))
+            tasks = self.tasks(workload, layer, ["eager", "lstm", *self.half])
             ms, note = self.best(layer, {name: task.training() for name, task in tasks.items()})
             most = 12 if shape == HEADLINE and self.dtype == "bfloat16" else None
             self.report.add(work, "ms", ms["cellgen"], note[2:], at_most=most)
             for rival, target in {"lstm": 1, "eager": 25, "lstm-half": None}.items():
-                if rival in ms:
-                    self.report.speed_up(work, ms, rival, target, note)
+                self.report.speed_up(work, ms, rival, target, note)
             ours, eager = self.peak(tasks["cellgen"]), self.peak(tasks["eager"])
             detail = f"{ours:.0f} / {eager:.0f} MiB{note}"
             self.report.add(work, "memory, cellgen / eager", ours / eager, detail, at_most=1)
@@ -90,7 +94,7 @@ class Groups:
     def narrow(self) -> None:
         largest = (next(case for case in kinds.CASES if case.name == name) for name in ("bucket", "biquad"))
         for case in self.own(largest):
-            workload = case.workload("cpu" if self.tiny else "triton", self.tiny)._replace(device=self.device)
+            workload = case.workload(self.backend, self.tiny)._replace(device=self.device)
             layer = workload.layer()
             works = kinds.checked_works(case.name, workload, layer)
             if workload.steps >= kinds.LONG_EAGER:
@@ -98,28 +102,67 @@ class Groups:
             ms, note = self.best(layer, works)
             self.report.add(f"{case} float32", "ms", ms["cellgen"], note[2:])
             self.report.add(f"{case} float32, scan", "ms", ms["scan"], note[2:])
-            if "eager" in ms:
-                self.report.speed_up(f"{case} float32", ms, "eager", None, note)
+            self.report.speed_up(f"{case} float32", ms, "eager", None, note)
 
     def lstm(self) -> None:
-        rivals, work = ["eager", "lstm"] + ["lstm-half"] * (not self.tiny), f"lstm {HEADLINE} {self.dtype}"
+        rivals, work = ["eager", "lstm", *self.half], f"lstm {HEADLINE} {self.dtype}"
         ms, note = self.race(self.workload("lstm", HEADLINE), rivals)
         self.report.add(work, "ms", ms["cellgen"], note[2:], at_most=7)
         for rival in rivals:
-            if rival in ms:
-                self.report.speed_up(work, ms, rival, None, note)
+            self.report.speed_up(work, ms, rival, None, note)
 
     def trees(self) -> None:
+        """The layer gets each forest on the CPU, as from a data loader. The rival's levels are ready on the device."""
         for count in self.own((50, 500)):
             workload = self.workload("tree_lstm", (1, count, 300))
-            size, layer = workload.batch, workload.layer()
-            trees = read_trees(self.treebank, size + _FORESTS)
-            forests = [
-                self.tasks(workload._replace(trees=trees[i:][:size]), layer, ["levels"]) for i in range(_FORESTS)
-            ]
-            ms, note = self.best(layer, {name: _in_turn(tasks[name] for tasks in forests) for name in forests[0]})
-            ms = {name: total / _FORESTS for name, total in ms.items()}
+            size, layer, forests = (
+                workload.batch,
+                workload.layer(),
+                2 if self.tiny or self.warm is not None else _FORESTS,
+            )
+            trees = read_trees(self.treebank, size + forests)
+            self.tasks(workload._replace(trees=trees[:size]), layer, ["levels"])  # which checks that they agree
+            ours, rival = of_layer(layer), contenders_for(workload, layer)["levels"]()
+            batches = [workload._replace(trees=trees[i:][:size]).batch_for(layer) for i in range(forests)]
+            loaded = (batch._replace(forest=batch.forest.to("cpu")) for batch in batches)
+            works = {"cellgen": _in_turn(map(ours.bind, loaded)), "levels": _in_turn(map(rival.bind, batches))}
+            ms, note = self.best(layer, works)
+            ms = {name: total / forests for name, total in ms.items()}
+            note += f"; {self.treebank.name if self.treebank else 'syntax trees of the standard library'}"
             self.report.speed_up(f"tree_lstm, {count} trees, 300 wide, {self.dtype}", ms, "levels", 5, note)
+
+    def delta_rule(self) -> None:
+        self.beside_handwritten("delta_rule", ["fla's chunked delta rule"])
+
+    def first_order(self) -> None:
+        self.beside_handwritten("first_order", ["accelerated-scan, Triton", "fla's chunked HGRN"])
+
+    def warp_scan(self) -> None:
+        """Importing this rival builds it, with nvcc."""
+        self.beside_handwritten("first_order", ["accelerated-scan, CUDA"])
+
+    def beside_handwritten(self, name: str, rivals: Sequence[str]) -> None:
+        recurrence = handwritten.RECURRENCES[name]
+        workload = self.workload(name, recurrence.shape)._replace(load_cell=lambda: recurrence.cell)
+        layer, work = workload.layer(), f"{name} {recurrence.shape} {self.dtype}"
+        batch = handwritten.batch_of(recurrence, workload, layer)
+        works = {"cellgen": of_layer(layer).bind(batch).training()}
+        ms, note = self.best(layer, works)
+        self.report.add(work, "ms", ms["cellgen"], note[2:])
+        for rival in rivals:
+            distribution = handwritten.RIVALS[rival].distribution
+            try:
+                version = importlib.metadata.version(distribution)
+                task = handwritten.checked_task(rival, recurrence, workload, layer, batch)
+            except importlib.metadata.PackageNotFoundError:
+                self.report.note(f"not compared with {rival}: {distribution} is not installed")
+            except Mismatch:
+                raise
+            except Exception as cause:  # fla refuses some versions of Triton on some cards, for example
+                self.report.note(f"{rival} could not run: {type(cause).__name__}: {cause}")
+            else:
+                ms, note = self.best(layer, works | {rival: task.training()})
+                self.report.speed_up(work, ms, rival, None, f"; {distribution} {version}{note}")
 
     def ragged(self) -> None:
         for measure in self.own((self._packed, self._nearly_full)):
@@ -157,14 +200,17 @@ class Groups:
             yield work, shape, self.workload("ln_lstm", shape, bidirectional=both)
 
     def workload(self, name: str, shape: Shape, **settings: Any) -> Workload:
-        settings["backend"] = "cpu" if self.tiny else "triton"
+        settings["backend"] = self.backend
         dtype = torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
         return Workload(shipped(name), *((4, 2, 8) if self.tiny else shape), settings, device=self.device, dtype=dtype)
 
     def tasks(self, workload: Workload, layer: Any, rivals: Sequence[str]) -> dict[str, Task]:
+        if self.tiny and self.device == "cuda" and "compile" in rivals:
+            self.report.note("not compared with torch.compile: the simulated device has no compiler and no graphs")
+            rivals = [rival for rival in rivals if rival != "compile"]
         tasks, problems = checked_tasks(workload, layer, rivals)
-        if problems:
-            raise RuntimeError(f"rivals could not run: {problems}")
+        for rival, problem in problems.items():
+            self.report.fail(f"the rival {rival!r} could not run: {problem}")
         return tasks
 
     def race(self, workload: Workload, rivals: Sequence[str]) -> Timed:
@@ -185,7 +231,8 @@ class Groups:
 
     def peak(self, task: Task) -> float:
         """Of a warm call, so that tuning's passing needs are left out."""
-        return 1.0 if self.warm is not None else max(peak_mib(task.training(), self.device) or 0, 2**-8)
+        memory = "cpu" if self.tiny else self.device  # the simulated device's is the host's
+        return 1.0 if self.warm is not None else max(peak_mib(task.training(), memory) or 0, 2**-8)
 
 
 def _in_turn(tasks: Iterable[Task]) -> Callable[[], object]:
@@ -199,15 +246,13 @@ def main() -> int:
     parser.add_argument("json", type=Path)
     parser.add_argument("--treebank", type=Path)
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--warm", type=int, metavar="PART", help="only compile this part; its figures mean nothing")
     options = parser.parse_args()
     faulthandler.register(signal.SIGINT, chain=True)  # says where it was, even while it waits for the GPU
     warnings.filterwarnings("error", "cellgen dropped")
     report, (group, dtype) = Report(options.json, resume=True), options.stage.split(":")
     groups, earlier_failures = Groups(report, dtype, options), len(report.failures)
-    if not report.about:
-        trees = options.treebank.name if options.treebank else "syntax trees of the standard library"
-        report.describe(machine(groups.device) | {"trees": trees, "tiny": options.tiny})
     report.run(options.stage, getattr(groups, group))
     return int(len(report.failures) > earlier_failures)
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 from typing import Annotated
 
@@ -286,9 +287,53 @@ def test_the_gpu_script_runs_from_a_bare_checkout(tmp_path):
     saved = run("ln_lstm:bfloat16", "sanitizer")
     assert [figure["at_least"] for figure in saved["figures"]] == [None, 1, 25, None]
     assert saved["notes"][0].startswith("sanitizer: did not run")
-    assert [figure["at_most"] for figure in run("compile", "lstm:bfloat16")["figures"]] == [7, None, None]
-    failures = run("--minutes", "0", status=1)["failures"]
-    assert len(failures) > 5 and all("no time left" in failure for failure in failures)
+    figures = run("compile", "lstm:bfloat16")["figures"]
+    assert figures[:4] == saved["figures"] and [figure["at_most"] for figure in figures[4:]] == [7, None, None]
+    saved = run("headline", "--minutes", "0", status=1)
+    assert not saved["figures"]  # each stage has replaced its own
+    assert len(saved["failures"]) > 5 and all("no time left" in failure for failure in saved["failures"])
+
+
+@pytest.mark.parametrize("command", ["tests", "headline", "loops"])
+def test_each_gpu_command_reaches_all_its_stages_in_under_8_minutes(command, tmp_path, monkeypatch):
+    import gpu
+    import gpu_groups
+
+    def overrun(stages, stage, seconds, path):
+        given[stage] = seconds
+        clock[0] += seconds + gpu._GRACE_SECONDS
+
+    given, clock = {}, [0.0]
+    monkeypatch.setattr(gpu, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(gpu, "assemble", lambda folder: None)
+    monkeypatch.setattr(gpu, "run_stage", overrun)
+    gpu.main([command, "--tiny", "--json", str(tmp_path / "gpu.json")])
+    assert list(given) == list(gpu.COMMANDS[command]) and min(given.values()) > 20 and clock[0] < 470
+    assert all(hasattr(gpu_groups.Groups, stage.split(":")[0]) for stage in given if ":" in stage)
+    assert command != "headline" or next(iter(given.items())) == ("lstm:bfloat16", pytest.approx(110))
+    assert gpu.results_of("NVIDIA H100 80GB HBM3") == BENCHMARKS.resolve() / "results" / "nvidia-h100-80gb-hbm3.json"
+
+
+def test_a_handwritten_rival_is_checked_and_then_given_its_own_layout(monkeypatch):
+    import handwritten
+
+    def scan(forget, inputs):
+        """As accelerated-scan's: on contiguous `[B, C, T]`."""
+        assert forget.is_contiguous() and inputs.is_contiguous()
+        states = [inputs[..., 0]]
+        for step in range(1, inputs.shape[2]):
+            states.append(forget[..., step] * states[-1] + inputs[..., step])
+        return torch.stack(states, 2)
+
+    recurrence, module = handwritten.RECURRENCES["first_order"], types.SimpleNamespace(scan=scan)
+    monkeypatch.setitem(sys.modules, "accelerated_scan.scalar", module)
+    workload = Workload(lambda: recurrence.cell, 5, 2, 3, {"backend": "torch"})
+    layer = workload.layer()
+    given = "accelerated-scan, Triton", recurrence, workload, layer, handwritten.batch_of(recurrence, workload, layer)
+    assert [leaf.shape for leaf in handwritten.checked_task(*given).leaves] == [(2, 3, 5)] * 2
+    module.scan = lambda forget, inputs: scan(inputs, forget)
+    with pytest.raises(Mismatch):
+        handwritten.checked_task(*given)
 
 
 def test_a_gpu_stage_that_hangs_says_where_and_is_ended(tmp_path, capfd):
