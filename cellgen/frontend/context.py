@@ -47,18 +47,31 @@ def location_of(file: str, line: int) -> Location:
     return Location(file, line, linecache.getline(file, line).strip())
 
 
-def error(message: str) -> CellError:
-    """A mistake at the line that is being traced, or else that is running."""
+def error(message: str, *, imported: str | None = None) -> CellError:
+    """A mistake at the line that is being traced, or else that is running.
+
+    `imported` says it to someone who wrote plain torch, and knows nothing of the language.
+    """
     trace = active.get()
+    message = imported if imported and trace is not None and trace.is_imported else message
     if trace is not None and trace.pinned:
         return CellError(message, *trace.pinned)
     frame = user_frame()
     return CellError(message, *location_of(frame.f_code.co_filename, frame.f_lineno)) if frame else CellError(message)
 
 
+def too_many_operations() -> str:
+    """Of a step in plain torch."""
+    return (
+        f"the step has more than {MOST_NODES} operations, which is the limit. A Python loop inside it is unrolled: "
+        "work on whole rows instead of single features, or repeat less"
+    )
+
+
 class Trace:
     def __init__(self, tree: bool) -> None:
         self.tree = tree
+        self.is_imported = False  # whether it follows plain torch code
         self.graph = Graph()
         self.dims: dict[str, Width | None] = {"input_size": None, "hidden_size": None}
         self.lengths: set[str] = set()  # those of the arguments and states
@@ -82,7 +95,8 @@ class Trace:
         if len(self.graph.nodes) > MOST_NODES:
             raise error(
                 f"the cell has more than {MOST_NODES} operations, which is the limit. A Python loop inside it is "
-                "unrolled: work on whole rows instead of single features, and write one step only, as the layer loops"
+                "unrolled: work on whole rows instead of single features, and write one step only, as the layer loops",
+                imported=too_many_operations(),
             )
         frame = None if self.pinned else user_frame()
         if frame is not None:

@@ -27,7 +27,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | `casts`, `integers` | where the step's dtypes round; integers that wrap round or may be too large for a float |
 | `composites` | further operations, written with those |
 | `recorder` | notes the operations on weights alone, which torch runs once per call |
-| `check`, `refusals` | compare the result with the step; word what cannot be imported |
+| `limits`, `check`, `refusals` | refuse what is too large; compare the result with the step; word a refusal |
 """
 
 from .module import from_module

@@ -62,7 +62,7 @@ def _trilinear(a: Tensor, weight: Tensor, b: Tensor, *axes: Any) -> Tensor:
 def _windows(v: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, fill: float) -> Tensor:
     """Over the last two axes, with each window's elements on a new last one."""
     if ceil_mode:
-        raise unfusable("pooling with ceil_mode cannot be imported")
+        raise unfusable("pooling with ceil_mode cannot be fused")
     size, stride, padding, dilation = ((list(one) * 2)[:2] for one in (size, stride or size, padding, dilation))
     v = F.pad(v, [padding[1]] * 2 + [padding[0]] * 2, value=fill) if any(padding) else v
     for axis, count, step, gap in zip((v.dim() - 2, v.dim() - 1), size, stride, dilation):

@@ -60,7 +60,7 @@ def _is(setting: Any, number: float) -> bool:
 
 
 def read_draw(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Draw | None:
-    """None for an operation that is not random, or not one of those that can be imported."""
+    """None for an operation that is not random, or not one of those that can be fused."""
     name, schema = operator.overloadpacket.__name__, operator._schema.arguments
     given = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), args)) | dict(kwargs)
     if given.get("generator") is not None:
@@ -116,7 +116,7 @@ def follow(rows: Rows, draw: Draw | None, settings: Sequence[Any] = (), name: st
     """`settings` are the draw's, with a shadow for each tensor that has one."""
     if draw is None:
         raise error(
-            f"this use of {name!r} cannot be imported. Build it from dropout, bernoulli, rand_like, randn_like or "
+            f"this use of {name!r} cannot be fused. Build it from dropout, bernoulli, rand_like, randn_like or "
             "multinomial of one sample, with no generator="
         )
     if 0 in draw.shape:  # for the children of a leaf
@@ -125,7 +125,8 @@ def follow(rows: Rows, draw: Draw | None, settings: Sequence[Any] = (), name: st
     if layout.rows is None and not rows.trace.tree:
         raise error(
             "these random numbers are shared by the whole batch, and drawn again at every step. Draw a row for "
-            "each sequence; for weight dropout use torch.nn.utils.parametrize, which draws once per call"
+            "each sequence, or draw them once before the loop. For weight dropout, from_module does that with "
+            "torch.nn.utils.parametrize"
         )
     kind = EDGE if rows.trace.tree and layout.rows is not None else STEP
     numbers = torch.tensor([EVERY_ROW]) if layout.rows is None else torch.arange(rows.batch)

@@ -20,7 +20,7 @@ from ..frontend.language.axes import counting
 from ..ir.graph import Node
 from ..ir.types import Outer
 from .recorder import Recorder
-from .refusals import mixes_rows
+from .refusals import SIDE_RESULT, mixes_rows
 from .views import COLUMNS, Views, line_of, splits_length, varies
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ def shape_of(operand: Operand) -> torch.Size:
 def find_batch(shadows: Sequence[Tensor], shape: Sequence[int], batch: int) -> Batch | None:
     """The one place at which all these codes have their rows, and nothing else differs. They broadcast to `shape`."""
     if any(int(codes.min()) == UNKNOWN for codes in shadows):
-        raise error("this uses a side result of an operation, which the importer does not follow. Compute it apart")
+        raise error(SIDE_RESULT)
     rows = [codes & EVERY_ROW for codes in shadows]
     has_rows = [int(numbers.min()) != EVERY_ROW for numbers in rows]
 
@@ -305,8 +305,8 @@ class Frame:
 
 
 _DIFFERS_BY_ROW = (
-    "this constant differs between the rows of the batch, and a cell treats all rows alike. "
-    "Pass it as a further input, with inputs="
+    "this constant differs between the rows of the batch, and a fused loop treats all rows alike. "
+    "Make it before the loop, and pass it in static="
 )
 _DIFFERS_BY_POSITION = (
     "this constant differs along an axis whose size changes from call to call. Compute it from torch.arange, "

@@ -18,6 +18,7 @@ from ..runtime.signature import SizedCell
 from .check import find_difference, unseen_difference
 from .fused import Plan
 from .gradients import reaches
+from .limits import check_tensors, check_values
 from .look import Convention, Look, look
 from .probes import Axes, Probe, take_probes, varying
 from .replay import Call, decode, index_arguments
@@ -45,6 +46,8 @@ def import_step(
     convention: Convention, real: Look, examples: Sequence[Tensor], lengths: Sequence[Axes], free: Collection[int]
 ) -> Import:
     """`lengths` are the axes that become Lengths, and `free` the numbers of the tape that become parameters."""
+    if not lengths:  # which the probes make short
+        check_tensors(real.tape, len(examples[0]), convention.definition())
     first, second = take_probes(convention, real, examples, lengths)
     tape, sandbox = first.seen.tape, sandbox_for(real)
     order = _order_of_leaves(tape, real.tape)
@@ -127,6 +130,7 @@ def stand_for(
 
 
 def sized_cell(cell: TracedCell, convention: Convention) -> SizedCell:
+    check_values(cell, convention.definition())
     widths = {"input_size": cell.arguments[0].type.width, "hidden_size": cell.states[0].type.width}
     try:
         return size_cell(packages.load(cell), {name: width.number or 1 for name, width in widths.items()})
@@ -187,7 +191,7 @@ def _depends_on_size(convention: Convention, one: Tape, other: Tape) -> CellErro
 def refuse_if(difference: str | None, convention: Convention) -> None:
     if difference is not None:
         raise CellError(
-            f"{difference} differs between the step and its trace, so the step does something that torch's operations "
-            "do not show (through .data, a hook, or code outside torch). Write it with plain torch operations",
+            f"{difference} differs between the step and its recording, so the step does something that torch's "
+            "operations do not show (through .data, a hook, or code outside torch). Write it in plain torch",
             *convention.definition(),
         )

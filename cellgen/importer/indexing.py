@@ -69,7 +69,10 @@ def _chosen(rows: Rows, matches: Operand, candidates: Operand, dim: int) -> Shad
 
 def _fixed(rows: Rows, index: Tensor) -> Tensor:
     if rows.recorder.is_variable(index):
-        raise error("this takes its indices from a tensor of the module, which could change. Use slices or a list")
+        raise error(
+            "this takes its indices from a tensor outside the step, which could change. Use slices, or make them "
+            "within the step, as torch.tensor(indices.tolist()) does"
+        )
     return index
 
 
@@ -124,7 +127,7 @@ def _embedding(
 ) -> Shadow:
     if by_frequency or sparse or isinstance(table, Shadow):
         raise unfusable(
-            "an embedding with sparse gradients, scale_grad_by_freq or a table for each row cannot be imported"
+            "an embedding with sparse gradients, scale_grad_by_freq or a table for each row cannot be fused"
         )
     return _lookup(rows, table, rows.adopt(index), padding_idx)
 
@@ -178,7 +181,7 @@ def _gather(rows: Rows, v: Operand, dim: int, index: Operand, sparse_grad: bool 
 def _destinations(rows: Rows, target: Operand, dim: int, index: Shadow) -> Tensor:
     """The target's axes, with one for the indices before `dim`: 1 where that index points."""
     if any(a != b for axis, (a, b) in enumerate(zip(index.codes.shape, shape_of(target))) if axis != dim):
-        raise unfusable("a scatter whose index covers only a part of the other axes cannot be imported")
+        raise unfusable("a scatter whose index covers only a part of the other axes cannot be fused")
     return _matches(rows, index, shape_of(target)[dim]).codes.movedim(-1, dim + 1)
 
 
@@ -222,7 +225,7 @@ def _put(rows: Rows, target: Operand, indices: Sequence[Any], value: Operand, ac
     in_order = isinstance(indices[0], Tensor) and _fixed(rows, indices[0]).tolist() == list(range(shape[0]))
     if accumulate or not in_order or len(indices) != 2 or shape_of(index) != shape[:1]:
         raise error(
-            "only `v[mask] = number`, `v[arange(len(v)), index] = new` and writes at fixed places can be imported. "
+            "only `v[mask] = number`, `v[arange(len(v)), index] = new` and writes at fixed places can be fused. "
             "Use torch.where or torch.cat"
         )
     matches = _matches(rows, index, shape[1]).codes.reshape(*shape[:2], *[1] * (len(shape) - 2))

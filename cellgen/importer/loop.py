@@ -110,8 +110,8 @@ class Loop:
         first, direction, structure = self.time(), -1 if self.reverse else 1, self.x_structure
         if not count:
             return
-        columns, static, running = self._prepare(first if count == 1 else None)
-        flags, busy = None if running is None else running.unbind(0), list[bool]()
+        (columns, running), static = self._prepare(first if count == 1 else None), self.static
+        flags, runs_by_step, lent_for = None if running is None else running.unbind(0), list[list[bool]](), None
         for row, t in (
             [(0, first)] if count == 1 else [(t, t) for t in range(first, first + direction * count, direction)]
         ):
@@ -119,16 +119,19 @@ class Loop:
             state = before = self.state
             if self.reset is not None:
                 state = _chosen(self.reset.select(self.dim, t), self.init, state)
-            if running is not None:  # the step may change its state in place
-                leaves, own = flatten(state)
-                state = unflatten([leaf.clone() for leaf in leaves], own)
+            if flags is not None:  # these are copies too, as the step may change its state in place
+                state = _each_borrowed(flags[row] | ~flags[row].any(), state)
+                if self.statics and not (runs_by_step and runs_by_step[row] == lent_for):
+                    ever = self.running().any(self.dim)  # type: ignore[union-attr]
+                    static = _each_borrowed(torch.where(flags[row].any(), flags[row], ever), self.static)
             yield state, x, static
             (state, y), self.result = pair_of(self.result), None
             if flags is not None:
-                busy = busy or running.any(1).tolist()  # only now, as this waits for a GPU
+                runs_by_step = runs_by_step or running.tolist()  # only now, as this waits for a GPU
+                lent_for, is_busy = runs_by_step[row], any(runs_by_step[row])
                 runs, (leaves, own) = flags[row], flatten(y)
-                y = unflatten([_where(runs, v, None) if busy[row] else torch.zeros_like(v) for v in leaves], own)
-                state = _chosen(runs, state, before) if busy[row] else before
+                y = unflatten([_where(runs, v, None) if is_busy else torch.zeros_like(v) for v in leaves], own)
+                state = _chosen(runs, state, before) if is_busy else before
             self.ys.append(y)
             self.state = state
 
@@ -160,19 +163,18 @@ class Loop:
             raise ValueError(f"scan needs at least one step, and has {steps}")
         return steps
 
-    def _prepare(self, only: int | None) -> tuple[list[Any], Any, Any]:
-        """The steps of each of `xs`, the statics, and which rows run at each step: at all steps, or `only` at one."""
+    def _prepare(self, only: int | None) -> tuple[list[Any], Any]:
+        """The steps of each of `xs`, and which rows run at each step: at all steps, or `only` at one."""
 
         def steps_of(tensor: Tensor) -> Tensor:
             return tensor.movedim(self.dim, 0) if only is None else tensor.select(self.dim, only)[None]
 
-        running, static = self.running() if self.batch else None, self.static
+        running = self.running() if self.batch else None
         columns = list(map(steps_of, self.xs))
         if running is not None:
-            statics = [_borrowed(running.any(self.dim)[None], static[None])[0] for static in self.statics]
-            running, static = steps_of(running), unflatten(statics, self.static_structure)
+            running = steps_of(running)
             columns = [_borrowed(running, column) for column in columns]
-        return [column if only is not None else column.unbind(0) for column in columns], static, running
+        return [column if only is not None else column.unbind(0) for column in columns], running
 
 
 def pair_of(result: Any) -> tuple[Any, Any]:
@@ -205,6 +207,12 @@ def _borrowed(running: Tensor, rows: Tensor) -> Tensor:
     """A row that is skipped gets the numbers of one that runs. NaN in its own would reach the weights' gradients."""
     lent = rows.detach()[torch.arange(len(rows), device=rows.device), running.to(torch.uint8).argmax(1)]
     return _where(running, rows, _where(running.any(1), lent, None)[:, None])
+
+
+def _each_borrowed(running: Tensor, nest: Any) -> Any:
+    """From the row that lends its `x`, since a mixture of two rows may give NaN where neither does."""
+    leaves, structure = flatten(nest)
+    return unflatten([_borrowed(running[None], leaf[None])[0] for leaf in leaves], structure)
 
 
 def _where(flags: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:

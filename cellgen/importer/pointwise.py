@@ -21,7 +21,7 @@ _HUGE = 2.0**28  # the square of a larger number is not changed by adding 1, eve
 
 def _divide(a: Value, b: Like, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
-        raise unfusable("a division that rounds cannot be imported")
+        raise unfusable("a division that rounds cannot be fused")
     return a / b
 
 

@@ -104,7 +104,7 @@ def _convolution(
     groups: int,
 ) -> Shadow:
     if transposed or len(shape_of(v)) != 3:
-        raise unfusable("a convolution that is transposed or has several axes cannot be imported")
+        raise unfusable("a convolution that is transposed or has several axes cannot be fused")
     out, _, size = shape_of(weight)
     windows = _windows(rows, pad(rows, v, [padding[0]] * 2), size, stride[0], dilation[0]).codes
     windows = windows.unflatten(1, (groups, -1)).permute(0, 1, 3, 4, 2).flatten(-2)

@@ -66,8 +66,8 @@ class Recorder:
             raise batch_statistics()
         if names or storage in self._outside:
             raise error(
-                f"the step changes {names[0] if names else 'a tensor from outside the module'} in place, and a fused "
-                "loop would not. Make it a state, or change it outside forward (after the optimiser's step, say)"
+                f"the step changes {names[0] if names else 'a tensor from outside'} in place, and a fused "
+                "loop would not. Make it a state, or change it outside the step (after the optimiser's step, say)"
             )
 
     def literal(self, tensor: Tensor) -> Tensor:

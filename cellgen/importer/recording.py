@@ -14,10 +14,11 @@ from torch.overrides import _get_current_function_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..errors import CellError
-from ..frontend.context import is_library_file, location_of
+from ..frontend.context import is_library_file, location_of, too_many_operations
 from ..ir.graph import Location
 from . import refusals
 from .generators import Draws, draw_apart
+from .limits import MOST_CALLS
 from .methods import MethodWatcher
 from .operators import Operator, Watching, describe
 from .surroundings import hidden_from_dynamo, is_fake, real_like
@@ -128,6 +129,8 @@ class Recording(Watching):
                 result = operator.run(*args)
                 self._detached[id(result)] = result, args[0]
                 return result
+            if len(self._events) >= MOST_CALLS:
+                raise self.refuse(too_many_operations())
             if self._pending and operator is not _DETACH:
                 self._attach(inside)
             if operator.is_special and (result := self._special(operator, args, kwargs)) is not NotImplemented:

@@ -53,7 +53,7 @@ def _mean_children(v: Value, dims: Axes) -> Value:
 def _amax_children(v: Value, dims: Axes) -> Value:
     if dims:
         raise unfusable(
-            "a maximum over the children and the features at once cannot be imported. Take one, then the other"
+            "a maximum over the children and the features at once cannot be fused. Take one, then the other"
         )
     return children.max_children(v)
 
@@ -142,7 +142,7 @@ def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
 def _norm(rows: Rows, v: Shadow, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Shadow:
     if isinstance(ord, torch.Tensor) or ord < 1:
         order = "an order that changes" if isinstance(ord, torch.Tensor) else f"order {ord}"
-        raise error(f"a norm of {order} cannot be imported. Write it with abs, ** and sum")
+        raise error(f"a norm of {order} cannot be fused. Write it with abs, ** and sum")
 
     def norm(v: Value, dims: Axes) -> Value:
         return _sum(abs(v), dims) if ord == 1 else reductions.norm(v, ord, dims, True, "norm")
@@ -223,6 +223,10 @@ def _batch_norm(
     return _affine(rows, normal, weight, bias)
 
 
+def _exported_batch_norm(rows: Rows, v: Shadow, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Shadow:
+    return _batch_norm(rows, v, weight, bias, mean, variance, False, None, rest[1])
+
+
 def _loss(each: Callable[..., Value], operands: int) -> Callable[..., Shadow]:
     """The argument after the operands is 0 for no reduction, 1 for the mean and 2 for the sum."""
 
@@ -272,6 +276,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": _exported_batch_norm,
     "mse_loss": _loss(lambda a, b: (a - b) ** 2, 2),
     "binary_cross_entropy": _loss(_binary_cross_entropy, 3),
     "binary_cross_entropy_with_logits": _loss(_cross_entropy, 4),

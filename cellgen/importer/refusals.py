@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import CellError
-from ..frontend.context import MOST_NODES, error
+from ..frontend.context import error
 from ..ir.graph import Location
 
 # By the name of the torch function: what goes wrong inside these says nothing about the user's own line.
@@ -18,10 +18,13 @@ BRANCH = (
     "this turns a tensor into a Python value, to branch on it or to use it as a number, but the step is compiled once "
     "for all data. Use torch.where, torch.maximum or torch.clamp, and keep numbers as tensors"
 )
-CHECKPOINT = "checkpointing cannot be traced, and the layer chooses for itself what to save. Call the function directly"
+CHECKPOINT = (
+    "checkpointing within a step cannot be fused, and a fused loop chooses for itself what to save. "
+    "Call the function directly"
+)
 GRADIENT_HOOK = (
     "a hook on a gradient would not run in a fused loop. Clip gradients after backward, "
-    "or write the cell with @cell and custom_grad"
+    "or scale them with an elementwise autograd.Function"
 )
 BACKWARD_HOOK = (
     "{} has a backward hook, which would not run in a fused loop. "
@@ -41,8 +44,12 @@ MEMORY = "this asks where a tensor lies in memory, which is another place at eac
 REQUIRES_GRAD = (
     "this changes in place whether a tensor requires a gradient. Use v.detach(), and leave requires_grad as it is"
 )
+SIDE_RESULT = (
+    "this uses a side result of an operation, such as the indices of a pooling, which a fused loop leaves out. "
+    "Compute it apart, as with argmax"
+)
 BATCH_STATISTICS = (
-    "batch normalisation takes statistics across the batch, and a cell sees one sequence at a time. "
+    "batch normalisation takes statistics across the batch, and a fused loop sees one sequence at a time. "
     "nn.LayerNorm takes them across the features"
 )
 
@@ -69,12 +76,12 @@ def unfusable(reason: str) -> Unfusable:
 
 
 def unknown_operation(name: str) -> CellError:
-    return unfusable(f"the operation {name!r} cannot be imported")
+    return unfusable(f"the operation {name!r} cannot be fused")
 
 
 def mixes_rows() -> CellError:
     return unfusable(
-        "this mixes rows of the batch, and a cell sees one sequence at a time. Work along the features (dim=-1), "
+        "this mixes rows of the batch, and a fused loop sees one sequence at a time. Work along the features (dim=-1), "
         "as nn.LayerNorm does. In place of a branch on data, use torch.where"
     )
 
@@ -83,20 +90,12 @@ def batch_statistics() -> CellError:
     return unfusable(BATCH_STATISTICS)
 
 
-def explain(refusal: CellError, function: str, operations: int, uses_state: bool | None) -> CellError:
-    """`refusal` came from inside that torch function, with so many operations traced. None is for no rows at all."""
-    if operations > MOST_NODES:
-        return error(
-            f"the step has more than {MOST_NODES} operations, which is the limit. A Python loop inside it is unrolled: "
-            "work on whole rows instead of single features, repeat less, or keep your own loop over the module"
-        )
+def explain(refusal: CellError, function: str, uses_state: bool | None) -> CellError:
+    """`refusal` came from inside that torch function. None is for no rows at all."""
     if function in _INSIDE_TORCH:
-        return error(f"{function} cannot be imported, because {_INSIDE_TORCH[function]}")
+        return error(f"{function} cannot be fused, because {_INSIDE_TORCH[function]}")
     if not isinstance(refusal, Unfusable) or uses_state is None:
         return CellError(*refusal.args)
     if uses_state:
-        return error(
-            f"{refusal.message}. It uses the state, so it cannot leave the loop: if the step needs it, keep your own "
-            "loop over the module"
-        )
-    return error(f"{refusal.message}. It uses no state, so it can be done for the whole sequence before the layer")
+        return error(f"{refusal.message}. It uses the state, so a step that needs it has to stay a plain loop")
+    return error(f"{refusal.message}. It uses no state, so it can be done for the whole sequence before the loop")

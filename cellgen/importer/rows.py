@@ -114,7 +114,7 @@ class Rows:
         if codes.shape[:1] != (self.batch,):
             raise error(
                 f"this needs a row for each sequence, but a tensor of shape {list(codes.shape)} does not start with "
-                f"the batch of {self.batch} that it is traced with. Take the batch size from the input, as x.size(0)"
+                f"the batch of {self.batch} that the step is tried on. Take the batch size from the input, as x.size(0)"
             )
         if find_batch([codes], codes.shape, self.batch) != Batch(0, 1, 1):
             raise mixes_rows()

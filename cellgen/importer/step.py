@@ -29,6 +29,7 @@ from .look import Convention, Look
 from .operators import Operator
 from .precision import Dtypes, widest
 from .recorder import tensors_in
+from .refusals import SIDE_RESULT
 from .replay import Call, Function, Replay
 from .sandbox import Sandbox
 from .tape import Tape
@@ -59,7 +60,9 @@ class Following(Replay):
         except CellError:
             raise
         except (RuntimeError, LookupError, TypeError, ValueError) as cause:
-            raise error(f"this cannot be fused: tracing it raised {type(cause).__name__}: {cause}") from cause
+            if isinstance(cause, KeyError) and type(cause.args[0]) is int:  # a slot that a composite has not filled
+                raise error(SIDE_RESULT) from None
+            raise error(f"this cannot be fused: on other tensors it raised {type(cause).__name__}: {cause}") from cause
         finally:
             self._trace.pinned = self._trace.graph.location = self._start
 

@@ -57,6 +57,7 @@ class Tracer(Watching):
     def __init__(
         self, trace: Trace, leaves: Mapping[Tensor, Path], batch: int, lengths: Mapping[int, Width] | None = None
     ) -> None:
+        trace.is_imported = True
         self.recorder = Recorder(leaves)
         self.rows = Rows(trace, self.recorder, batch, lengths)
         self.integers = Integers(self.rows)
@@ -117,7 +118,7 @@ class Tracer(Watching):
             result = self._follow(operator, args, kwargs)
         except CellError as refusal:
             uses_state = self.rows.uses_state(tensors_in((args, kwargs)))
-            raise explain(refusal, self.method, len(self.rows.trace.graph.nodes), uses_state) from None
+            raise explain(refusal, self.method, uses_state) from None
         for tensor in tensors_in(result):
             self._owners.setdefault(storage_of(tensor), tensor)
         return result

@@ -108,7 +108,7 @@ def functional_batch_norm(m, x, h):
     return F.batch_norm(h, None, None, training=True)  # here
 
 
-OF_THE_STATE = "(?!.*before the layer).*uses the state.*your own loop"
+OF_THE_STATE = "(?!.*before the loop).*uses the state.*plain loop"
 
 
 @refused("onvolution" + OF_THE_STATE)
@@ -116,7 +116,7 @@ def image_convolution_of_the_state(m, x, h):
     return F.conv2d(h.view(-1, 1, 2, 4), m.U[None, None, :3, :3], padding=1).flatten(1)  # here
 
 
-@refused("onvolution.*uses no state.*before the layer")
+@refused("onvolution.*uses no state.*before the loop")
 def image_convolution_of_the_input(m, x, h):
     return h + F.conv2d(m.ih(x).view(-1, 1, 2, 4), m.U[None, None, :3, :3], padding=1).flatten(1)  # here
 
@@ -239,7 +239,7 @@ def fails_by_itself(m, x, h):
     return m.hh(x)  # here
 
 
-@refused("cannot be imported")
+@refused("cannot be fused")
 def only_in_eval_mode(m, x, h):
     return h if m.training else h.floor()  # here
 
@@ -293,8 +293,7 @@ def test_a_step_with_too_many_operations(monkeypatch):
             h = h.tanh()
         return h
 
-    for module in ("frontend.context", "importer.refusals"):
-        monkeypatch.setattr(f"cellgen.{module}.MOST_NODES", 50)
+    monkeypatch.setattr("cellgen.frontend.context.MOST_NODES", 50)
     with pytest.raises(CellError, match=r"^(?!.*Write one step).*more than 50 operations.*unrolled") as refusal:
         imported(Step(step))
     assert refusal.value.source == "h = h.tanh()"

@@ -222,3 +222,25 @@ def test_nothing_of_the_users_is_kept_alive():
 def test_a_wrong_call(change, kind, message):
     with pytest.raises(kind, match=message):
         scan(**{"step": lambda h, x: (h + x, h), "init": torch.zeros(B, H), "xs": torch.zeros(T, B, H)} | change)
+
+
+@pytest.mark.filterwarnings("ignore:scan is running its plain loop")
+@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.parametrize("lengths", [[0, 0, 0], [0, 2, 1]], ids=str)
+def test_rows_and_steps_that_never_run_add_nothing_to_any_gradient(lengths, is_fused):
+    """Each row's x lies between its own state and its own top, and the first row's are all NaN."""
+    w = numbers(H)
+
+    def step(h, x, top, hidden):
+        h = h if is_fused else h.sort().values
+        weights = (top * w).masked_fill(hidden, -torch.inf).softmax(1)
+        return x, ((x - h) * (top - x) * w.exp()).log() * weights
+
+    init = torch.tensor([torch.nan, 0, 10]).double()[:, None].expand(B, H)
+    xs, static = torch.stack([init + 1, init + 2]), {"top": init + 3, "hidden": torch.eye(B, H) > 0}
+    ys = scan(step, init, xs, static=static, lengths=lengths, backend="torch" if is_fused else "auto")[1]
+    expected = 0 * w.sum()
+    for row, count in enumerate(lengths):
+        own = {name: value[[row]] for name, value in static.items()}
+        expected = expected + (by_hand(step, init[[row]], xs[:count, [row]], own)[1].sum() if count else 0)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, w) for loss in (ys.sum() + 0 * w.sum(), expected)))

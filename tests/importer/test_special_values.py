@@ -120,6 +120,6 @@ def test_the_tables_have_every_rule():
     with Noting():
         for function in (POINTWISE | ALONG | LINEAR | LINEAR_ALGEBRA).values():
             function(*torch.rand(arity(function), 2, 3, 4))
-    # A mode sees only the parts of `one_hot`. The others need a tree, 26 points or an older torch.
-    unseen = {"one_hot", "dot", "_euclidean_dist", "cholesky"}
+    # A mode sees only the parts of `one_hot`. The others need a tree, 26 points, an export or an older torch.
+    unseen = {"one_hot", "dot", "_euclidean_dist", "_native_batch_norm_legit_no_training", "cholesky"}
     assert {*pointwise.RULES, *structured.RULES, *composites.COMPOSITES} - seen <= unseen

@@ -15,7 +15,7 @@ from ...ir.kernel import Compute, Constant, Statement, Variable, walk
 from ...ir.program import Product, Programs, Rows, WeightGradient
 
 # The argument of each operation at which a tiny number gives a large result or a large derivative.
-_MAGNIFIED = {"log": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1}
+_MAGNIFIED = {"log": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1, "xlogy": 1}
 _HUGE = 1e15
 
 

@@ -185,7 +185,10 @@ def _require_same_shape(trace: Trace, nodes: Sequence[Node], reason: str, except
 
 def _joined(trace: Trace, nodes: Sequence[Node], axis: int) -> Node:
     if _count_parts(trace, nodes) > MOST_PARTS:
-        raise error(f"this concat, with those inside it, has more than {MOST_PARTS} parts. Does a loop double a value?")
+        raise error(
+            f"this concat, with those inside it, has more than {MOST_PARTS} parts. Does a loop double a value?",
+            imported=f"this joins more than {MOST_PARTS} pieces into one tensor. Work on whole rows instead",
+        )
     if not all(node.type.indices for node in nodes):
         nodes = [numbers_of(node) for node in nodes]
     return with_lengths_in_front(nodes, axis, trace.graph.concat)

@@ -201,7 +201,9 @@ def _fit_state(trace: Trace, state: StateSpec, value: object) -> Node:
     if given is None:
         raise error(
             f"{what} must be an index or an integer, as the state is annotated with Index. Arithmetic on an index "
-            "gives a plain number: use argmax, or where between indices"
+            "gives a plain number: use argmax, or where between indices",
+            imported="a state that chooses elements is computed by arithmetic, so its range cannot be checked. Compute "
+            "those indices before the loop and pass them in for each step, or take them from argmax or torch.where",
         )
     if len(given.shape) > len(state.type.shape):
         raise error(
