@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ Range = tuple[float, float]
 
 _ANY: Range = (-math.inf, math.inf)
 _MOST_FACTORS = 8
+_MOST_TERMS = LARGEST_INDEX + 1  # positions of a length, or children of a node
 _OF_EACH = ("add", "sub", "rsub", "mul", "neg", "abs", "addcmul", "pow", "prod", "cumprod")
 # A partial sum may be larger than the whole. Each has the place of its indices.
 _SUMS = {**dict.fromkeys(("sum", "cumsum", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"), -1)}
@@ -46,12 +47,13 @@ class Integers:
         self.is_used = False  # whether any that are not indices take part
 
     def follow(
-        self, name: str, rule: Callable[..., Any], args: Sequence[Any], operands: Sequence[Any], result: torch.dtype
+        self, name: str, rule: functools.partial[Any], args: Sequence[Any], operands: Sequence[Any], result: torch.dtype
     ) -> Any:
         """`rule(*operands)`, made exact. `args` are the tensors and numbers that `operands` stand for."""
-        # Rounding keeps an integer's order against a small number, but not against another large one.
-        if name in COMPARISONS and not (type(args[1]) is int and abs(args[1]) < LARGEST_INDEX):
-            if not any(isinstance(arg, Tensor) and arg.is_floating_point() for arg in args):
+        if name in COMPARISONS:
+            wholes = self._wholes(args, operands)
+            # Rounding keeps an integer's order against a small one, such as a position, but not against a large one.
+            if len(wholes) == 2 and all(self._largest(*whole) > LARGEST_INDEX for whole in wholes):
                 self._watch_operands(args, operands)
         elif name in ("argmax", "argmin", "max", "min"):
             self._watch_operands(args[:1], operands)
@@ -70,7 +72,8 @@ class Integers:
             self.watch(rule(*sizes))
         if name in ("mul", "neg", "addcmul", "prod", "cumprod"):
             shadow = self._rows.pointwise(lambda v: v + 0.0, shadow)  # no integer is -0.0
-        self.watch(shadow, margin=2)  # a term with `alpha` may be as large as the other and the sum together
+        # A term that is scaled first may be as large as the other term and the sum together.
+        self.watch(shadow, margin=2 if rule.keywords or len(args) > 2 else 1)
         return self.wrapped(shadow, result)
 
     def wrapped(self, shadow: Shadow, dtype: torch.dtype) -> Shadow:
@@ -83,7 +86,7 @@ class Integers:
             low, high = self._range(v._node)
             if least <= low and high <= most:
                 return v
-            self._note(v, None, 2)
+            self._note(v._node, 2)
             turns = v._node * (1 / period)
             result = v._node - (turns + 0.5 if least else turns).map("floor") * period
             self._ranges[result] = least, most
@@ -93,7 +96,7 @@ class Integers:
 
     def watch(self, operand: Shadow | Tensor, dtype: torch.dtype | None = None, margin: int = 1) -> None:
         """With `dtype`, it is known to lie in that type's range."""
-        self._rows.pointwise(lambda v: self._note(v, dtype, margin), operand)
+        self._note(self._node(operand, dtype), margin)
 
     def emit_largest(self) -> None:
         """Call it once all results have been watched."""
@@ -107,22 +110,44 @@ class Integers:
         if sizes:
             self._rows.trace.emitted[LARGEST_INTEGER] = functools.reduce(lambda a, b: a.map("maximum", b), sizes)
 
-    def _note(self, v: Value, dtype: torch.dtype | None, margin: int) -> Value:
-        node = v._node
+    def _note(self, node: Node, margin: int) -> None:
         if not node.type.indices:
-            self.is_used = True
             self._watched[node] = max(margin, self._watched.get(node, 1))
-            if dtype is not None:
-                (low, high), (least, most) = self._range(node), _range_of(dtype)
-                self._ranges[node] = max(low, least), min(high, most)
-        return v
 
-    def _watch_operands(self, args: Sequence[Any], operands: Sequence[Any]) -> None:
+    def _node(self, operand: Shadow | Tensor, dtype: torch.dtype | None) -> Node:
+        """Its range is narrowed to that of `dtype`, or of its numbers if they are constant."""
+        found: list[Node] = []
+
+        def keep(v: Value) -> Value:
+            found.append(v._node)
+            return v
+
+        self._rows.pointwise(keep, operand)
+        if not found:  # it has no elements
+            return self._rows.trace.graph.value(0)
+        (low, high), (least, most) = self._range(found[0]), _ANY if dtype is None else _range_of(dtype)
+        if isinstance(operand, Tensor) and not self._rows.recorder.is_variable(operand):
+            least, most = int(operand.min()), int(operand.max())
+        self._ranges[found[0]] = max(low, least), min(high, most)
+        self.is_used |= not found[0].type.indices and found[0].op != "const" and dtype != torch.bool
+        return found[0]
+
+    def _largest(self, operand: Shadow | Tensor, dtype: torch.dtype | None) -> float:
+        return max(map(abs, self._range(self._node(operand, dtype))))
+
+    def _wholes(self, args: Sequence[Any], operands: Sequence[Any]) -> list[tuple[Any, torch.dtype | None]]:
+        """The operands that are integers or bools, each with its dtype."""
+        found: list[tuple[Any, torch.dtype | None]] = []
         for arg, operand in zip(args, operands):
             if isinstance(arg, Tensor) and not arg.is_floating_point():
-                self.watch(operand, arg.dtype)
+                found.append((operand, arg.dtype))
             elif isinstance(arg, int):  # a tensor, if it changes between calls
-                self.watch(self._rows.filled(operand, ()))
+                found.append((self._rows.filled(operand, ()), None))
+        return found
+
+    def _watch_operands(self, args: Sequence[Any], operands: Sequence[Any]) -> None:
+        for operand, dtype in self._wholes(args, operands):
+            self.watch(operand, dtype)
 
     def _size(self, operand: Any) -> Any:
         if isinstance(operand, Tensor):
@@ -155,15 +180,14 @@ class Integers:
             return -LARGEST_INDEX, LARGEST_INDEX
         if node.op in COMPARISONS:
             return 0, 1
-        if node.op in ("const", "iota"):
-            number = node.attrs["value"] if node.op == "const" else node.width.number
-            if not isinstance(number, float | int):  # a length
-                return 0, LARGEST_INDEX / 2
-            return (number, number) if node.op == "const" else (0, number)
+        if node.op == "const" and isinstance(number := node.attrs["value"], float):
+            return number, number
+        if node.op in ("iota", "length"):
+            return 0, (node.width.number or LARGEST_INDEX) if node.op == "iota" else _MOST_TERMS
         if node.op in ("where", "maximum", "minimum"):
             return hull(given[-2:])
-        if node.op in ("reduce", "cumsum") and (node.op == "cumsum" or is_sum(node)):
-            count = node.args[0].shape[node.attrs.get("axis", -1)].number or LARGEST_INDEX / 2
+        if node.op == "cumsum" or is_sum(node):
+            count = (node.op != "fold" and node.args[0].shape[node.attrs.get("axis", -1)].number) or _MOST_TERMS
             return hull([(0, 0), (given[0][0] * count, given[0][1] * count)])
         if node.op in ("shift", "embedding"):
             return hull([(0, 0), given[node.op == "embedding"]])

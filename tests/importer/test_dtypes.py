@@ -99,6 +99,14 @@ def test_integers_that_float64_cannot_hold(values):
     assert "2**53" in texts[0] and "def running_sum" in texts[0]
 
 
+def test_a_comparison_with_positions_needs_no_float64(monkeypatch):
+    def step(h, x):
+        return h, torch.arange(3) < x[:, None]
+
+    monkeypatch.setattr("cellgen.runtime.layer.check_integers", None)
+    assert_as_the_loop(step, None, column([2, 2**24 + 1, -(2**60)]), "torch")
+
+
 def test_a_whole_number_is_not_the_float_that_equals_it():
     xs = column([200], torch.uint8)
     for factor in (2, 2.0):
