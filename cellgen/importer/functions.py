@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .weights import Slot
 if TYPE_CHECKING:
     from .tracer import Tracer
 
+_ORDERS = 3
 _REMEDY = "Write it with plain operations, or as `smooth + (hard - smooth).detach()`"
 # Linear in the first argument, whatever the others are.
 _IN_THE_FIRST = (
@@ -27,39 +29,74 @@ _IN_THE_FIRST = (
 )
 
 
+class _Slope(NamedTuple):
+    wrt: Tensor
+    slope: Tensor
+    raises: bool | None  # as for `first_order`; None if the backward can be differentiated in its gradient
+
+
 def with_gradients(replay: Replay, tracer: Tracer, function: Function, outputs: Sequence[int]) -> list[Tensor]:
     """New tensors for the Function's results. Call it outside the tracer's mode."""
     _check_linear(replay, function)
-    results = []
-    for slot in outputs:
-        value = replay.slots[slot]
-        direct = _before_sums(replay, function, value.shape)
-        with torch.no_grad(), tracer:
-            slopes = replay.backward(direct, {slot: torch.ones_like(value)})
-        pairs = [(replay.slots[at], slope) for at, slope in zip(function.inputs, slopes) if slope is not None]
-        _check_elementwise(replay, direct, slot, [tensor for tensor, _ in pairs])
-        results.append(_attached(tracer, value, pairs))
-    return results
+    values = [replay.slots[slot] for slot in outputs]
+    directs = [_before_sums(replay, function, value.shape) for value in values]
+    inputs, cuts = [replay.slots[at] for at in function.inputs], _cuts(replay, function)
+
+    def slopes(place: int) -> list[_Slope]:
+        with tracer:
+            found = replay.backward(directs[place], {outputs[place]: torch.ones_like(values[place])})
+        return [_Slope(wrt, slope, cut) for wrt, slope, cut in zip(inputs, found, cuts) if slope is not None]
+
+    found = list(map(slopes, range(len(outputs))))
+    for slot, direct, own in zip(outputs, directs, found):
+        _check_elementwise(replay, direct, slot, [one.wrt for one in own])
+    if any(slot in outputs for call in function.backward for slot in call.reads()):
+        # The slopes use the results, whose derivatives are those slopes. Each round makes one more order right, and
+        # the orders beyond are NaN.
+        with tracer:
+            found = [[one._replace(slope=torch.full_like(one.slope, math.nan)) for one in own] for own in found]
+        for _ in range(_ORDERS):
+            replay.slots.update(zip(outputs, [_attached(tracer, *pair) for pair in zip(values, found)]))
+            found = list(map(slopes, range(len(outputs))))
+    return [_attached(tracer, *pair) for pair in zip(values, found)]
 
 
-def _attached(tracer: Tracer, value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    if not any(map(tracer.rows.holds, (value, *(tensor for pair in pairs for tensor in pair)))):
-        with tracer:  # of weights alone, so torch evaluates it
-            result = value.detach().clone()
-            for tensor, slope in pairs:
-                result = result + ((tensor - tensor.detach()) * slope.detach()).to(value.dtype)
-            return result
+def _attached(tracer: Tracer, value: Tensor, slopes: Sequence[_Slope]) -> Tensor:
+    tensors = [tensor for one in slopes for tensor in (one.wrt, one.slope)]
+    if not any(map(tracer.rows.holds, (value, *tensors))):  # of weights alone, so torch evaluates it
+        terms = [tracer.sloped_zeros(*one) for one in slopes]
+        with tracer:
+            return sum((term.to(value.dtype) for term in terms), value.detach().clone())
 
     def formula(value: Any, *others: Any) -> Value:
-        terms = [
-            custom_grad(0.0 if place else value, as_value(others[place]), others[place + 1])
-            for place in range(0, len(others), 2)
-        ]
+        terms = []
+        for place, (wrt, slope, one) in enumerate(zip(others[::2], others[1::2], slopes)):
+            own = -0.0 if place else value
+            if one.raises is None:
+                terms.append(custom_grad(own, wrt, slope))
+            else:
+                zeros = custom_grad(0.0, wrt, slope)._node
+                terms.append(custom_grad(own, Value(zeros.graph.add("first_order", zeros, raises=one.raises)), 1))
         return sum(terms[1:], terms[0]) if terms else as_value(value)
 
-    result = value.detach().clone().requires_grad_(bool(pairs)).clone()
-    tracer.assign(result, formula, [value, *(tensor for pair in pairs for tensor in pair)])
+    result = value.detach().clone().requires_grad_(bool(slopes)).clone()
+    tracer.assign(result, formula, [value, *tensors])
     return result
+
+
+def _cuts(replay: Replay, function: Function) -> list[bool | None]:
+    """For each input: None if autograd can follow its gradient back to the outputs', or else whether trying raises."""
+    tensors, followed = replay.tape.tensors, set(function.gradients)
+    for call in function.backward:
+        is_cut = call.cut or call.operator.name == "detach" or call.operator.takes_shape_only
+        if not is_cut and not followed.isdisjoint(call.reads()):
+            followed.update(call.results)
+            if call.operator.written:  # which reaches the other views of its target
+                target = storage_of(tensors[call.reads()[0]])
+                followed.update(slot for slot, tensor in enumerate(tensors) if storage_of(tensor) == target)
+    return [
+        None if slot is None or slot in followed else tensors[slot].grad_fn is not None for slot in function.results
+    ]
 
 
 def _before_sums(replay: Replay, function: Function, shape: torch.Size) -> Function:

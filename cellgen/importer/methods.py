@@ -81,7 +81,7 @@ def _asks_of_memory(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwa
 
 
 def _sets_requires_grad(recording: Any, func: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
-    if tensor.requires_grad != requires_grad:
+    if tensor.requires_grad != requires_grad and not recording.is_in_backward:  # as `once_differentiable` does
         raise recording.refuse(refusals.REQUIRES_GRAD)
     return func(tensor, requires_grad)
 

@@ -14,7 +14,7 @@ from ..frontend.language.parameters import param
 from ..ir.graph import Node
 from .refusals import batch_statistics
 from .sandbox import dotted
-from .weights import Fixed, Instruction, Path, Slot, WeightProgram
+from .weights import SLOPED, Fixed, Instruction, Path, Slot, WeightProgram, sloped_zeros
 
 aten = torch.ops.aten
 
@@ -100,6 +100,14 @@ class Recorder:
         address = (operator.namespace, operator.overloadpacket.__name__, operator._overloadname)
         instruction = Instruction(address, stored_args, stored_kwargs, tuple(slots))
         self._recorded.append(_Recorded(instruction, reads, None if target is None else storage_of(target)))
+        return result
+
+    def sloped_zeros(self, wrt: Tensor, slope: Tensor, raises: bool | None) -> Tensor:
+        reads, result = (self._slot(wrt), self._slot(slope)), sloped_zeros(wrt, slope, raises)
+        sources = (leaf for tensor in (wrt, slope) for leaf in self._sources.get(storage_of(tensor), ()))
+        self._sources[storage_of(result)] = tuple(dict.fromkeys(sources))
+        instruction = Instruction(SLOPED, (*map(Slot, reads), raises), {}, (self._add(result),))
+        self._recorded.append(_Recorded(instruction, reads, None))
         return result
 
     def note(self, tensor: Tensor) -> None:

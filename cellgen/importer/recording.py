@@ -90,6 +90,10 @@ class Recording(Watching):
             self._methods.__exit__(None, None, None)
             self._methods = None
 
+    @property
+    def is_in_backward(self) -> bool:
+        return self._gradients is not None
+
     def give_up(self) -> None:
         """Lets a real step go on as if nothing were recording it."""
         assert self.draws is not None
@@ -129,6 +133,8 @@ class Recording(Watching):
                 result = operator.run(*args)
                 self._detached[id(result)] = result, args[0]
                 return result
+            if inside and self.is_in_backward:
+                raise self.refuse(refusals.NESTED_FUNCTION)
             if len(self._events) >= MOST_CALLS:
                 raise self.refuse(too_many_operations())
             if self._pending and operator is not _DETACH:
@@ -215,14 +221,15 @@ class Recording(Watching):
             self._gradients = []
             gradients: list[Any] = [None] * len(node._input_metadata)
             for position, slot in outputs.items():
-                gradients[position] = torch.ones_like(tape.tensors[slot], requires_grad=False)
+                gradients[position] = torch.ones_like(tape.tensors[slot], requires_grad=True)
             for position, like in enumerate(node._input_metadata):
                 if gradients[position] is None and like is not None and like.dtype is not None:
                     gradients[position] = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
             self._gradients = [gradient for gradient in gradients if gradient is not None]
             given = tuple(None if gradient is None else tape.add(gradient) for gradient in gradients)
             self._events, self.busy = [], False
-            with torch.no_grad():
+            # As under `create_graph`, so that the tape shows what a second derivative may pass through.
+            with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
                 made = node.apply(*gradients)
             made = made if isinstance(made, tuple) else (made,)
             needed = [value for value, needs in zip(made, node.needs_input_grad) if needs]

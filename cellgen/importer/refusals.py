@@ -40,6 +40,7 @@ IN_PLACE = (
     "Make it a state, or change it outside the step (after the optimiser's step, say)"
 )
 BACKWARD_IN_PLACE = "this backward changes a tensor of its forward in place. Work on a clone"
+NESTED_FUNCTION = "this backward calls another autograd.Function. Write it with plain operations"
 MEMORY = "this asks where a tensor lies in memory, which is another place at each step. Use its shape and its values"
 REQUIRES_GRAD = (
     "this changes in place whether a tensor requires a gradient. Use v.detach(), and leave requires_grad as it is"

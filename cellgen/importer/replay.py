@@ -13,7 +13,7 @@ from ..ir.graph import Location
 from ..runtime.torch.operations import rounded
 from .casts import Casts, Number, converted, is_integer
 from .generators import draw_apart
-from .operators import Operator
+from .operators import Operator, describe
 from .portable import PORTABLE
 from .sandbox import Sandbox
 from .tape import FALSE, NUMBER, SIZE, TRUE, Attach, Backward, Constant, Tape, storage_of
@@ -78,11 +78,22 @@ def decode(tape: Tape) -> list[Call | Function]:
             steps.append(None)
         elif type(event) is Backward:
             index, (outputs, inputs), where = waiting.pop(0)
-            calls = _needed(tape, list(map(call, event.events)), event.results)
+            calls = _needed(tape, [_unpacked(tape, call(one), outputs) for one in event.events], event.results)
             steps[index] = Function(outputs, inputs, event.gradients, calls, event.results, where)
         else:
             steps.append(call(event))
     return steps
+
+
+def _unpacked(tape: Tape, call: Call, outputs: Sequence[int | None]) -> Call:
+    """Autograd hands a Function's saved result back as a detached tensor, to which it gives the result's node."""
+    made = tape.tensors[call.results[0]] if call.operator.name == "detach" and call.results[0] is not None else None
+    if made is None or made.grad_fn is None or made.output_nr >= len(outputs):
+        return call
+    slot = outputs[made.output_nr]
+    if slot is None or tape.tensors[slot].grad_fn is not made.grad_fn:
+        return call
+    return call._replace(operator=describe(aten.alias.default), args=(Slot(slot),), cut=False)
 
 
 def needed(tape: Tape) -> list[Call | Function]:

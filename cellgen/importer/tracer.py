@@ -81,6 +81,11 @@ class Tracer(Watching):
         self._owners[storage_of(tensor)] = tensor
         self.rows.write(tensor, self.rows.pointwise(formula, *self._operands(operands, None)))
 
+    def sloped_zeros(self, wrt: Tensor, slope: Tensor, raises: bool | None) -> Tensor:
+        """For weights."""
+        result = self.recorder.sloped_zeros(wrt, self._operand(slope), raises)
+        return self._owners.setdefault(storage_of(result), result)
+
     def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor of the same dtype, whose numbers `dtype` could hold."""
         with _disable_current_modes():

@@ -12,10 +12,12 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from ..runtime.torch.operations import custom_grad, first_order
 from ..runtime.uploads import to_device, uploaded_once
 
 # Forward pre-hooks that only compute a weight. They run on every call; any other hook is traced with the module.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+SLOPED = ("cellgen", "sloped_zeros", "")  # the one operator of an `Instruction` that is not torch's
 
 Path = tuple[tuple[str, ...], str]  # submodules, then an attribute of the last
 Like = tuple[torch.dtype, torch.device]
@@ -78,13 +80,22 @@ class WeightProgram(NamedTuple):
             slots = {slot: moved(tensor, like).contiguous() for slot, tensor in slots.items()}
             slots.update({slot: moved(tensor, like).clone() for slot, tensor in self.literals.items()})
             for (namespace, name, overload), args, kwargs, results in self.instructions:
-                operator = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+                is_own = namespace == SLOPED[0]
+                operator = sloped_zeros if is_own else getattr(getattr(getattr(torch.ops, namespace), name), overload)
                 keywords = {key: _fill(value, slots, like, numbers) for key, value in kwargs.items()}
                 made = operator(*[_fill(value, slots, like, numbers) for value in args], **keywords)
                 for slot, value in zip(results, made if isinstance(made, list | tuple) else (made,)):
                     if slot is not None:
                         slots[slot] = value
         return [slots[slot] for slot in self.results]
+
+
+def sloped_zeros(wrt: Tensor, slope: Tensor, raises: bool | None) -> Tensor:
+    """Zeros with that derivative to `wrt`. Unless `raises` is None, they go through `first_order`."""
+    if torch.compiler.is_compiling():  # which cannot keep a Function's backward, and takes no second derivative
+        return (wrt - wrt.detach()) * slope.detach()
+    zeros = custom_grad(slope.new_zeros(torch.broadcast_shapes(wrt.shape, slope.shape)), wrt, slope)
+    return zeros if raises is None else first_order(zeros, raises)
 
 
 def read_attributes(root: nn.Module, paths: Sequence[Path], run_hooks: bool) -> list[Tensor]:

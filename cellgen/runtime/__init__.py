@@ -9,7 +9,16 @@ from .layouts import Steps, Waves
 from .noise import random_like
 from .parameters import Parameter
 from .signature import Argument, CompiledCell, Form, Limit, Product, RowInput, Signature, State, require
-from .torch.operations import custom_grad, embedding, grouped_linear, guard, guarded_product, rounded, shift
+from .torch.operations import (
+    custom_grad,
+    embedding,
+    first_order,
+    grouped_linear,
+    guard,
+    guarded_product,
+    rounded,
+    shift,
+)
 from .torch.positions import at_positions, filled
 
 __all__ = [
@@ -32,6 +41,7 @@ __all__ = [
     "custom_grad",
     "embedding",
     "filled",
+    "first_order",
     "grouped_linear",
     "guard",
     "guarded_product",

@@ -1,9 +1,12 @@
 """An elementwise `autograd.Function` keeps its own backward."""
 
+import functools
+
 import pytest
 import torch
 from conftest import needs_torchscript
-from looping import B, H, T, assert_fused, numbers
+from looping import B, H, T, assert_fused, by_hand, numbers
+from torch.autograd.function import once_differentiable
 
 from cellgen import CellError, scan
 from cellgen.importer.portable import PORTABLE
@@ -56,6 +59,76 @@ def test_surrogate_gradients():
     assert_fused(step, numbers(B, H), numbers(T, B, H), [weight, threshold])
 
 
+def with_context(forward, backward):
+    def saving(ctx, v):
+        result, ctx.kept = forward(v), 3 * v * v
+        ctx.save_for_backward(v, result)
+        return result
+
+    methods = {"forward": staticmethod(saving), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods).apply
+
+
+def of_the_input(ctx, gradient):
+    return gradient * 3 * ctx.saved_tensors[0] ** 2
+
+
+def slope_apart(ctx, gradient):
+    with torch.no_grad():
+        slope = 3 * ctx.saved_tensors[0] ** 2
+    return gradient * slope
+
+
+BACKWARDS = {
+    "of the input": of_the_input,
+    "of the result": lambda ctx, gradient: gradient * 3 * ctx.saved_tensors[1] / ctx.saved_tensors[0],
+    "of a detached result": lambda ctx, gradient: gradient * ctx.saved_tensors[1].detach() * ctx.saved_tensors[0],
+    "of what forward kept": lambda ctx, gradient: gradient * ctx.kept,
+    "slope under no_grad": slope_apart,
+    "detached gradient": lambda ctx, gradient: of_the_input(ctx, gradient.detach()),
+    "under no_grad": torch.no_grad()(of_the_input),
+    "once": once_differentiable(of_the_input),
+    "once, straight through": once_differentiable(lambda ctx, gradient: gradient),
+}
+
+
+def derivatives(loss, sources, orders):
+    found = []
+    for _ in range(orders):
+        found += torch.autograd.grad(loss, sources, create_graph=True, materialize_grads=True)
+        loss = sum(gradient.sin().sum() for gradient in found[-len(sources) :])
+    return found
+
+
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_higher_derivatives_are_the_loops(name):
+    cube, weight = with_context(lambda v: v**3, BACKWARDS[name]), numbers(H)
+    init, xs = numbers(B, H), numbers(2, B, H)
+
+    def step(h, x):
+        v = h.tanh() + x.tanh() * cube(weight.tanh())
+        return cube(v) + v * v, None
+
+    def outcome(loop):
+        found = derivatives(loop(step, init, xs)[0].sin().sum(), [init, xs, weight], 3)
+        try:
+            found[0].sum().backward()
+        except RuntimeError as error:
+            return found, float("once_differentiable" in str(error))
+        return found, 0.0
+
+    expected = outcome(by_hand)
+    torch.testing.assert_close(outcome(functools.partial(scan, backend="torch")), expected)
+    assert expected[1] == name.startswith("once")
+
+
+def test_a_second_derivative_on_each_back_end(backend, device):
+    cube, xs = with_context(lambda v: v**3, of_the_input), torch.full((2, 1, 1), 2.0, device=device, requires_grad=True)
+    _, ys = scan(lambda _, v: (None, cube(v) + v * v), None, xs, backend=backend)
+    (first,) = torch.autograd.grad(ys.sum(), xs, create_graph=True)
+    assert torch.autograd.grad(first.sum(), xs)[0].flatten().tolist() == [14, 14]
+
+
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_that_has_already_run():
@@ -73,6 +146,8 @@ def test_torchscript_that_has_already_run():
         (lambda gradient: gradient + 1e-9, "not linear"),
         (lambda gradient: gradient.flip(1), "not elementwise"),
         (lambda gradient: gradient if gradient.sum() > 0 else -gradient, "branch"),
+        (function(torch.neg, torch.neg), "another autograd.Function"),
+        (lambda gradient: gradient * (1 + torch.is_grad_enabled()), "differs"),
     ],
 )
 def test_other_backwards_are_refused(backward, message):

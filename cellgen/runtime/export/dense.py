@@ -30,7 +30,7 @@ def run(text: str, tensors: Sequence[Tensor], onnx_level: Any = None) -> list[Te
     def execute(job: Job, _backend: str, operands: Tensors) -> Sequence[Any]:
         return backend.run(job, operands, functools.partial(_run_direction, spelling))
 
-    with spelling() as spelled:  # type: ignore[attr-defined]
+    with spelling() as spelled:
         given = [tensor.detach() for tensor in tensors]
         results = standin.run_symbolically(text, given, execute, _onnx_level=onnx_level if for_onnx else None)
     return spelled.checked(results) if for_onnx else _refusing_backward(results, tensors)

@@ -29,7 +29,13 @@ def _expm1(x: Tensor) -> Tensor:
     return torch.where(whole == 1, x, (whole - 1) * torch.where(x.abs() < 1, x / whole.log(), 1))
 
 
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    """It would hide a NaN in `y` where `x` is 0."""
+    return torch.where((x == 0) & ~y.isnan(), 0, x * y.log())
+
+
 _SPELLINGS: dict[Any, Callable[..., Tensor]] = {F.logsigmoid: _logsigmoid, Tensor.log1p: _log1p, Tensor.expm1: _expm1}
+_SPELLINGS[torch.xlogy] = _xlogy
 
 
 class ForOnnx(TorchFunctionMode):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ..export.mode import is_symbolic
 
@@ -101,4 +102,32 @@ def _fit(product: Tensor, shape: torch.Size) -> Tensor:
 
 def custom_grad(value: Tensor, wrt: Tensor, grad: Tensor) -> Tensor:
     result: Tensor = _CustomGradient.apply(value.detach(), wrt, grad)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _FirstOrder(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, raises: bool) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+        ctx.raises = inputs[1]
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        if gradient is None:
+            return None, None
+        return once_differentiable(lambda _, g: g)(ctx, gradient) if ctx.raises else gradient.detach(), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _raises: None) -> Tensor:
+        return tangent.clone()
+
+
+def first_order(value: Tensor, raises: bool) -> Tensor:
+    result: Tensor = _FirstOrder.apply(value, raises)  # type: ignore[no-untyped-call]
     return result
