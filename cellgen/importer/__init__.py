@@ -7,12 +7,17 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | On every call | Job |
 |---|---|
 | `scanning`, `loop`, `fallback`, `structures` | `scan`; its arguments and its plain loop; the warning; nested tensors |
+| `settling`, `steadiness` | run the first steps for real; whether all later ones are sure to be like them |
+| `results`, `gradients`, `surrogates` | results as the loop's; which need gradients; a backward that has changed |
 | `exporting`, `free_sizes` | a look at the step of a `scan` that is being exported; the sizes for which it holds |
 | `module`, `calling`, `layers`, `edges` | `from_module`; how it calls a module; the layers; odd shapes and dtypes |
 | `precision`, `mixed` | the dtypes that a step runs in; a module that mixes them |
-| `variants`, `wiring` | a look at a module, and what is kept of it for calls that cannot look |
+| `known_sizes`, `untraced` | the sizes at which a module's last look holds; plain Python within a traced call |
+| `variants`, `wiring`, `writes` | what is kept of a look at a module; where its tensors are; attributes that it sets |
+| `guards`, `upkeep` | check quickly that a module is unchanged; look again under a tracer if it is not |
 | `trees`, `nodes`, `leaves` | `from_tree_module`; how it calls a module; nodes without children |
-| `look`, `effects`, `surroundings` | one step, run without a trace; what it changes outside torch; who else watches |
+| `look`, `surroundings`, `generators` | one recorded step; who else watches it; its random numbers |
+| `effects`, `bytecode`, `purity`, `places` | what it does outside torch; a line's names; trusted code; copies |
 | `recording`, `methods`, `operators`, `tape` | note its operations, and refuse what no tape can hold |
 | `catalogue` | finds the cell for a tape, and decides which sizes and numbers to leave open |
 | `fused`, `weights` | run the cell, on parameters made from the tape's leaves |

@@ -42,11 +42,11 @@ _IMPLICIT = frozenset(
         *(f"__i{name}__" for name in ("truediv", "floordiv", "mod", "pow", "matmul", "lshift", "rshift")),
     )
 ) - {"__class__", "__doc__"}
-_MODES = "the gradient mode, autocast or the default dtype"
+MODES = "the gradient mode, autocast or the default dtype"
 _MEMBERS = ("_parameters", "_buffers", "_modules")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULES_OWN = frozenset(vars(nn.Module()))
-_GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in _HOOKS]
+_GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in HOOKS]
 
 
 class Opaque(NamedTuple):
@@ -108,7 +108,7 @@ class Watch:
         self._sealed = False
 
     def __enter__(self) -> Self:
-        self.places.wholes.append((None, _MODES, _modes, _modes(None)))
+        self.places.wholes.append((None, MODES, _modes, _modes(None)))
         for hooks in _GLOBAL_HOOKS:
             self._reach(hooks, "the hooks of all modules")
         for root in self._roots:
@@ -143,17 +143,16 @@ class Watch:
 
         return list(filter(is_own, self.places.changes()))
 
-    def changes_in_reach(self) -> Iterator[Change]:
-        """Those that the step would notice if it ran again, whoever has made them."""
-        for change in self.places.changes():
-            is_attribute = change.holder is not None and not isinstance(
-                change.holder, dict | list | set | collections.deque
+    def places_read(self) -> Iterator[tuple[Any, Any]]:
+        """The holder and the name of each variable, attribute and entry of a dict that the step may have read."""
+        yield from ((holder, name) for holder, name, _ in self.places.entries)
+        for owner, _, table, copy in self.places.tables:
+            names: Any = (
+                copy.keys() if isinstance(owner, dict) or id(owner) in self._opened else copy.keys() & self.names
             )
-            is_read = change.name in self.names or id(change.holder) in self._opened
-            if change.name != _MODES and (
-                is_read or not is_attribute or purity.kind_of(type(change.holder)) == "buffer"
-            ):
-                yield change
+            if isinstance(owner, nn.Module):
+                names = (names - _MODULES_OWN) | {"training"}
+            yield from ((owner if isinstance(owner, type) else table, name) for name in names)
 
     def holding(self, wanted: Callable[[Any], bool]) -> Iterator[Change]:
         """Variables and attributes of the step's that hold such a value, alone or in a shape."""
@@ -204,10 +203,8 @@ class Watch:
             return None
         self._defined |= inner
         for function in self.functions.get(id(code), ()):
-            if id(function) not in self._opened:
-                self._opened.add(id(function))
-                for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                    self._entry(function, name, "a default argument")
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._entry(function, name, "a default argument")
         return self._on_line
 
     def _on_unsealing(self, frame: FrameType, event: str, _: Any) -> Any:
@@ -379,7 +376,7 @@ class Watch:
                     self._script(module._c._get_method(method), method)
                 for label, child in members.items():
                     self._reach(child, label)
-        for name in _HOOKS:
+        for name in HOOKS:
             if hooks := table.get(name):
                 self._reach(hooks, "a hook")
 

@@ -39,6 +39,5 @@ def look_without_data(loop: Loop, convention: Convention, is_first: bool) -> tup
     ):
         raise Unsteady("only a real first step can change init, or tell it from other states")
     lengths = sizes.guard()
-    sizes.check_numbers()
     with sizes.at({}) as examples:
         return seen, find_plan(convention, seen, examples, lengths)

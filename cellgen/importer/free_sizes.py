@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ _COMPUTES = (
     "the step computes with a size that the export leaves free, and the program would keep the example's. "
     "Pass it in static= as a tensor, such as x.new_full((B,), T), or use mean"
 )
+
+
+class Conditions(NamedTuple):
+    """Under which a step is what it is at the example's sizes."""
+
+    guards: list[Any]
+    special_at_one: list[tuple[Any, ...]]  # symbols that must not all be 1, a size for which torch keeps no guards
+    shapes: list[Any]  # of the arguments, in which sizes that must be equal are one expression
 
 
 class FreeSizes:
@@ -53,36 +61,35 @@ class FreeSizes:
         """Gives the exporter the step's guards. Returns the free axes but the batch, grouped if they must be equal."""
         if not self.example:
             return []
-        guards, shapes, is_polynomial = self._trace()
-        if not is_polynomial:
-            raise CellError(_COMPUTES, *self.convention.definition())
-        for guard in guards:
-            self._require(guard)
+        found, exporter = self.conditions(), Exporter(self._exporter, self.convention)
+        for guard in found.guards:
+            exporter.require(guard, is_for_onnx() and self._fails_without(guard))
+        for group in found.special_at_one:
+            exporter.require_above_one(group)
         lengths: dict[Any, list[tuple[int, int]]] = {}
-        for place, shape in enumerate(shapes):
+        for place, shape in enumerate(found.shapes):
             for axis, size in enumerate(shape):
                 if axis and isinstance(size, torch.SymInt) and not size.node.expr.is_number:
                     lengths.setdefault(size.node.expr, []).append((place, axis))
         return [tuple(axes) for axes in lengths.values()]
 
-    def check_numbers(self) -> None:
-        """That no size is an operand, and that a size of 1, for which torch keeps no guards, changes nothing."""
-        usual = self._look({symbol: max(value, 2) for symbol, value in self.example.items()})
-        if usual is None:
-            return
+    def conditions(self) -> Conditions:
+        """Raises a CellError if a size is an operand."""
+        guards, shapes, is_polynomial = self._trace()
+        start = {symbol: max(value, 2) for symbol, value in self.example.items()}
+        if not is_polynomial or (usual := self._look(start)) is None:
+            raise CellError(_COMPUTES, *self.convention.definition())
         # Each symbol alone, and with those that equal it in the example, since the step may need them to.
         equals = [[one for one, own in self.example.items() if own == value] for value in self.example.values()]
-        groups = dict.fromkeys(map(tuple, [*equals, *[[symbol] for symbol in self.example]]))
-        for group in groups:
-            doubled = self._look({symbol: 2 * max(self.example[symbol], 2) for symbol in group})
+        special = []
+        for group in dict.fromkeys(map(tuple, [*equals, *[[symbol] for symbol in self.example]])):
+            doubled = self._look(start | {symbol: 2 * start[symbol] for symbol in group})
             if doubled and repr(doubled.tape.numbers) != repr(usual.tape.numbers):
                 raise CellError(_COMPUTES, *self.convention.definition())
-        for group in groups:
-            # A program checks no lower bound of 2 or less.
-            if all(self._range(symbol).lower <= 2 for symbol in group):
-                one = self._look({symbol: 1 if symbol in group else max(v, 2) for symbol, v in self.example.items()})
-                if one and _operations(one) != _operations(usual):
-                    raise self._refusal(f"{self._shown(group[0])} > 1", "torch.export does not check that", "min=3")
+            one = self._look(start | dict.fromkeys(group, 1))
+            if one and _operations(one) != _operations(usual):
+                special.append(group)
+        return Conditions(guards, special, shapes)
 
     def _values(self) -> list[Any]:
         return [*map(tuple, self.shapes), *[change.old for change in self._held]]
@@ -112,14 +119,13 @@ class FreeSizes:
 
     def _trace(self) -> tuple[list[Any], list[Any], bool]:
         """The guards in the exporter's symbols, the shapes in ours, and whether all sizes were polynomials."""
-        from torch._dynamo.source import ConstantSource
         from torch._subclasses.fake_tensor import FakeTensorMode
-        from torch.fx.experimental import _config, symbolic_shapes
+        from torch.fx.experimental import _config
 
         with _config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
-            own, free = symbolic_shapes.ShapeEnv(), symbolic_shapes.DimDynamic.DYNAMIC
-            hints = {symbol: max(int(value), 2) for symbol, value in self.example.items()}
-            ours = {symbol: own.create_symbol(hints[symbol], ConstantSource(str(symbol)), free) for symbol in hints}
+            free = dict(zip(self.example, own_sizes(list(map(int, self.example.values())))))
+            own, hints = next(iter(free.values())).node.shape_env, {old: hint(new) for old, new in free.items()}
+            ours = {old: new.node.expr for old, new in free.items()}
 
             def translated(size: torch.SymInt) -> Any:
                 return own.create_symintnode(size.node.expr.xreplace(ours), hint=int(size.node.expr.xreplace(hints)))
@@ -140,40 +146,57 @@ class FreeSizes:
         is_polynomial = all(_is_polynomial(size.node.expr) for size in sizes.found)
         return [guard.expr.xreplace(theirs) for guard in own.guards], shapes, is_polynomial
 
-    def _require(self, guard: Any) -> None:
-        assert self._exporter is not None
-        if bool(self._exporter.bound_sympy(guard).lower):  # the range that the user gave implies it
-            return
-        if is_for_onnx() and not self._fails_without(guard):
-            raise self._refusal(self._shown(guard), "an ONNX file cannot check that", "min= and max=")
-        self._exporter.evaluate_expr(guard)
-
     def _fails_without(self, guard: Any) -> bool:
         """Whether it only says that two sizes are equal, as operands' must be."""
         if not guard.is_Equality or not all(side.free_symbols for side in guard.args):
             return False
         return all(self._look({symbol: 2 * self.example[symbol] + 1}) is None for symbol in guard.free_symbols)
 
-    def _range(self, symbol: Any) -> Any:
-        assert self._exporter is not None
-        return self._exporter.bound_sympy(symbol)
+
+class Exporter:
+    """Hands a step's conditions to an exporter, whose sizes are those of `shape_env`."""
+
+    def __init__(self, shape_env: Any, convention: Convention) -> None:
+        self._env, self._convention = shape_env, convention
+
+    def require(self, guard: Any, checks_itself: bool = False) -> None:
+        """`checks_itself` says that the step's own operations fail where it does not hold."""
+        if bool(self._env.bound_sympy(guard).lower):  # the range that the user gave implies it
+            return
+        if is_for_onnx() and not checks_itself:
+            raise self._refusal(self._shown(guard), "an ONNX file cannot check that", "min= and max=")
+        self._env.evaluate_expr(guard)
+
+    def require_above_one(self, sizes: Sequence[Any]) -> None:
+        """That not all of them are 1. A program checks no lower bound of 2 or less."""
+        if all(size.free_symbols and self._env.bound_sympy(size).lower <= 2 for size in sizes):
+            raise self._refusal(f"{self._shown(sizes[0])} > 1", "torch.export does not check that", "min=3")
 
     def _shown(self, expression: Any) -> str:
         """With each symbol as the size of the model's input that it stands for."""
-        assert self._exporter is not None
         text = str(expression)
         for symbol in sorted(expression.free_symbols, key=lambda symbol: -len(str(symbol))):
-            for source in self._exporter.var_to_sources.get(symbol, [])[:1]:
+            for source in self._env.var_to_sources.get(symbol, [])[:1]:
                 text = text.replace(str(symbol), source.name() if callable(source.name) else source.name)
         return text
 
     def _refusal(self, condition: str, reason: str, bounds: str) -> ValueError:
-        where = self.convention.definition()
+        where = self._convention.definition()
         return ValueError(
             f"the step at {where.file}:{where.line} slices by a free size or branches on one, so the export would be "
             f"right only while {condition}, and {reason}. Fix that size, bound its Dim with {bounds}, or move the "
             "slice or the branch out of the step"
         )
+
+
+def own_sizes(values: Sequence[int]) -> list[Any]:
+    """Free sizes of no exporter, with these for examples. They are at least 2, since torch would fix a 1."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    env, hints = ShapeEnv(), [max(value, 2) for value in values]
+    symbols = [env.create_symbol(n, ConstantSource(f"size{at}"), DimDynamic.DYNAMIC) for at, n in enumerate(hints)]
+    return [env.create_symintnode(symbol, hint=value) for symbol, value in zip(symbols, hints)]
 
 
 class _Sizes(TorchDispatchMode):

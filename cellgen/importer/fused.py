@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     free: tuple[int, ...]  # the places, among the tape's numbers, of those that are not compiled in
     outputs: tuple[str | None, ...]  # the name under which each is collected; None for the cell's own output
     dtypes: Dtypes
+    lengths: tuple[Any, ...] = ()  # the axes of the arguments that are Lengths
     reaches: tuple[int, ...] = ()  # see `gradients.reaches`
 
     def parameters(self, leaves: Sequence[Tensor], numbers: Sequence[Any], like: Like) -> list[Tensor]:

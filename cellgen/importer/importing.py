@@ -88,7 +88,7 @@ def import_step(
     plan = Plan(sized_cell(cell, convention), weights, sources, free, outputs, dtypes)
     stand_ins, labels = list(stand.paths), [dotted(path) for path in stand.paths.values()]
     with sandboxed():
-        plan = plan._replace(reaches=reaches(tape, first.examples, sandbox, order))
+        plan = plan._replace(lengths=tuple(lengths), reaches=reaches(tape, first.examples, sandbox, order))
         for seen, tensors in [(second.seen, second.examples), *[(real, examples)] * (sizes is None)]:
             own = _order_of_leaves(seen.tape, real.tape) or []
             leaves = {labels[at] + "'" * labels[:at].count(labels[at]): stand_ins[at] for at in own}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,61 +20,36 @@ from ..runtime.signature import SizedCell
 from . import edges, mixed, rnn_onnx
 from .calling import Calling
 from .fused import for_one_call
+from .generators import DrawingApart
+from .known_sizes import holds_at
 from .surroundings import is_transformed, without_autocast, without_dynamo
-from .variants import Looked, check_own, like_of, look_for_call
-from .weights import Like, WeightProgram, read_attributes, run_weight_hooks
-from .wiring import Settings, changed_setting, computed_once, outline_of, paths_in, reads, settings_of, wired
+from .upkeep import WRITES, current, keep_variants, probe_of, variants_of
+from .variants import (
+    Variant,
+    check_own,
+    guarded,
+    imported,
+    like_of,
+    look_for_call,
+    variant_of,
+    with_checked_backward,
+    writes_of,
+)
+from .weights import read_attributes, run_weight_hooks
+from .wiring import changed_setting, computed_once, reads
+from .writes import Writes, check_stack, writing
 
 _SUBCLASS = "subclass"
-
-
-class Variant(NamedTuple):
-    """A module as it was at the last look in one mode, for calls that cannot look."""
-
-    cell: SizedCell
-    weights: WeightProgram
-    settings: Settings  # attributes whose values are fixed in the cell
-    modes: tuple[bool, ...] | None = None  # from 0.1.0: `training` of each submodule, if the modes differ
-    outline: tuple[Any, ...] | None = None
-    reads_values: bool = False  # whether the step turns a buffer into a Python value, which only a look can follow
-    blind: bool = False  # whether the look was under no_grad
-    ends: mixed.Ends | None = None
-
-    def change_in(self, module: nn.Module) -> str | None:
-        """What a glance shows."""
-        if self.outline is not None and self.outline != outline_of(module):
-            return "a submodule, a hook or a mode was another"
-        if self.modes is not None and self.modes != modes_of(module):
-            return "all submodules were in one mode"
-        return changed_setting(module, self.settings)
-
-
-def check_for_export(variant: Variant, module: nn.Module) -> None:
-    if (change := variant.change_in(module)) is not None:
-        raise ValueError(f"{change} at the layer's last call in this mode. Call it once before exporting it")
-
-
-def modes_of(module: nn.Module) -> tuple[bool, ...]:
-    below = [child for name, child in module._modules.items() if child is not None and name != "parametrizations"]
-    return (module.training, *[mode for child in below for mode in modes_of(child)])
-
-
-def variant_of(module: nn.Module, looked: Looked, like: Like, results: int) -> Variant:
-    """Call it inside `computed_once`. `results` counts the output and the states."""
-    (seen, plan), tape = looked, looked.seen.tape
-    numbers = [torch.tensor(float(tape.numbers[at]), dtype=torch.float64, device="cpu") for at in plan.free]
-    weights = wired(plan, tape, paths_in(module), numbers)
-    settings, ends = settings_of(module, seen.watch, tape), mixed.Ends.of(plan, tape, like[0], results)
-    if plan.dtypes.rounds or not ends.is_plain:  # then the cell does not follow the module's `.to`
-        tensors = zip(weights.paths, read_attributes(module, weights.paths, run_hooks=False))
-        settings += tuple([((*path, "dtype"), tensor.dtype) for path, tensor in tensors])
-    return Variant(plan.cell, weights, settings, None, None, bool(tape.answers), ends=ends)
+_OTHER_SIZES = (
+    "the module slices by a size, branches on one or computes with one, and the layer's last call had other sizes. "
+    "Call it once at these, with gradients enabled, outside torch.export and torch.func"
+)
 
 
 class ModuleLayer(SequenceLayer):
     """A stack of the user's own modules. They hold the parameters; their `forward` has been compiled.
 
-    A whole call looks at each module again. `step` and compiled calls use the last look, after a glance.
+    A whole call looks at each module again. `step` and compiled calls use the last look while its guard holds.
     """
 
     _callings: Sequence[Calling] = ()  # a layer saved by 0.1.0 has none
@@ -90,27 +67,33 @@ class ModuleLayer(SequenceLayer):
         self._variants = [tuple(both) for both in variants]  # for each module: eval, then training
         self._callings, self._adapts = list(callings), edges.are_needed(callings[0], callings[-1])
         self.training = modules[0].training
+        self._probe = probe_of(self)
+        check_stack(_writes_in(self._stored()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_latest"}  # type: ignore[no-untyped-call]
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_latest", "_probe")}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._probe = probe_of(self)
 
     def train(self, mode: bool = True) -> Self:
         vars(self).pop("_latest", None)
         return super().train(mode)
 
     def forward(self, x: Any, hx: Any = None, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() and self._can_trace():
+        if torch.compiler.is_compiling() and self._can_trace() and self._holds_at("forward", x, keywords):
             return self._call(self, "forward", x, hx, keywords)
         return self._looking("forward", x, hx, keywords)
 
     def step(self, x_t: Tensor, state: Any = None, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
-            if self._can_trace():
+            if self._can_trace() and self._holds_at("step", x_t, keywords):
                 return self._call(self, "step", x_t, state, keywords)
         else:
             occasion, variants, _ = self._latest
-            if occasion == self._occasion(x_t, state, keywords) and self._is_unchanged(variants):
-                return self._call(self, "step", x_t, state, keywords)
+            if occasion == self._occasion(x_t, state, keywords) and _are_unchanged(variants):
+                return self._call_unlooked("step", x_t, state, keywords)
         return self._looking("step", x_t, state, keywords)
 
     def reset_parameters(self) -> None:
@@ -131,12 +114,36 @@ class ModuleLayer(SequenceLayer):
         outputs, new, _ = calling.read(calling.run(self.cells[index], tensors), tensors)
         return outputs[0], tuple(new)
 
+    def _call_unlooked(self, method: str, x: Any, state: Any, keywords: dict[str, Any]) -> Any:
+        variants = self._in_use()
+        writes = _writes_in(variants)
+        if not any(writes):
+            result = self._call(self, method, x, state, keywords, variants)
+        else:
+            own = [variant if one is None else one.variant for variant, one in zip(variants, writes)]
+            values, precision = mixed.parameters(own, self.cells), mixed.precision_of(own, self._callings, x)
+            layer = for_one_call(self, _sized=[variant.cell for variant in own], _values=values, _given=precision)
+            result = self._call(layer, method, x, state, keywords, own, writes)
+        return with_checked_backward(variants, result)
+
     def _call(
-        self, layer: SequenceLayer, method: str, x: Any, state: Any, keywords: dict[str, Any], variants: Any = None
+        self,
+        layer: SequenceLayer,
+        method: str,
+        x: Any,
+        state: Any,
+        keywords: dict[str, Any],
+        variants: Any = None,
+        writes: Any = (),
     ) -> Any:
         """`variants` are those of `layer`, if it is a copy."""
         run, variants = SequenceLayer.step if method == "step" else SequenceLayer.forward, variants or self._in_use()
         precision = mixed.precision_of(variants, self._callings, x)
+        if any(writes):
+            is_batched = (
+                method == "step" or isinstance(x, PackedSequence) or x.dim() > len(self._callings[0].x.shape) + 1
+            )
+            run = writing(run, writes, len(self._callings[0].states), (self._batch_of(method, x),) * is_batched)
 
         def adapted(x: Any, state: Any, keywords: dict[str, Any]) -> Any:
             if not self._adapts:
@@ -154,13 +161,10 @@ class ModuleLayer(SequenceLayer):
         first = x.data if isinstance(x, PackedSequence) else x
         if not self._can_look() or not isinstance(first, Tensor) or is_transformed():
             vars(self).pop("_latest", None)
-            for index, (variant, module) in enumerate(zip(self._stored(), self.cells)):
-                if (change := variant.change_in(module)) is not None:
-                    raise ValueError(
-                        f"in cells[{index}], {change} when it was imported, and that is compiled in. "
-                        + ("Call the layer once outside torch.func" if self._can_look() else "Import the module again")
-                    )
-            return self._call(self, method, x, state, keywords)
+            self._make_current()
+            if not self._holds_at(method, x, keywords):
+                raise ValueError(_OTHER_SIZES)
+            return self._call_unlooked(method, x, state, keywords)
         batch, variants, keys, found = self._batch_of(method, x), list[Variant](), [], []
         directions = 2 if self.bidirectional else 1
         _, known, known_keys = self._latest
@@ -184,9 +188,12 @@ class ModuleLayer(SequenceLayer):
                         check_own(module, calling.convention(module), looked, examples)
                     is_same = is_same and changed_setting(module, known[index].settings) is None
                     variant = known[index] if is_same else variant_of(module, looked, like, 1 + len(calling.states))
-                variants.append(variant._replace(outline=outline_of(module)))
-                found.append((looked.plan, leaves, numbers, like))
-        precision = mixed.precision_of(variants, self._callings, x)
+                    written = writes_of(module, looked, like, 1 + len(calling.states))
+                variants.append(guarded(variant, module, looked, written))
+                found.append((looked.writing or looked.plan, leaves, numbers, like))
+        check_stack(writes := _writes_in(variants))
+        own = [variant if one is None else one.variant for variant, one in zip(variants, writes)]
+        precision = mixed.precision_of(own, self._callings, x)
         with without_autocast(first.device):
             values = [
                 plan.parameters(leaves, numbers, like if precision is None else (precision.parameters, like[1]))
@@ -194,8 +201,8 @@ class ModuleLayer(SequenceLayer):
             ]
         vars(self)["_latest"] = (self._occasion(x, state, keywords) if method == "step" else None, variants, keys)
         self._keep(variants)
-        layer = for_one_call(self, _sized=[variant.cell for variant in variants], _values=values, _given=precision)
-        return self._call(layer, method, x, state, keywords, variants)
+        layer = for_one_call(self, _sized=[variant.cell for variant in own], _values=values, _given=precision)
+        return with_checked_backward(variants, self._call(layer, method, x, state, keywords, own, writes))
 
     def _keep(self, variants: Sequence[Variant]) -> None:
         """For compiled calls and pickles. A look under no_grad may have missed what only gradients need."""
@@ -204,14 +211,54 @@ class ModuleLayer(SequenceLayer):
             kept = [(both[0], new) if module.training else (new, both[1]) for both, new, module in pairs]
         else:
             kept = [_after_blind_look(both, new, module) for both, new, module in pairs]
-        vars(self)["_variants"] = kept
+        keep_variants(self, kept)
+
+    def _make_current(self) -> bool:
+        """Looks again at each module that has changed, on made-up tensors. Returns whether any writes attributes."""
+        kept, known = [], variants_of(self)
+        for index, (both, module) in enumerate(zip(known, self.cells)):
+            old = both[module.training]
+            again = functools.partial(self._look_again, index, old) if self._can_look() else None
+            new = current(old, module, again)
+            kept.append(both if new is old else (both[0], new) if module.training else (new, both[1]))
+        if not all(map(operator.is_, kept, known)):
+            keep_variants(self, kept)
+        return any(_writes_in(self._stored()))
+
+    def _look_again(self, index: int, old: Variant) -> Variant:
+        module, calling = self.cells[index], self._callings[index]
+        like = like_of(module, torch.empty(0, dtype=old.ends.arguments[0] if old.ends else None))
+        examples = (
+            calling.examples
+            if old.shapes is None
+            else [example._replace(shape=shape[1:]) for example, shape in zip(calling.examples, old.shapes)]
+        )
+        tensors = [example.made(3 if old.shapes is None else old.shapes[0][0], like) for example in examples]
+        is_mixed = old.ends is not None and len({one for one in old.ends.arguments if one.is_floating_point}) > 1
+        if is_mixed:
+            tensors = [tensor.to(dtype) for tensor, dtype in zip(tensors, old.ends.arguments)]  # type: ignore[union-attr]
+        with without_autocast(like[1]), DrawingApart():
+            return imported(module, calling, tensors, None if is_mixed else like, old.lengths)[0]
 
     def _can_trace(self) -> bool:
-        if not is_exporting():
-            return self._is_unchanged(self._stored())
-        for variant, module in zip(self._stored(), self.cells):
-            check_for_export(variant, module)
-        return True
+        obstacle = self._probe.obstacle
+        if obstacle not in ("", WRITES) and is_exporting():
+            raise ValueError(obstacle)
+        return not obstacle or is_exporting()
+
+    def _holds_at(self, method: str, x: Any, keywords: Mapping[str, Any]) -> bool:
+        """Whether the stored variants serve this call's sizes."""
+        if not self._can_look() or not isinstance(x, Tensor | PackedSequence):
+            return True
+        if isinstance(x, Tensor):
+            is_batched = x.dim() - len(self._callings[0].x.shape) == (1 if method == "step" else 2)
+            batch: Any = x.shape[0 if method == "step" or self.batch_first else 1] if is_batched else 1
+        else:
+            batch = None if torch.compiler.is_compiling() else int(x.batch_sizes[0])
+        holds = all([holds_at(self, index, batch, keywords) for index in range(len(self._callings))])  # noqa: C419
+        if not holds and is_exporting():
+            raise ValueError(_OTHER_SIZES)
+        return holds
 
     def _can_look(self) -> bool:
         return bool(self._callings) and all(calling.adapter is not None for calling in self._callings)
@@ -232,16 +279,7 @@ class ModuleLayer(SequenceLayer):
         return getattr(x, "shape", ()), dtype, others, torch.is_grad_enabled(), shapes
 
     def _stored(self) -> list[Variant]:
-        return [both[1 if module.training else 0] for both, module in zip(self._variants, self.cells)]
-
-    def _is_unchanged(self, variants: Sequence[Variant]) -> bool:
-        modules: Any = self._modules["cells"]
-        for variant, module in zip(variants, modules._modules.values()):
-            if variant.reads_values or variant.change_in(module) is not None:
-                return False
-            if variant.blind and torch.is_grad_enabled():
-                return False
-        return True
+        return [both[1 if module.training else 0] for both, module in zip(variants_of(self), self.cells)]
 
     def _in_use(self) -> Sequence[Variant]:
         return self._stored() if torch.compiler.is_compiling() or self._latest[0] is None else self._latest[1]
@@ -258,6 +296,17 @@ class ModuleLayer(SequenceLayer):
 
     def _draws(self) -> bool:
         return True  # the module decides: if it draws nothing in eval mode, neither does that mode's cell
+
+
+def _are_unchanged(variants: Sequence[Any]) -> bool:
+    for variant in variants:  # noqa: SIM110 - a generator takes longer
+        if variant.guard.change() is not None:
+            return False
+    return True
+
+
+def _writes_in(variants: Sequence[Variant]) -> list[Writes | None]:
+    return [None if variant.guard is None else variant.guard.writes for variant in variants]
 
 
 def _after_blind_look(both: Sequence[Variant], new: Variant, module: nn.Module) -> tuple[Variant, Variant]:

@@ -20,9 +20,9 @@ from ..errors import CellError
 from ..frontend.context import error, is_library_file, location_of
 from ..ir.graph import Location
 from . import steadiness, structures
-from .effects import Stopped, Watch
+from .effects import MODES, Stopped, Watch
 from .generators import Draws
-from .places import Change, undo
+from .places import MISSING, Change, undo
 from .recording import Recording
 from .refusals import Unnamed
 from .steadiness import Unsteady
@@ -42,11 +42,12 @@ class Convention(NamedTuple):
     # From a result and the arguments: the outputs, the new states, and whatever else its caller wants to know.
     read: Callable[[Any, Sequence[Tensor]], tuple[list[Tensor], list[Tensor], Any]]
     roots: tuple[Any, ...]  # the user's functions and modules; the last is the step itself
-    # Whether every use of the cell follows a look. It can then take numbers that depend on the batch size, and give
-    # what the step writes, to attributes or to its inputs, its values.
+    # Whether every use of the cell follows a look, as in `scan`. It can then take numbers that depend on the batch
+    # size, and give the inputs that the step changes in place their values.
     looks_always: bool
     paths: Callable[[], Mapping[int, Path]] | None = None  # of tensors by their id, for the names of parameters
     like: Like | None = None  # a module's dtype and device, which its other tensors are made to follow
+    keeps_writes: bool = False  # whether the rows that the step writes to attributes are among the results
     told: Sequence[bool] = ()  # what a real step was told about gradients and layouts, for its rehearsals
 
     def definition(self) -> Location:
@@ -70,15 +71,22 @@ class Backwards:
     def __init__(self, convention: Convention, recording: Recording) -> None:
         self._recording, self._where = recording, convention.definition()
         self._contexts = [function.node for function in recording.functions]
-        self._watch, tape = self._record(), recording.tape
+        self.watch, tape = self._record(), recording.tape
+        self._read = {(id(holder), name) for holder, name in self.watch.places_read()}
         self._versions = [(leaf, leaf._version) for leaf in tape.outside()[len(tape.forward_only().leaves) :]]
 
     def change(self) -> str | None:
         """The name of something that they read and that has changed since."""
-        changes = (one for one in self._watch.changes_in_reach() if id(one.holder) not in map(id, self._contexts))
+        changes = (one for one in self.watch.places.changes() if self._is_read(one))
         moved = (leaf for leaf, version in self._versions if leaf._version != version)
-        names = (self._watch.name_of(functools.partial(_is_or_shares, leaf)) or "a tensor" for leaf in moved)
+        names = (self.watch.name_of(functools.partial(_is_or_shares, leaf)) or "a tensor" for leaf in moved)
         return next(itertools.chain((change.name for change in changes), names), None)
+
+    def _is_read(self, change: Change) -> bool:
+        if change.name == MODES or id(change.holder) in map(id, self._contexts):
+            return False
+        is_new = change.old is MISSING and (isinstance(change.holder, dict) or change.name in self.watch.names)
+        return is_new or len(change.place) == 1 or change.place in self._read
 
     def record_again(self) -> Tape:
         self._recording.tape = self._recording.tape.forward_only()
@@ -246,7 +254,7 @@ def _read(
     written = [leaf for change in changes for leaf in structures.flatten(change.new)[0] if isinstance(leaf, Tensor)]
     others = [slot for slot in map(recording.find, written) if slot is not None]
     count = len(outputs) + len(changed)
-    if (others := [slot for slot in others if slot not in results[count:]]) and convention.looks_always:
+    if (others := [slot for slot in others if slot not in results[count:]]) and convention.keeps_writes:
         rows = tape.with_rows()
         results += [slot for slot in dict.fromkeys(others) if storage_of(tape.tensors[slot]) in rows]
     tape.results, tape.changed_inputs = tuple(results), len(changed)

@@ -13,11 +13,11 @@ from ..errors import CellError
 from ..frontend.tracing.trace import RESERVED
 from .calling import Adapter, Calling, Example
 from .generators import DrawingApart
-from .layers import ModuleLayer, Variant, variant_of
+from .layers import ModuleLayer
 from .mixed import keeps_a_product_in_float32
 from .surroundings import without_autocast
-from .variants import check_own, like_of, look_at
-from .wiring import computed_once, holders, outline_of
+from .variants import Variant, imported, like_of
+from .wiring import computed_once, holders
 
 _BATCH = 3
 
@@ -95,14 +95,12 @@ def _import(module: nn.Module, calling: Calling, x: Tensor) -> tuple[Calling, tu
         try:
             with undisturbed(module, mode, like[1]):
                 examples = [example.made(_BATCH, like) for example in calling.examples]
-                with computed_once(module):
-                    looked = look_at(module, calling, examples, like)
-                    check_own(module, calling.convention(module), looked, examples)
-                    variant = variant_of(module, looked, like, 1 + len(calling.states))
-                    if mode == module.training and keeps_a_product_in_float32(calling.convention(module), examples):
-                        calling = calling._replace(keeps_float32=True)
-                tape = looked.seen.tape
-                found[mode] = variant._replace(outline=outline_of(module)), Example.of(tape.tensors[tape.results[0]])
+                variant, seen = imported(module, calling, examples, like)
+                if mode == module.training:
+                    with computed_once(module):
+                        keeps_float32 = keeps_a_product_in_float32(calling.convention(module), examples)
+                    calling = calling._replace(keeps_float32=calling.keeps_float32 or keeps_float32)
+                found[mode] = variant, Example.of(seen.tape.tensors[seen.tape.results[0]])
         except CellError:
             if mode == module.training or not switches_itself:
                 raise

@@ -24,7 +24,13 @@ class Change(NamedTuple):
     old: Any
     new: Any
     put: Callable[[Any], None]
-    holder: Any = None
+    holder: Any = None  # the object whose attribute it is, or the container
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """The id of the table, and the key in it."""
+        table, *key = self.put.args  # type: ignore[attr-defined]
+        return id(table), *key
 
 
 class Places:

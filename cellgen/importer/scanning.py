@@ -215,7 +215,7 @@ def _convention(loop: Loop) -> Convention:
             )
         return ys, [leaf for _, leaf in sorted(zip(order, leaves), key=lambda pair: pair[0])], (y_structure, own, order)
 
-    convention = Convention("scan", arguments, run, read, (loop.step,), True)
+    convention = Convention("scan", arguments, run, read, (loop.step,), True, keeps_writes=True)
     if is_transformed():
         raise CellError(
             "a step cannot be recorded under torch.func, dual numbers or jit.trace", *convention.definition()

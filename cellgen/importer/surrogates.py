@@ -50,16 +50,15 @@ def followed(
     return list(_Guard.apply(backwards, again, len(results), *results, *sources, *fresh))  # type: ignore[no-untyped-call]
 
 
-def checked(seen: Look, results: Sequence[Tensor]) -> None:
+def checked(backwards: Backwards, results: Sequence[Any]) -> None:
     """Makes the backward of a layer raise in that case."""
-    backwards = seen.backward
 
     def check(_: Any) -> None:
-        if backwards is not None and (name := backwards.change()):
+        if name := backwards.change():
             raise RuntimeError(f"{_CHANGED.format(name)}. Change it after backward, or pass it to forward")
 
     for result in results:
-        if result.grad_fn is not None:
+        if isinstance(result, Tensor) and result.grad_fn is not None:
             result.grad_fn.register_prehook(check)
 
 

@@ -16,15 +16,18 @@ from ..runtime.signature import SizedCell
 from ..runtime.tree import TreeLayer
 from . import mixed
 from .calling import Adapter, Example
-from .layers import ModuleLayer, Variant, check_for_export, variant_of
+from .generators import DrawingApart
+from .layers import ModuleLayer
 from .look import Look, StepFailed, steady_look
 from .module import undisturbed
 from .nodes import NodeCalling, unused_prime
 from .surroundings import apart, is_transformed, without_autocast, without_dynamo
 from .tree_import import OneCall, check_counts, find_tree_plan
-from .variants import Looked, check_answers, check_own, like_of
+from .untraced import call_now, rehearse
+from .upkeep import current, keep_variants, probe_of, variants_of
+from .variants import Looked, Variant, check_answers, check_own, guarded, like_of, variant_of, with_checked_backward
 from .weights import Like
-from .wiring import computed_once, outline_of
+from .wiring import computed_once
 
 
 def from_tree_module(
@@ -76,9 +79,9 @@ def from_tree_module(
         sizes += [*(size for tensor in tape.tensors for size in tensor.shape), *tape.numbers]
     calling, variants = calling._replace(children=unused_prime(sizes)), {}
     for mode in (True, False):
-        with undisturbed(module, mode, like[1]), computed_once(module):
-            variants[mode] = _variant(module, calling, _look_at(module, calling, like), like)
-            if mode == module.training:
+        with undisturbed(module, mode, like[1]):
+            variants[mode] = _imported(module, calling, like)[0]
+            with computed_once(module):
                 keeps_float32 = mixed.keeps_a_product_in_float32(calling.convention(module), calling.examples(like))
     calling = calling._replace(keeps_float32=keeps_float32)
     return TreeModuleLayer(module, calling, (variants[False], variants[True]), backend=backend, schedule=schedule)
@@ -96,19 +99,16 @@ def _look(module: nn.Module, calling: NodeCalling, like: Like) -> Look:
         ) from failure.__cause__
 
 
-def _look_at(module: nn.Module, calling: NodeCalling, like: Like) -> Looked:
-    """Call it inside `wiring.computed_once`, without autocast."""
-    with apart():
-        seen = _look(module, calling, like)
-        check_answers(seen.tape)
-        looked = Looked(seen, find_tree_plan(module, calling, seen, like))
-    check_own(module, calling.convention(module), looked, calling.examples(like))
-    return looked
-
-
-def _variant(module: nn.Module, calling: NodeCalling, looked: Looked, like: Like) -> Variant:
-    variant = variant_of(module, looked, like, 1 + len(calling.states))
-    return variant._replace(outline=outline_of(module), blind=not torch.is_grad_enabled())
+def _imported(module: nn.Module, calling: NodeCalling, like: Like) -> tuple[Variant, Looked]:
+    """Call it without autocast."""
+    with computed_once(module):
+        with apart():
+            seen = _look(module, calling, like)
+            check_answers(seen.tape)
+            looked = Looked(seen, find_tree_plan(module, calling, seen, like))
+        check_own(module, calling.convention(module), looked, calling.examples(like))
+        variant = variant_of(module, looked, like, 1 + len(calling.states))
+    return guarded(variant, module, looked)._replace(blind=not torch.is_grad_enabled()), looked
 
 
 class TreeModuleLayer(TreeLayer):
@@ -120,44 +120,45 @@ class TreeModuleLayer(TreeLayer):
     def __init__(self, module: nn.Module, calling: NodeCalling, variants: Sequence[Variant], **settings: Any) -> None:
         super().__init__([variants[0].cell], [module], **settings)
         self._calling, self._variants = calling, list(variants)  # for eval mode, then for training mode
-        self.training = module.training
+        self.training, self._probe = module.training, probe_of(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_probe"}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._probe = probe_of(self)
 
     reset_parameters = ModuleLayer.reset_parameters
 
     def forward(self, x: Tensor, forest: Forest, *, collect: Sequence[str] = (), **inputs: Any) -> Any:
         if torch.compiler.is_compiling() and is_exporting():
-            check_for_export(self._variants[1 if self.cells[0].training else 0], self.cells[0])
-            variant = self._variants[1 if self.cells[0].training else 0]
-            return self._call(self, variant, x, forest, collect, inputs)
+            if obstacle := self._probe.obstacle:
+                raise ValueError(obstacle)
+            call_now(_check_untraced, self, forest)
+            return self._call(self, self._stored(), x, forest, collect, inputs)
         return self._looking(x, forest, collect, inputs)
 
     @without_dynamo
     def _looking(self, x: Tensor, forest: Forest, collect: Sequence[str], inputs: dict[str, Any]) -> Any:
         module = self.cells[0]
-        variant = self._variants[module.training]
+        variant = self._stored()
         if self._calling.adapter is None or not isinstance(x, Tensor) or is_transformed():
-            unsure = variant.reads_values or (variant.blind and torch.is_grad_enabled())
-            if change := variant.change_in(module) or (
-                unsure and "a buffer or the gradient mode may have been another"
-            ):
-                remedy = (
-                    "Call the layer once outside torch.func" if self._calling.adapter else "Import the module again"
-                )
-                raise ValueError(f"in cells[0], {change} when it was imported, and that is compiled in. {remedy}")
+            self._make_current()
+            _check_untraced(self, forest)
+            variant = self._stored()
             values = mixed.parameters([variant], [module])[0]
             precision = mixed.precision_of([variant], [self._calling], x)
         else:
             like = like_of(module, x)
             with without_autocast(like[1]):
-                with computed_once(module):
-                    looked = _look_at(module, self._calling, like)
-                    latest = _variant(module, self._calling, looked, like)
-                    has_changed = variant.change_in(module) is not None
-                    if has_changed or latest.cell != variant.cell:
-                        self._checked = TreeModuleLayer._checked
-                    self._check_counts(forest, like)
+                has_changed = variant.change_in(module) is not None
+                latest, looked = _imported(module, self._calling, like)
+                if has_changed or latest.cell != variant.cell:
+                    self._checked = TreeModuleLayer._checked
+                self._check_counts(forest, like)
                 if not latest.blind or has_changed:
-                    self._variants[module.training] = latest
+                    self._keep(latest)
             variant, tape = latest, looked.seen.tape
             precision = mixed.precision_of([variant], [self._calling], x)
             with without_autocast(like[1]):
@@ -165,7 +166,30 @@ class TreeModuleLayer(TreeLayer):
                 values = looked.plan.parameters(tape.outside(), tape.numbers, like)
         layer = object.__new__(OneCall)  # a copy, so that threads can share this one
         vars(layer).update(vars(self), _sized=[variant.cell], _values=[values], _given=precision)
-        return self._call(layer, variant, x, forest, collect, inputs)
+        return with_checked_backward([variant], self._call(layer, variant, x, forest, collect, inputs))
+
+    def _make_current(self) -> bool:
+        """As for a `ModuleLayer`."""
+        module, calling = self.cells[0], self._calling
+
+        def again() -> Variant:
+            like = like_of(module, torch.empty(0))
+            with without_autocast(like[1]), DrawingApart():
+                return _imported(module, calling, like)[0]
+
+        old = self._stored()
+        if (new := current(old, module, None if calling.adapter is None else again)) is not old:
+            self._keep(new)
+            self._checked = TreeModuleLayer._checked
+        return False
+
+    def _stored(self) -> Variant:
+        variant: Variant = variants_of(self)[1 if self.cells[0].training else 0]
+        return variant
+
+    def _keep(self, variant: Variant) -> None:
+        both = variants_of(self)
+        keep_variants(self, [both[0], variant] if self.cells[0].training else [variant, both[1]])
 
     def _call(self, layer: TreeLayer, variant: Variant, x: Any, forest: Forest, collect: Any, inputs: Any) -> Any:
         def run(x: Any, *_: Any) -> Any:
@@ -177,14 +201,17 @@ class TreeModuleLayer(TreeLayer):
     def _check_counts(self, forest: Forest, like: Like) -> None:
         """The module may do something else with a number of children that its import did not try."""
         module, checked = self.cells[0], list(self._checked)
-        if not isinstance(forest, Forest):  # which the layer reports
-            return
-        children = np.bincount(forest._links[1])  # on the CPU, wherever the forest is
-        if counts := set(np.flatnonzero(np.bincount(children)).tolist()) - checked[module.training] - {0}:
-            with apart():
+        if counts := self._unchecked(forest):
+            with computed_once(module), apart():
                 check_counts(module, self._calling, like, counts)
             checked[module.training] |= counts
             self._checked = tuple(checked)
+
+    def _unchecked(self, forest: Forest) -> set[int]:
+        if not isinstance(forest, Forest):  # which the layer reports
+            return set()
+        children = np.bincount(forest._links[1])  # on the CPU, wherever the forest is
+        return set(np.flatnonzero(np.bincount(children)).tolist()) - self._checked[self.cells[0].training] - {0}
 
     def _eager(self, index: int, x: Tensor, children: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         """One plain call of the module: its output, and the node's states."""
@@ -196,7 +223,14 @@ class TreeModuleLayer(TreeLayer):
         return output, states
 
     def _current_cells(self) -> Sequence[SizedCell]:
-        return [self._variants[self.cells[0].training].cell]
+        return [self._stored().cell]
 
     def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
-        return mixed.parameters([self._variants[self.cells[0].training]], self.cells)
+        return mixed.parameters([self._stored()], self.cells)
+
+
+def _check_untraced(layer: TreeModuleLayer, forest: Forest) -> None:
+    """As `_check_counts`, for a call that is being exported or transformed."""
+    module = layer.cells[0]
+    if layer._calling.adapter is not None and layer._unchecked(forest):
+        rehearse(module, lambda: layer._check_counts(forest, like_of(module, torch.empty(0))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,21 +12,55 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CellError
+from ..runtime.signature import SizedCell
+from . import mixed, surrogates
 from .calling import Calling
 from .catalogue import find_plan
 from .fused import Plan
+from .guards import Guard
 from .look import Convention, Look, StepFailed, look, steady_look
+from .probes import Axes
 from .refusals import BRANCH
 from .replay import Call, decode
+from .structures import flatten
 from .surroundings import apart
 from .tape import Tape, storage_of
-from .weights import Like
-from .wiring import paths_in
+from .weights import Like, WeightProgram, read_attributes
+from .wiring import Settings, changed_setting, computed_once, outline_of, paths_in, settings_of, wired
+from .writes import Writes
+
+
+class Variant(NamedTuple):
+    """A module as it was at the last look in one mode, for calls that cannot look."""
+
+    cell: SizedCell
+    weights: WeightProgram
+    settings: Settings  # attributes whose values are fixed in the cell
+    modes: tuple[bool, ...] | None = None  # from 0.1.0: `training` of each submodule, if the modes differ
+    outline: tuple[Any, ...] | None = None
+    reads_values: bool = False  # whether the step turns a buffer into a Python value, which only a look can follow
+    blind: bool = False  # whether the look was under no_grad
+    ends: mixed.Ends | None = None
+    shapes: tuple[tuple[int, ...], ...] | None = None  # of the arguments at the look
+    lengths: tuple[Any, ...] = ()  # as for a `Plan`
+    guard: Guard | None = None
+
+    def change_in(self, module: nn.Module) -> str | None:
+        """Without a guard, as after loading, it knows only the module's own settings."""
+        if self.guard is not None:
+            name = self.guard.change()
+            return name and f"{name} was another"
+        if self.outline is not None and self.outline != outline_of(module):
+            return "a submodule, a hook or a mode was another"
+        if self.modes is not None and self.modes != modes_of(module):
+            return "all submodules were in one mode"
+        return changed_setting(module, self.settings)
 
 
 class Looked(NamedTuple):
     seen: Look
     plan: Plan
+    writing: Plan | None = None  # for a module that writes attributes: with their rows as further states
 
 
 def like_of(module: nn.Module, x: Tensor) -> Like:
@@ -39,9 +74,11 @@ def like_of(module: nn.Module, x: Tensor) -> Like:
     return torch.get_default_dtype(), x.device
 
 
-def look_at(module: nn.Module, calling: Calling, examples: Sequence[Tensor], like: Like | None) -> Looked:
+def look_at(
+    module: nn.Module, calling: Calling, examples: Sequence[Tensor], like: Like | None, lengths: Sequence[Axes] = ()
+) -> Looked:
     """Call it inside `wiring.computed_once`, without autocast."""
-    convention = calling.convention(module)._replace(like=like)
+    convention = calling.convention(module)._replace(like=like, keeps_writes=True)
     with apart():
         try:
             seen = steady_look(convention, examples)
@@ -52,7 +89,12 @@ def look_at(module: nn.Module, calling: Calling, examples: Sequence[Tensor], lik
                 *(failure.args[1:] if failure.file else convention.definition()),
             ) from failure.__cause__
         check_answers(seen.tape)
-        return Looked(seen, find_plan(convention, seen, examples))
+        plan, tape = find_plan(convention, seen, examples, lengths), copy.copy(seen.tape)
+        if not seen.writes:
+            return Looked(seen, plan)
+        tape.results = tape.results[: seen.outputs + seen.states]
+        own = find_plan(convention._replace(keeps_writes=False), seen._replace(tape=tape), examples, lengths)
+        return Looked(seen, own, plan)
 
 
 def look_for_call(
@@ -146,3 +188,53 @@ def check_answers(tape: Tape) -> None:
         for tensor, where in tape.answers:
             if storage_of(tensor) in learned:
                 raise CellError(BRANCH, *(where or ()))
+
+
+def modes_of(module: nn.Module) -> tuple[bool, ...]:
+    below = [child for name, child in module._modules.items() if child is not None and name != "parametrizations"]
+    return (module.training, *[mode for child in below for mode in modes_of(child)])
+
+
+def variant_of(module: nn.Module, looked: Looked, like: Like, results: int) -> Variant:
+    """Call it inside `computed_once`. `results` counts the output and the states."""
+    seen, plan, tape = looked.seen, looked.plan, looked.seen.tape
+    numbers = [torch.tensor(float(tape.numbers[at]), dtype=torch.float64, device="cpu") for at in plan.free]
+    weights = wired(plan, tape, paths_in(module), numbers)
+    settings, ends = settings_of(module, seen.watch, tape), mixed.Ends.of(plan, tape, like[0], results)
+    if plan.dtypes.rounds or not ends.is_plain:  # then the cell does not follow the module's `.to`
+        tensors = zip(weights.paths, read_attributes(module, weights.paths, run_hooks=False))
+        settings += tuple([((*path, "dtype"), tensor.dtype) for path, tensor in tensors])
+    return Variant(plan.cell, weights, settings, None, None, bool(tape.answers), False, ends, seen.shapes, plan.lengths)
+
+
+def writes_of(module: nn.Module, looked: Looked, like: Like, results: int) -> Writes | None:
+    """Call it inside `computed_once`."""
+    if looked.writing is None:
+        return None
+    return Writes(looked.seen, variant_of(module, looked._replace(plan=looked.writing), like, results))
+
+
+def guarded(variant: Variant, module: nn.Module, looked: Looked, writes: Writes | None = None) -> Variant:
+    """Call it outside `computed_once`."""
+    return variant._replace(
+        outline=outline_of(module), shapes=looked.seen.shapes, guard=Guard(module, looked.seen, writes)
+    )
+
+
+def imported(
+    module: nn.Module, calling: Calling, examples: Sequence[Tensor], like: Like | None, lengths: Sequence[Any] = ()
+) -> tuple[Variant, Look]:
+    """Call it without autocast."""
+    own, results = like or like_of(module, examples[0]), 1 + len(calling.states)
+    with computed_once(module):
+        looked = look_at(module, calling, examples, like, lengths)
+        check_own(module, calling.convention(module), looked, examples)
+        variant, writes = variant_of(module, looked, own, results), writes_of(module, looked, own, results)
+    return guarded(variant, module, looked, writes), looked.seen
+
+
+def with_checked_backward(variants: Sequence[Variant], result: Any) -> Any:
+    for variant in variants:
+        if variant.guard is not None and variant.guard.backward is not None:
+            surrogates.checked(variant.guard.backward, flatten(result)[0])
+    return result

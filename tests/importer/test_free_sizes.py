@@ -181,3 +181,76 @@ def test_free_axes_that_are_equal_in_the_example_are_one_only_if_the_step_needs_
         run = torch.export.export(model, given(5, 5), dynamic_shapes=shapes).module()
     x, one, other = given(*sizes)
     torch.testing.assert_close(run(x, one, other), x.sum(0) * read(one, other))
+
+
+class Cell(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read, self.mix = read, nn.Linear(2, 2)
+
+    def forward(self, x, h, memory):
+        return self.mix(h + x).tanh() + self.read(memory, None)
+
+
+class Imported(nn.Module):
+    """As `Reader`, with `from_module`. It has been called at the example's sizes, and knows that S changes."""
+
+    def __init__(self, read):
+        super().__init__()
+        x, memory = inputs(S=6)
+        self.layer = cellgen.from_module(Cell(read), x[0], x[0], static={"memory": memory}, backend="torch")
+        self.eval()(x, memory)
+        self(*inputs())
+
+    def forward(self, x, memory, plain=False):
+        if not plain:
+            return self.layer(x, memory=memory)[0][-1]
+        h = torch.zeros_like(x[0])
+        for x_t in x:
+            h = self.layer.cells[0](x_t, h, memory)
+        return h
+
+
+IMPORTED = [
+    *[one for one in GUARDED if one.id in ("slice", "if S", "if B", "split")],
+    case("min", lambda m, _: m.sum(1) / min(m.shape[1], 4), "S", 2),
+    case("B of 1", lambda m, _: m.sum(1) * (3 if m.shape[0] == 1 else 2), "B", 1),
+]
+
+
+@pytest.mark.parametrize(("read", "size", "value"), IMPORTED)
+def test_a_module_at_sizes_that_its_last_look_does_not_serve(read, size, value):
+    model, given = Imported(read), inputs(**{size: value})
+
+    def transformed(*tensors):
+        return torch.func.vjp(model, *tensors)[0]
+
+    with pytest.raises(ValueError, match="Call it once at these"):
+        transformed(*given)
+    with pytest.raises(ValueError, match="Call it once at these"):
+        torch.export.export(model, given)
+    with pytest.raises((AssertionError, RuntimeError, ValueError), match=r"Guard failed|Expected input|assertion|> 1"):
+        exported(model)(*given)
+    model(*given)
+    assert_right(transformed, model, **{size: value})
+
+
+@large
+@pytest.mark.parametrize(("read", "size", "value"), IMPORTED)
+def test_a_compiled_module_follows_its_sizes(read, size, value):
+    torch.compiler.reset()
+    model = Imported(read)
+    compiled = torch.compile(model, backend="eager", dynamic=True)
+    for sizes in ({}, {size: value}, {}, {size: value}):
+        assert_right(compiled, model, **sizes)
+
+
+@large
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_module_is_exported_within_its_guards(strict):
+    model = Imported(lambda m, _: m[:, :32].sum(1))
+    program = torch.export.export(model, inputs(), dynamic_shapes=free(), strict=strict).module()
+    assert_right(program, model, T=7, B=9, S=31)
+    assert_right(lambda *tensors: torch.func.vjp(model, *tensors)[0], model, B=1, S=31)
+    with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input|Runtime assertion"):
+        program(*inputs(S=40))

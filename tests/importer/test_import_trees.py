@@ -139,6 +139,40 @@ def test_each_number_of_children_is_checked_when_it_first_comes(pool):
         tree(x, star)
 
 
+class Rooted(nn.Module):
+    def __init__(self, tree, forest):
+        super().__init__()
+        self.tree, self.forest = tree, forest
+
+    def forward(self, x):
+        return self.tree(x, self.forest)[1][1]
+
+
+def per_sample_gradients(model, x):
+    def loss(parameters, x):
+        return torch.func.functional_call(model, parameters, x).sum()
+
+    return torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), x[None])
+
+
+@pytest.mark.filterwarnings("ignore:a tree layer")
+@pytest.mark.parametrize(
+    "call",
+    [
+        per_sample_gradients,
+        lambda model, x: torch.export.export(model, (x,)),
+        pytest.param(lambda model, x: torch.export.export(model, (x,), strict=True), marks=pytest.mark.large),
+    ],
+    ids=["func", "export", "strict"],
+)
+def test_numbers_of_children_are_checked_in_calls_that_cannot_look(call):
+    module = Node(lambda m, x, c, h: (c.sum(0), h[:20].sum(0) + m.fx(x)))
+    tree = from_tree_module(module, torch.zeros(D), (torch.zeros(2, H),) * 2, backend="torch")
+    call(Rooted(tree, Forest.from_parents([[-1] + [0] * 20])), torch.randn(21, D))
+    with pytest.raises(Exception, match="with 30 children"):
+        call(Rooted(tree, Forest.from_parents([[-1] + [0] * 30])), torch.randn(31, D))
+
+
 def test_a_pickle_that_lost_its_call_raises_on_a_change():
     tree = pickle.loads(pickle.dumps(imported(child_sum, x=(1, D), call=lambda m, x, children: m(x, children))))
     assert_equals_recursion(tree, shape=(1, D))

@@ -1,0 +1,178 @@
+"""A `from_module` layer follows all that its module reads, however it is called, and writes what the module writes."""
+
+import copy
+import io
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from looping import B, H, T, assert_alike, numbers
+from torch import nn
+
+from cellgen import CellError, from_module
+
+GAIN, OFFSET = 1.0, torch.zeros(H, dtype=torch.float64)
+
+
+def squash(v):
+    return v.tanh()
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ih, self.config = nn.Linear(H, H).double(), SimpleNamespace(deep={"leaks": [0.5]})
+        self.register_buffer("sign", torch.tensor(1))
+        self.handle = self.ih.register_forward_hook(double)
+
+    def forward(self, x, h):
+        return self.config.deep["leaks"][0] * h + GAIN * squash(self.ih(x) + OFFSET)
+
+
+def double(module, given, result):
+    return 2 * result
+
+
+def other_forward(self, x, h):
+    return h - self.ih(x)
+
+
+def swap_hook(module, monkeypatch):
+    module.handle.remove()
+    module.ih.register_forward_hook(lambda _, given, result: -result)
+
+
+HERE = sys.modules[__name__]
+CHANGES = [
+    lambda m, patch: patch.setattr(HERE, "GAIN", 3.0),
+    lambda m, patch: m.config.deep["leaks"].insert(0, -0.25),
+    lambda m, patch: patch.setattr(HERE, "OFFSET", OFFSET + 1),
+    lambda m, patch: patch.setattr(HERE, "squash", torch.sin),
+    swap_hook,
+    lambda m, patch: patch.setattr(Reader.forward, "__code__", other_forward.__code__),
+]
+
+
+def loop(module, xs, h):
+    ys = []
+    for x in xs:
+        ys.append(h := module(x, h))
+    return torch.stack(ys)
+
+
+def stepped(layer):
+    def run(xs):
+        h, ys = None, []
+        for x in xs:
+            y, h = layer.step(x, h)
+            ys.append(y)
+        return torch.stack(ys)
+
+    return run
+
+
+def compiled(layer):
+    torch.compiler.reset()
+    return torch.compile(lambda xs: layer(xs)[0], fullgraph=True, backend="eager")
+
+
+CALLS = {
+    "step": stepped,
+    "compile": compiled,
+    "func": lambda layer: (
+        lambda xs: torch.func.vjp(
+            lambda weights: torch.func.functional_call(layer, weights, xs)[0], dict(layer.named_parameters())
+        )[0]
+    ),
+    "export": lambda layer: lambda xs: torch.export.export(layer, (xs,)).module()(xs)[0],
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_each_change_is_followed(call, monkeypatch):
+    module, xs, zeros = Reader(), numbers(2, B, H).detach(), torch.zeros(B, H).double()
+    run = CALLS[call](from_module(module, xs[0], zeros, backend="torch"))
+    assert_alike(run(xs), loop(module, xs, zeros))
+    for change in CHANGES:
+        change(module, monkeypatch)
+        assert_alike(run(xs), loop(module, xs, zeros))
+
+
+@pytest.mark.parametrize("call", ["compile", "func", "export"])
+def test_a_change_before_a_loaded_layers_first_call_is_followed(call, monkeypatch):
+    module, xs, zeros, file = Reader(), numbers(2, B, H).detach(), torch.zeros(B, H).double(), io.BytesIO()
+    torch.save(from_module(module, xs[0], zeros, backend="torch"), file)
+    monkeypatch.setattr(HERE, "GAIN", 3.0)
+    layer = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_alike(CALLS[call](layer)(xs), loop(module, xs, zeros))
+
+
+@pytest.mark.parametrize("call", ["step", "func"])
+def test_a_buffer_that_python_tests(call):
+    class Switched(Reader):
+        def forward(self, x, h):
+            return h + self.ih(x) if self.sign > 0 else h - self.ih(x)
+
+    module, xs, zeros = Switched(), numbers(2, B, H).detach(), torch.zeros(B, H).double()
+    run = CALLS[call](from_module(module, xs[0], zeros, backend="torch"))
+    for sign in (1, -1):
+        module.sign.data.fill_(sign)
+        assert_alike(run(xs), loop(module, xs, zeros))
+
+
+class Writer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ih, self.seen, self.calls = nn.Linear(H, H).double(), {}, 0
+
+    def forward(self, x, h):
+        self.scale = self.ih.bias.sigmoid()
+        self.gate = (self.ih(x) * self.scale).tanh()
+        self.state = h = self.gate + 0.5 * h
+        self.seen["largest"] = self.gate.amax(1)
+        return h
+
+    def written(self):
+        return self.scale, self.gate, self.state, self.seen["largest"]
+
+
+@pytest.mark.parametrize("call", ["whole", "step", "compile"])
+def test_attributes_get_their_last_values(call):
+    modules, xs, init = [Writer(), Writer()], numbers(T, B, H), numbers(2, B, H)
+    twins = copy.deepcopy(modules)
+    layer = from_module(modules, xs[0], init[0], backend="torch")
+    assert not hasattr(modules[0], "gate"), "importing alone writes nothing"
+    for _ in range(2):
+        if call == "step":
+            state = init
+            for x in xs:
+                y, state = layer.step(x, state)
+        else:
+            ys, state = (torch.compile(layer, backend="eager") if call == "compile" else layer)(xs, init)
+            y = ys[-1]
+        expected = loop(twins[1], loop(twins[0], xs, init[0]), init[1])[-1], [twin.written() for twin in twins]
+        assert_alike((y, [module.written() for module in modules]), expected, [xs, init])
+        assert state.shape == init.shape
+        for module in (*modules, *twins):
+            module.ih.bias.data.add_(1)
+
+
+def test_a_stack_whose_modules_write_unequally_is_refused():
+    with pytest.raises(CellError, match="different numbers of tensors"):
+        from_module([Writer(), nn.GRUCell(H, H).double()], numbers(B, H), numbers(B, H))
+
+
+def test_a_branch_on_requires_grad_is_refused():
+    class Asking(Reader):
+        def forward(self, x, h):
+            return h + x if h.requires_grad else x
+
+    class Careful(Reader):
+        def forward(self, x, h):
+            return h + self.ih(x if x.is_contiguous() else x.contiguous())
+
+    with pytest.raises(CellError, match="branches on requires_grad"):
+        from_module(Asking(), numbers(B, H), numbers(B, H))
+    module, xs = Careful(), numbers(T, B, H)
+    assert_alike(from_module(module, xs[0], xs[0], backend="torch")(xs)[0], loop(module, xs, 0 * xs[0]))
