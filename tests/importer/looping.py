@@ -20,12 +20,12 @@ def each(function, *trees):
     return tree_map(lambda *leaves: None if leaves[0] is None else function(*leaves), *trees)
 
 
-def by_hand(step, init, xs, static=None, length=None):
+def by_hand(step, init, xs, static=None, length=None, dim=0):
     state, ys = init, []
-    for t in range(length or len(tree_leaves(xs)[0])):
-        state, y = step(state, each(lambda x, t=t: x[t], xs), **(static or {}))
+    for t in range(length or tree_leaves(xs)[0].shape[dim]):
+        state, y = step(state, each(lambda x, t=t: x.select(dim, t), xs), **(static or {}))
         ys.append(y)
-    return state, each(lambda *column: torch.stack(column), *ys)
+    return state, each(lambda *column: torch.stack(column, dim), *ys)
 
 
 def assert_alike(found, expected, sources=(), tolerance=1e-9):

@@ -1,0 +1,362 @@
+"""Small programs that give the same under `scan` as under the plain loop, whether or not their step is fused."""
+
+import collections
+import functools
+import itertools
+import logging
+import queue
+import threading
+import types
+import warnings
+
+import pytest
+import torch
+from looping import by_hand
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from cellgen import scan
+
+PROGRAMS = {}
+
+
+def program(fused, gives=None):
+    """The function takes a loop. `gives` is its result written out, where that is short."""
+
+    def register(function):
+        PROGRAMS[function.__name__] = function, fused, gives
+        return function
+
+    return register
+
+
+def ones(steps):
+    return torch.ones(steps, 1, dtype=torch.float64)
+
+
+def zero():
+    return torch.zeros(1, dtype=torch.float64)
+
+
+def half():
+    return torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+
+
+def total(loop, amount, steps=20):
+    """The sum over the steps of `amount()`."""
+    return loop(lambda h, x: (h + x * amount(), None), zero(), ones(steps))[0].item()
+
+
+# Python state in a step
+
+
+@program(fused=False, gives=[20, 58])
+def a_flag_that_makes_a_written_attribute_matter(loop):
+    class Remembering(nn.Module):
+        def __init__(self, flag):
+            super().__init__()
+            self.flag, self.prev = flag, zero()
+
+        def forward(self, h, x):
+            h = h + x + self.prev if self.flag else h + x
+            self.prev = 2 * x
+            return h, None
+
+    return [loop(Remembering(flag), zero(), ones(20))[0].item() for flag in (False, True)]
+
+
+def is_on(clock):
+    return next(clock) >= 10
+
+
+@program(fused=False, gives=(10, 20))
+def an_iterator_in_a_helper(loop):
+    clock = itertools.count()
+    return total(loop, lambda: is_on(clock)), next(clock)
+
+
+@program(fused=False)
+def a_scheduler(loop):
+    optimiser = torch.optim.SGD([half()], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimiser, 7, 0.5)
+    optimiser.step()
+    return total(loop, lambda: scheduler.step() or scheduler.get_last_lr()[0]), scheduler.last_epoch
+
+
+@program(fused=False, gives=[(10, 20)] * 5)
+def counters_in_odd_places(loop):
+    def count_in(thing):
+        thing.count += 1
+        return thing.count > 10
+
+    def count_at(table):
+        table["count"] += 1
+        return table["count"] > 10
+
+    found = []
+    for thing in (threading.local(), torch.zeros(1), type("Counting", (), {}), types.ModuleType("counting")):
+        thing.count = 0
+        found.append((total(loop, functools.partial(count_in, thing)), thing.count))
+    table = collections.UserDict(count=0)
+    return [*found, (total(loop, functools.partial(count_at, table)), table["count"])]
+
+
+@program(fused=False, gives=(10, 20))
+def a_counter_in_a_large_list(loop):
+    counts = [0] * 5000
+
+    def amount():
+        counts[4321] += 1
+        return counts[4321] > 10
+
+    return total(loop, amount), sum(counts)
+
+
+@program(fused=True, gives=8)
+def a_first_step_told_by_identity(loop):
+    init = zero()
+    return loop(lambda h, x: (5 * x if h is init else h + x, None), init, ones(4))[0].item()
+
+
+@program(fused=True, gives=[4, 8, 7, 4, 8])
+def branches_on_requires_grad_and_layout(loop):
+    k, wide = half(), torch.ones(4, 2, 6)
+
+    def by_input(h, x):
+        return h + (2 * x if x.requires_grad else x), None
+
+    def by_state(h, x):
+        return h + (4 if h.requires_grad else 2) * k * x, None
+
+    def by_layout(h, x):
+        return h + (x if x.is_contiguous() else 2 * x), None
+
+    found = [loop(by_input, zero(), ones(4).requires_grad_(needs))[0] for needs in (False, True)]
+    found.append(loop(by_state, zero(), ones(4))[0])
+    found += [loop(by_layout, torch.zeros(2, 3), xs)[0][0, 0] for xs in (wide[..., :3].clone(), wide[..., ::2])]
+    return [one.item() for one in found]
+
+
+@program(fused=False)
+def a_seed_in_the_step(loop):
+    def step(h, x):
+        torch.manual_seed(1)
+        return h, torch.rand_like(x)
+
+    return loop(step, zero(), ones(4))[1], torch.rand(1)
+
+
+@program(fused=False, gives=[300])
+def an_echo_through_a_deque(loop):
+    line, xs = collections.deque([zero()] * 300, maxlen=300), torch.zeros(305, 1).double()
+    xs[0] = 1
+
+    def step(h, x):
+        echo = line[0]
+        line.append(x)
+        return h, echo
+
+    return loop(step, zero(), xs)[1][:, 0].nonzero()[:, 0].tolist()
+
+
+@program(fused=False, gives=[(190, 20)] * 3)
+def sources_that_are_used_up(loop):
+    def counting():
+        for number in itertools.count(-1):  # noqa: UP028 - it must take `send`
+            yield number
+
+    generator, numbers, waiting = counting(), iter(range(99)), queue.Queue()
+    next(generator)
+    for number in range(99):
+        waiting.put(number)
+    sources = (lambda: generator.send(1), lambda: next(itertools.islice(numbers, 1)), waiting.get)
+    return [(total(loop, source), source()) for source in sources]
+
+
+@program(fused=False, gives=(["step"] * 5, 5))
+def a_log_is_written_at_each_step(loop):
+    logger, lines = logging.Logger("steps"), []
+    logger.addFilter(lambda record: lines.append(record.getMessage()))
+    return lines, total(loop, lambda: logger.warning("step") or 1, 5)
+
+
+@program(fused=False, gives=[0.1] * 4)
+def a_hook_on_a_node(loop):
+    def step(h, x):
+        h = h + x
+        h.grad_fn.register_prehook(lambda gradients: tuple(g.clamp(max=0.1) for g in gradients))
+        return h, None
+
+    xs = ones(4).requires_grad_()
+    loop(step, zero(), xs)[0].backward()
+    return xs.grad[:, 0].tolist()
+
+
+@program(fused=True, gives=[[27, 9, 3], [8, 4, 2]])
+def a_backward_that_reads_a_value_changed_after_forward(loop):
+    settings, found = {}, []
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v):
+            return v.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * settings["slope"]
+
+    for later in (3.0, 2.0):
+        xs, settings["slope"] = ones(3).requires_grad_(), 2.0
+        last, _ = loop(lambda h, x: (Scaled.apply(h + x), None), zero(), xs)
+        settings["slope"] = later
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            last.backward()
+        found.append(xs.grad[:, 0].tolist())
+    return found
+
+
+# What it takes and returns
+
+
+@program(fused=True)
+def truncated_backpropagation(loop):
+    k, state, found = half(), (zero(), zero()), []
+
+    def step(state, x):
+        h = k * state[0] + x
+        return (h.detach(), state[1] + 1), h
+
+    for _ in range(2):
+        state, ys = loop(step, state, ones(3))
+        ys.sum().backward()
+        found.append((state, state[1].numpy().tolist(), k.grad.clone()))
+    return found
+
+
+@program(fused=True)
+def a_gradient_that_takes_steps_to_reach_a_state(loop):
+    k = half()
+    return [loop(lambda s, x: ((k * x, s[0], s[1]), s[2]), (zero(), zero(), zero()), ones(n)) for n in (1, 2, 3, 4)]
+
+
+@program(fused=True)
+def results_are_changed_in_place_and_viewed(loop):
+    k = half()
+
+    def step(h, x):
+        h = k * h + x
+        return h, h
+
+    last, ys = loop(step, zero(), ones(3))
+    last.detach_()
+    ys *= 2
+    with torch.no_grad():
+        warm, _ = loop(step, zero(), ones(3))
+    warm += k
+    _, rows = loop(step, torch.zeros(2, 3).double(), torch.ones(2, 4, 3).double(), dim=1)
+    return last, ys, warm, rows.view(-1, 3), torch.autograd.grad(ys.sum() + warm, k)
+
+
+@program(fused=True, gives=(6, 6, True))
+def a_state_changed_in_place(loop):
+    init = zero()
+    for _ in range(2):
+        last, _ = loop(lambda h, x: (h.add_(x), None), init, ones(3))
+    return last.item(), init.item(), last is init
+
+
+@program(fused=True, gives=(4, [1, 0, 3, 0]))
+def an_input_changed_in_place(loop):
+    xs = torch.tensor([[1.0], [-2], [3], [-4]]).double()
+    return loop(lambda h, x: (h + x.relu_(), None), zero(), xs)[0].item(), xs[:, 0].tolist()
+
+
+@program(fused=False, gives=[6, 6, 6])
+def two_states_that_are_one_tensor(loop):
+    def step(state, x):
+        a, b = state
+        a += x
+        b += x
+        return (a, b), None
+
+    z = zero()
+    return [one.item() for one in (*loop(step, (z, z), ones(3))[0], z)]
+
+
+@program(fused=True)
+def a_cache_updated_in_place(loop):
+    def step(cache, x):
+        cache["keys"][:, 1:] = cache["keys"][:, :-1].clone()
+        cache["keys"][:, 0] = x
+        cache["sum"] = cache["sum"] + x
+        return cache, cache["keys"].sum(1)
+
+    cache = {"keys": torch.zeros(1, 3).double(), "sum": zero()}
+    results = [loop(step, cache, ones(5).cumsum(0)) for _ in range(2)]
+    return results, cache, results[1][0] is cache
+
+
+@program(fused=True, gives=[True, True, False])
+def results_share_memory_as_the_loops_do(loop):
+    init = (zero(), zero(), zero())
+    (kept, a, b), (y, z) = loop(lambda s, x: ((s[0], v := s[1] + x, v), (v, v)), init, ones(3))
+    return [kept is init[0], a is b, y.data_ptr() == z.data_ptr()]
+
+
+def described(result):
+    return tree_map_only(torch.Tensor, lambda v: (v.tolist(), v.dtype, v.requires_grad, v.is_contiguous()), result)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_gives_what_the_loop_gives(name):
+    function, fused, gives = PROGRAMS[name]
+    expected = described(function(by_hand))
+    assert gives is None or expected == gives
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "scan is running its plain loop")
+        for _ in range(2):
+            assert described(function(functools.partial(scan, backend="cpu" if fused else "auto"))) == expected
+
+
+def in_threads(*functions):
+    threads = [threading.Thread(target=function) for function in functions]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def test_another_threads_writes_are_kept():
+    model, lock, xs, results = nn.GRUCell(2, 2), threading.Lock(), torch.ones(3, 1, 2), []
+    model.served = 0
+
+    def step(h, x):
+        return model(x, h), None
+
+    def serve():
+        for _ in range(100):
+            results.append(scan(step, xs[0], xs, backend="torch")[0])
+            with lock:
+                model.served += 1
+
+    in_threads(serve, serve)
+    assert model.served == 200
+    torch.testing.assert_close(results, [by_hand(step, xs[0], xs)[0]] * 200)
+
+
+def test_another_threads_random_numbers_are_untouched_by_an_import():
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            drawn.append(torch.rand((), dtype=torch.float64).item())
+
+    def run():
+        scan(lambda h, x: (h.sin() * x.cos().exp(), None), zero(), ones(3), backend="torch")
+        done.set()
+
+    torch.manual_seed(5)
+    in_threads(draw, run)
+    torch.manual_seed(5)
+    assert len(drawn) > 2 and drawn == [torch.rand((), dtype=torch.float64).item() for _ in drawn]
