@@ -9,16 +9,21 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import CellError
+from .fallback import warn_once
 from .fused import Plan
 from .importing import Import, fits, import_step
 from .look import Convention, Look, code_of
-from .probes import Axes
+from .probes import Axes, varying
 
 _MOST_FAMILIES, _MOST_EACH = 256, 64
-_MOST_COMPILES = 8  # for numbers that change but cannot be parameters
+_MOST_COMPILES = 8  # for one step, whose Python values change but cannot be parameters
+_KEEPS_CHANGING = (
+    "a Python value that the step uses as an index, a shift, a count or a setting keeps changing, and each new one has "
+    "to be compiled. Apply it before the loop, or pass indices or a mask in its place, as a tensor in static="
+)
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -29,6 +34,7 @@ class _Entry(NamedTuple):
     shapes: Shapes
     sizes: list[int]
     lengths: tuple[Axes, ...]
+    origin: int  # see `_origin`
 
     def serves(self, seen: Look) -> bool:
         tape, free = seen.tape, self.found.plan.free
@@ -36,11 +42,19 @@ class _Entry(NamedTuple):
             return False
         if seen.shapes == self.shapes and tape.sizes == self.sizes:
             return True
+        return self.takes(seen) and fits(self.found.sizes, seen, self.lengths)
+
+    def takes(self, seen: Look) -> bool:
+        """Whether it is for arguments of these shapes."""
+        if seen.shapes == self.shapes:
+            return True
+        if self.found.sizes is None or 1 in varying(seen.shapes, self.lengths):
+            return False
         expected = [[seen.shapes[0][0], *shape[1:]] for shape in self.shapes]
         for axes in self.lengths:
             for argument, axis in axes:
                 expected[argument][axis] = seen.shapes[axes[0][0]][axes[0][1]]
-        return list(map(list, seen.shapes)) == expected and fits(self.found.sizes, seen, self.lengths)
+        return list(map(list, seen.shapes)) == expected
 
 
 class _Family:
@@ -51,6 +65,12 @@ class _Family:
         self.refusals: dict[Hashable, tuple[Any, ...]] = {}
         self.free: set[int] = set()
         self.fixed_sizes = self.fixed_numbers = False  # once Lengths, or numbers as parameters, have failed
+
+    def newly_free(self, seen: Look) -> set[int]:
+        """The numbers that have changed for the first time, and may yet become parameters."""
+        if self.fixed_numbers or not self.entries:
+            return set()
+        return changed_numbers(self.entries[0].numbers, seen.tape.numbers) - self.free
 
 
 class _History:
@@ -84,12 +104,7 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
     autocast = torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind)
     given = tuple([(example.dim(), example.dtype) for example in examples])
     key = (convention.name, convention.arguments, convention.looks_always, given, autocast, seen.outputs, tape.key())
-    family = _families.get(key)
-    if family is None:
-        with lock:
-            family = _families.setdefault(key, _Family())
-            if len(_families) > _MOST_FAMILIES:
-                _families.popitem(last=False)
+    family = _families.get(key) or _Family()
     for entry in family.entries:
         if entry.serves(seen) and set(lengths) <= set(entry.lengths):
             return entry.found.plan
@@ -102,36 +117,47 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
     if reason in family.refusals:
         raise CellError(*family.refusals[reason])
     with lock:
+        origin = hash((key[:-1], _origin(seen)))
+        earlier = [one for other in _families.values() for one in other.entries if one.origin == origin]
+        if sum(one.takes(seen) for one in earlier) >= _MOST_COMPILES and not family.newly_free(seen):
+            refusal = CellError(_KEEPS_CHANGING, *convention.definition())
+            if convention.looks_always:
+                raise refusal
+            warn_once(refusal, "this layer is slow")  # it has no plain loop to run
+        family = _families.setdefault(key, family)
+        if len(_families) > _MOST_FAMILIES:
+            _families.popitem(last=False)
         outside = tuple(leaf.shape for leaf in tape.outside())
         history = _histories.get(alike := (convention.name, convention.arguments, given, code, outside)) or _History()
         try:
-            entry = _import(family, convention, seen, examples, tuple(lengths) or history.lengths(seen.shapes))
-        except CellError as refusal:
-            _remember(family.refusals, reason, refusal.args)
+            found, axes = _import(family, convention, seen, examples, tuple(lengths) or history.lengths(seen.shapes))
+        except CellError as cause:
+            _remember(family.refusals, reason, cause.args)
             raise
         history.shapes = [*history.shapes[: _MOST_EACH - 1], seen.shapes]
         _remember(_histories, alike, history, _MOST_FAMILIES)
+        entry = _Entry(found, tape.numbers, seen.shapes, tape.sizes, axes, origin)
         family.entries = [*family.entries[1 - _MOST_EACH :], entry]
     return entry.found.plan
 
 
+def _origin(seen: Look) -> Hashable:
+    """What one step keeps while its Python values change: its lines, its kinds of operation and its own weights."""
+    tape = seen.tape
+    outside = [leaf for slot, leaf in zip(tape.leaves, tape.outside()) if slot not in tape.literals]
+    weights = [(id(leaf) if isinstance(leaf, nn.Parameter) else leaf.shape, leaf.requires_grad) for leaf in outside]
+    return frozenset(seen.watch.ran), frozenset(tape.methods), frozenset(weights), tape.grad
+
+
 def _import(
     family: _Family, convention: Convention, seen: Look, examples: Sequence[Tensor], lengths: tuple[Axes, ...]
-) -> _Entry:
+) -> tuple[Import, tuple[Axes, ...]]:
     """As general a cell as the changes so far call for, or else one for these sizes or these numbers alone."""
-    tape = seen.tape
-    if family.entries:
-        family.free |= changed_numbers(family.entries[0].numbers, tape.numbers)
+    family.free |= family.newly_free(seen)
     all_lengths = [lengths, ()] if lengths and not family.fixed_sizes else [()]
     all_free = [family.free, set()] if family.free and not family.fixed_numbers else [set()]
     attempts = [(axes, free) for axes in all_lengths for free in all_free]
     for axes, free in attempts:
-        if family.free and not free and len({repr(entry.numbers) for entry in family.entries}) >= _MOST_COMPILES:
-            raise CellError(
-                "a Python number in the step keeps changing, and the operation that takes it has to be compiled for "
-                "each value. Keep it fixed, or write that operation with plain arithmetic",
-                *convention.definition(),
-            )
         try:
             found = import_step(convention, seen, examples, axes, free)
         except CellError:
@@ -140,7 +166,7 @@ def _import(
         else:
             family.fixed_sizes |= axes != lengths
             family.fixed_numbers |= free != family.free
-            return _Entry(found, tape.numbers, seen.shapes, tape.sizes, axes)
+            return found, axes
     raise AssertionError
 
 

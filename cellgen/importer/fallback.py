@@ -17,10 +17,10 @@ _warned: tuple[Any, set[str]] = (None, set())
 _lock = threading.Lock()
 
 
-def warn_once(refusal: CellError) -> None:
+def warn_once(refusal: CellError, effect: str = "scan is running its plain loop") -> None:
     """Python's own record of warnings is wiped whenever any library changes a filter."""
     global _warned
-    message = f"scan is running its plain loop, because {refusal}"
+    message = f"{effect}, because {refusal}"
     with _lock:
         if _warned[0] is not warnings.filters or len(_warned[1]) > _MOST:  # as in `catch_warnings`
             _warned = (warnings.filters, set())

@@ -4,12 +4,12 @@ import re
 
 import pytest
 import torch
-from looping import B, H, assert_alike, by_hand, numbers, one_warning
+from looping import B, H, Work, assert_alike, assert_fused, by_hand, numbers, one_warning
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from cellgen import CellError, from_module, scan
-from cellgen.importer import importing, limits
+from cellgen.importer import catalogue, importing, limits
 
 NOT_THEIRS = re.compile(r"\b(cells?|layers?|import\w*|modules?|trace[ds]?|Index|Length|Statics?|Init)\b|inputs=")
 W, TABLE, ORDER = numbers(H, H), numbers(3, H), torch.randperm(H)
@@ -118,3 +118,55 @@ def test_what_is_too_large_is_refused_before_any_copy_is_made(step, state, words
 def test_the_terms_of_a_product_count_against_the_limit():
     with pytest.raises(CellError, match=r"274625 numbers for each sequence(.|\n)*h @ h"):
         scan(lambda h, x: (h @ h, None), torch.zeros(2, 65, 65), torch.zeros(1, 2), backend="torch")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x.roll(n, 1),
+        lambda x, n: x[:, [n]],
+        lambda x, n: W[: n + 1].sum(0) * x,
+        lambda x, n: sum([x] * (n + 1)) * n,
+    ],
+    ids=["shift", "list", "slice of a weight", "count"],
+)
+def test_an_integer_that_keeps_changing_is_not_compiled_for_ever(use, monkeypatch):
+    monkeypatch.setattr(catalogue, "_MOST_COMPILES", 2)
+    monkeypatch.setenv("CELLGEN_BACKEND", "torch")
+    work = Work(monkeypatch)
+
+    def step(h, x):
+        return h + use(x, n), None
+
+    with one_warning() as texts:
+        for n in range(H):
+            init, xs = numbers(2 + n, H), numbers(2, 2 + n, H)
+            assert_alike(scan(step, init, xs), by_hand(step, init, xs), [xs, W])
+    assert work.imports == 2 and "keeps changing" in texts[0] and __file__ in texts[0]
+    assert not NOT_THEIRS.search(texts[0].split("\n")[0])
+    n = 1
+    scan(step, init, xs, backend="torch")
+
+
+def test_the_remedy_for_an_integer_that_keeps_changing(monkeypatch):
+    work, init, xs = Work(monkeypatch), numbers(B, H), numbers(2, B, H)
+    for n in range(3):
+        static = {"at": torch.arange(H).roll(n).expand(B, H)}
+        assert_fused(lambda h, x, at: (h.gather(1, at) + x, None), init, xs, static=static)
+    assert work.imports == 1
+
+
+def test_layers_may_each_have_their_own_integer_and_one_that_keeps_changing_says_so(monkeypatch):
+    class Shifting(torch.nn.Linear):
+        def forward(self, x, h):
+            return super().forward(h).roll(self.shift, 1) + x
+
+    monkeypatch.setattr(catalogue, "_MOST_COMPILES", 2)
+    modules, init, xs = [Shifting(H, H).double() for _ in range(3)], numbers(B, H), numbers(2, B, H)
+    for shift, module in enumerate(modules):
+        module.shift = shift
+        assert_fused(lambda h, x, module=module: (module(x, h), None), init, xs)
+    layer = from_module(module, xs[0], init, backend="torch")
+    with pytest.warns(RuntimeWarning, match="this layer is slow, because .* keeps changing"):
+        for module.shift in (3, 4):
+            torch.testing.assert_close(layer(xs, init[None])[0][0], module(xs[0], init))
