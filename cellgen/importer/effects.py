@@ -339,8 +339,8 @@ class Watch:
         for base in cls.__mro__[:-1]:
             if (key := (id(base), "")) not in self._known:
                 self._known.add(key)
-                if base is nn.Module or base is Tensor or not base.__flags__ & _HEAP_TYPE:
-                    return
+                if base is nn.Module or base is Tensor or base.__flags__ & _IMMUTABLE:
+                    continue
                 if purity.is_watched(base.__module__) or "forward" in vars(base):
                     self._scope(base, base.__name__, vars(base))
 
@@ -403,7 +403,7 @@ class Watch:
         if not ATOMS.issuperset(map(type, items)):
             for item in items:
                 self._reach(item, name)
-        if type(container).__flags__ & _HEAP_TYPE:
+        if not type(container).__flags__ & _IMMUTABLE:
             self._object(container, name)
 
     def _wrapper(self, wrapper: Any, name: str) -> None:
@@ -457,7 +457,7 @@ class Watch:
             return [] if thing.__name__.partition(".")[0] in ("torch", "math", "operator") else [vars(thing)]
         bases = (thing if isinstance(thing, type) else type(thing)).__mro__
         tables: list[Any] = [
-            vars(base) for base in bases if base.__flags__ & _HEAP_TYPE and purity.is_watched(base.__module__)
+            vars(base) for base in bases if not base.__flags__ & _IMMUTABLE and purity.is_watched(base.__module__)
         ]
         own = read(thing, "__dict__")
         if type(own) is dict:
@@ -465,7 +465,7 @@ class Watch:
         return tables
 
 
-_HEAP_TYPE = 1 << 9  # among a class's flags: it can be given attributes
+_IMMUTABLE = 1 << 8  # among a class's flags: it cannot be given attributes
 _READERS = {
     base: lambda container, base=base: tuple(base.__iter__(container))
     for base in (tuple, frozenset, list, set, collections.deque)

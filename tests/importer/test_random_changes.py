@@ -1,4 +1,4 @@
-"""Modules that are changed at random between calls. `scan` follows each change; `from_module` follows it or raises."""
+"""Modules that are changed at random between calls. `scan`, a layer and its `step` follow each change."""
 
 import functools
 import random
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from looping import B, H, T, assert_alike, by_hand, numbers
 from torch import nn
 
-from cellgen import CellError, from_module, scan
+from cellgen import from_module, scan
 
 
 class Adapted(nn.Module):
@@ -90,14 +90,13 @@ def step(module, h, x):
 def test_the_result_is_the_modules_as_it_now_is(seed):
     rng, module, xs, init = random.Random(seed), changeable(), numbers(T, B, H), numbers(B, H)
     own = functools.partial(step, module)
-    layer = from_module(module, xs[0], init, backend="torch")
+    layer, stream = (from_module(module, xs[0], init, backend="torch") for _ in range(2))
+    stream.step(xs[0], init[None])
     for change in rng.sample(CHANGES, 7):
         change(module, rng)
         expected, sources = by_hand(own, init, xs), [xs, init, list(module.parameters())]
         assert_alike(scan(own, init, xs, backend="torch"), expected, sources)
-        try:
-            ys, last = layer(xs, init[None])
-        except (ValueError, CellError):
-            layer = from_module(module, xs[0], init, backend="torch")
-            ys, last = layer(xs, init[None])
+        ys, last = layer(xs, init[None])
+        assert_alike((last[0], ys), expected, sources)
+        last, ys = by_hand(lambda h, x: stream.step(x, h)[::-1], init[None], xs)
         assert_alike((last[0], ys), expected, sources)

@@ -10,6 +10,7 @@ import types
 import warnings
 
 import pytest
+import random_effects
 import torch
 from looping import by_hand
 from torch import nn
@@ -317,6 +318,13 @@ def test_it_gives_what_the_loop_gives(name):
         warnings.filterwarnings("ignore", "scan is running its plain loop")
         for _ in range(2):
             assert described(function(functools.partial(scan, backend="cpu" if fused else "auto"))) == expected
+
+
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 2200), marks=pytest.mark.large)])
+def test_random_programs(seeds, monkeypatch):
+    monkeypatch.setenv("CELLGEN_BACKEND", "torch")
+    fused = [random_effects.check(seed, "torch") for seed in seeds]
+    assert fused.count(True) > len(seeds) / 2 and fused.count(False) > len(seeds) / 8
 
 
 def in_threads(*functions):
