@@ -40,7 +40,7 @@ class Plan(NamedTuple):
         dtype, like = like[0], (torch.promote_types(like[0], self.dtypes.weights), like[1])
         if self.free:
             leaves = [*leaves, *[torch.full((), numbers[at], dtype=like[0], device=like[1]) for at in self.free]]
-        values = self.weights.on(like[1]).apply([leaves[source] for source in self.sources], like, numbers)
+        values = self.weights.apply([leaves[source] for source in self.sources], like, numbers)
         # Torch lets a single number on the CPU meet tensors anywhere.
         return [moved(value, (dtype, like[1] if value.numel() == 1 else value.device)) for value in values]
 

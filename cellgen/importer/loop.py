@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
+from ..runtime.uploads import to_device
 from . import structures
 from .structures import LEAF, arranged, flatten, shown, unflatten
 
@@ -68,6 +69,8 @@ class Loop:
             self.lengths = checks.counts("lengths", lengths, self.steps, (self.batch,), "there are T={} steps", hint)
         self.mask = None if mask is None else checks.flags("mask", mask, shape, axes, self.device)
         self.reset = None if reset is None else checks.flags("reset", reset, shape, axes, self.device)
+        if self.lengths is not None and self.lengths.is_cuda:  # a layer would wait to check them again
+            self.mask, self.lengths = self.running(), None
 
     @property
     def remaining(self) -> int:
@@ -81,7 +84,7 @@ class Loop:
         """Which rows run at each step, laid out as `xs` is."""
         if self.lengths is None:
             return self.mask
-        within = torch.arange(self.steps, device=self.device)[:, None] < self.lengths.to(self.device)
+        within = torch.arange(self.steps, device=self.device)[:, None] < to_device(self.lengths, self.device)
         within = within.movedim(0, self.dim)
         return within if self.mask is None else within & self.mask
 

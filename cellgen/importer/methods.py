@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ..errors import CellError
-from . import refusals
+from . import refusals, transfers
 from .operators import describe
 from .surroundings import hidden_from_dynamo, is_fake
 from .weights import moved
@@ -48,11 +48,11 @@ class MethodWatcher(TorchFunctionMode):
         except RuntimeError:
             if recording.like is None or recording.refusal is not None:
                 raise
+            # A tensor that is a plain attribute, or that the step makes, has not followed the module's `.to`.
+            args, kwargs = tree_map_only(Tensor, lambda tensor: moved(tensor, recording.like), (args, kwargs))
+            return func(*args, **kwargs)
         finally:
             recording.watch.is_in_torch = False
-        # A tensor that is a plain attribute, or that the step makes, has not followed the module's `.to`.
-        args, kwargs = tree_map_only(Tensor, lambda tensor: moved(tensor, recording.like), (args, kwargs))
-        return func(*args, **kwargs)
 
 
 def _reads(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -178,6 +178,8 @@ _HANDLERS: dict[Any, Handler] = {
     _PROPERTIES.data.__set__: _new_data,
     _PROPERTIES.grad_fn.__get__: _graph,
     **dict.fromkeys((torch._is_all_true, Tensor._is_all_true, Tensor.all), _all),
+    **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), transfers.indexed),
+    **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), transfers.literal),
     F.one_hot: _one_hot,
     F.cosine_similarity: _cosine,
     **dict.fromkeys((F.scaled_dot_product_attention, F.multi_head_attention_forward), _attention),

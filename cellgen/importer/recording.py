@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from ..errors import CellError
 from ..frontend.context import is_library_file, location_of, too_many_operations
 from ..ir.graph import Location
-from . import refusals
+from . import refusals, transfers
 from .generators import Draws, draw_apart
 from .limits import MOST_CALLS
 from .methods import MethodWatcher
@@ -149,6 +149,8 @@ class Recording(Watching):
                 self._check_writable(operator, args, kwargs)
             if self._real:
                 args, kwargs = self._with_data(args), dict(zip(kwargs, self._with_data(kwargs.values())))
+            elif operator.name in transfers.UPLOADING:
+                args = transfers.on_device(operator.name, args, kwargs)
             if operator.draws:
                 result = (draw_apart if self.draws is None else self.draws.run)(operator, args, kwargs)
             else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..runtime.torch.operations import custom_grad, first_order
-from ..runtime.uploads import to_device, uploaded_once
+from ..runtime.uploads import mirrored
 
 # Forward pre-hooks that only compute a weight. They run on every call; any other hook is traced with the module.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
@@ -64,14 +63,6 @@ class WeightProgram(NamedTuple):
         if like is None and dtype is not None:
             like = next(iter((*tensors, *self.literals.values())), None)
         return self.apply(tensors, None if like is None else (dtype or like.dtype, like.device), ())
-
-    def on(self, device: torch.device) -> WeightProgram:
-        """With its literals there, each uploaded once. None of them may be a tensor that the user could change."""
-        if not self.literals or device.type == "cpu":
-            return self
-        pairs = self.literals.items()
-        literals = {slot: uploaded_once(one, device, functools.partial(to_device, one, device)) for slot, one in pairs}
-        return self._replace(literals=literals)
 
     def apply(self, tensors: Sequence[Tensor], like: Like | None, numbers: Sequence[Any]) -> list[Tensor]:
         """`tensors` are the leaves, in the order of `paths`."""
@@ -126,7 +117,7 @@ def moved(tensor: Tensor, like: Like | None) -> Tensor:
     if like is None:
         return tensor
     dtype = like[0] if tensor.is_floating_point() else tensor.dtype
-    return tensor if tensor.dtype == dtype and tensor.device == like[1] else to_device(tensor, like[1], dtype)
+    return tensor if tensor.dtype == dtype and tensor.device == like[1] else mirrored(tensor, like[1], dtype)
 
 
 def _fill(value: Any, slots: dict[int, Tensor], like: Like | None, numbers: Sequence[Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .memory import is_plain
 
 KEPT = 128  # two for each forest, so that a data set of ready-made forests does not fill the device
+_MOST_MIRRORED = 64 << 20  # bytes
 
 T = TypeVar("T")
 
 _copies: Any = WeakIdKeyDictionary()  # by original, oldest first: the stream that made the copy, and the copy
+_snapshots: dict[Hashable, Tensor] = {}  # of what `mirrored` was given, oldest first
 _lock = threading.Lock()
 _captured: list[Tensor] = []  # every replay of a graph reads its uploads again
 
@@ -50,6 +52,33 @@ def uploaded_once(original: Tensor, device: torch.device, make: Callable[[], T])
         if len(_copies) > KEPT:
             del _copies[next(iter(_copies.keys()))]
     return known[1]
+
+
+def mirrored(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """As `to_device`, for a tensor that most calls find unchanged. The result may be shared, so never write to it.
+
+    It goes by the values, since a write through numpy or `.data` leaves no other sign.
+    """
+    if device.type != "cuda" or not tensor.is_cpu or not _is_real(tensor):
+        return to_device(tensor, device, dtype)
+    if tensor.requires_grad or tensor.is_conj() or not 0 < tensor.nbytes <= _MOST_MIRRORED // 4:
+        # Pinned memory is read later, when its owner may have written to it.
+        return to_device(tensor.clone() if tensor.is_pinned() else tensor, device, dtype)
+    data = _bytes_of(tensor)
+    key = tensor.dtype, tensor.shape, device, bytes(data[:256].tolist())
+    with _lock:
+        snapshot = _snapshots.pop(key, None)
+        if snapshot is None or not torch.equal(_bytes_of(snapshot), data):
+            with torch.inference_mode(False):
+                snapshot = tensor.clone(memory_format=torch.contiguous_format)
+            while len(_snapshots) >= KEPT or sum(one.nbytes for one in (*_snapshots.values(), data)) > _MOST_MIRRORED:
+                del _snapshots[next(iter(_snapshots))]
+        _snapshots[key] = snapshot
+    return uploaded_once(snapshot, device, lambda: upload(snapshot, device)).to(dtype or tensor.dtype)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _is_real(tensor: Tensor) -> bool:

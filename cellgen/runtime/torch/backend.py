@@ -15,6 +15,7 @@ from ..calls.job import Job, Tensors, output_dtypes, with_initial_states
 from ..calls.ordering import order_steps
 from ..calls.unused import Usage, root_states, with_guards
 from ..layouts import Steps, Waves
+from ..uploads import upload
 from .operations import LONGEST_SUM, summable
 from .positions import Extent
 
@@ -78,8 +79,8 @@ def _run_direction(job: Job, operands: Any, reverse: bool, dtype: torch.dtype) -
         everything = Wave(job.rows, job.edges, torch.repeat_interleave(layout.child_starts.diff()))
     else:
         sizes, rows, sequences = order_steps(layout, reverse)
-        rows = edge_rows = rows.to(job.device)
-        sequences = sequences.to(job.device)
+        rows = edge_rows = upload(rows, job.device)
+        sequences = upload(sequences, job.device)
         everything = Wave(len(rows))
     inputs: list[Any] = []
     for spec, value in zip(signature.inputs, operands[first_input:first_state]):

@@ -15,7 +15,7 @@ from on_gpu import traffic
 from test_triton_graphs import results
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from cellgen import Forest, H, Index, Input, State, cell, embedding, specs, tanh
+from cellgen import Forest, H, Index, Input, State, cell, embedding, from_module, scan, specs, tanh
 from cellgen.proofs import checking
 from cellgen.runtime import uploads
 
@@ -72,6 +72,69 @@ def test_a_steady_training_loop_waits_only_for_lengths_on_the_gpu(batching, wait
     }
     found = steady_traffic(layer, calls[batching])
     assert found[0] == waits and found[1] <= most_uploads
+
+
+class Habits(torch.nn.Module):
+    """Each of these makes plain torch upload something, and wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.order = torch.nn.Parameter(torch.randn(4)), torch.tensor([1, 0, 3, 2])
+        self.scale, self.rate = torch.randn(4), torch.tensor(0.5)
+
+    def forward(self, x, h):
+        h = (h * self.weight[[3, 2, 1, 0]])[:, [1, 2, 3, 0]] + x[:, self.order] * self.scale.to(x.device) * self.rate
+        h[:, (0, 2)] = x[:, torch.tensor([3, 1], device=x.device)]
+        return h * torch.tensor([1.0, 2, 3, 4], device=x.device) + x.new_tensor(2)
+
+
+@pytest.mark.parametrize("call", ["scan", "layer", "step"])
+def test_what_a_step_takes_from_the_host_is_uploaded_once_and_never_stale(call):
+    module, x, init = Habits(), randn(2, 2, 4), torch.zeros(2, 4, device="cuda")
+    layer = from_module(module, x[0].cpu(), init.cpu()).cuda()
+    run = {
+        "scan": lambda: scan(lambda h, x: (module(x, h), None), init, x),
+        "layer": lambda: layer(x)[::-1],
+        "step": lambda: layer.step(x[1], layer.step(x[0])[1]),
+    }[call]
+    assert steady_traffic(layer, run) == (0, 0)
+    module.scale.numpy()[3] += 1
+    module.order.data[0] = 2
+    torch.testing.assert_close(run()[0].view(2, 4), module(x[1], module(x[0], init)))
+
+
+def test_a_plain_attribute_follows_its_layer_to_the_gpu_once():
+    class Scaled(torch.nn.Linear):
+        scale = torch.randn(4)
+
+        def forward(self, x, h):
+            return super().forward(h) + x * self.scale
+
+    x = randn(2, 2, 4)
+    layer = from_module(Scaled(4, 4), x[0].cpu(), x[0].cpu()).cuda()
+    assert steady_traffic(layer, lambda: layer(x)) == (0, 0)
+    torch.testing.assert_close(layer(x)[0][0], layer.cells[0].bias + x[0] * Scaled.scale.cuda())
+
+
+@pytest.mark.parametrize(("where", "waits", "uploads"), [("cpu", 0, 2), ("cuda", 1, 0)])
+def test_a_scan_with_lengths_and_a_counter_waits_only_for_lengths_on_the_gpu(where, waits, uploads):
+    head, x, lengths = torch.nn.Linear(4, 4, device="cuda"), randn(2, 2, 4), torch.tensor([2, 1], device=where)
+    zeros = torch.zeros(2, dtype=torch.long, device="cuda")
+
+    def run():
+        return scan(lambda count, x: (count + 1, head(x)), zeros, x, lengths=lengths)[::-1]
+
+    assert steady_traffic(head, run) == (waits, uploads)
+    assert run()[1].tolist() == [2, 1]
+
+
+def test_mirrors_are_bounded_and_tell_tensors_apart_by_any_number(monkeypatch):
+    monkeypatch.setattr(uploads, "_snapshots", {})
+    monkeypatch.setattr(uploads, "_MOST_MIRRORED", 4 * 400)
+    for place, size in [*((place, 100) for place in (99, 98, 0, 1, 2, 3, 4)), (0, 101)]:
+        tensor = torch.eye(size)[place]
+        assert torch.equal(uploads.mirrored(tensor, torch.device("cuda", 0)).cpu(), tensor)
+    assert len(uploads._snapshots) == 4
 
 
 def test_a_cpu_forest_is_uploaded_once_and_never_waited_for():
