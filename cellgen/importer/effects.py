@@ -134,7 +134,7 @@ class Watch:
 
         def is_own(change: Change) -> bool:
             holder = change.holder
-            if holder is None or purity.kind_of(type(holder)) == "buffer":
+            if holder is None or purity.kind_of(type(holder)) in ("buffer", "wrapper"):
                 return True
             if isinstance(holder, dict | list | set | collections.deque):
                 return self._mutates or hasattr(holder, "__missing__") or change.name in self.names
@@ -408,6 +408,8 @@ class Watch:
 
     def _wrapper(self, wrapper: Any, name: str) -> None:
         self._mutates |= isinstance(wrapper, types.MethodWrapperType)
+        if type(wrapper) is purity.MEMOIZED:  # a step that fills its cache does more than later ones
+            self.places.wholes.append((wrapper, name, _misses, _misses(wrapper)))
         for item in [wrapper()] if isinstance(wrapper, weakref.ref) else gc.get_referents(wrapper):
             if not isinstance(item, type) or item is not type(wrapper):
                 self._reach(item, name)
@@ -474,6 +476,10 @@ _READERS = {
 
 def _modes(_: Any) -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), torch.get_default_dtype()
+
+
+def _misses(memoized: Any) -> int:
+    return int(memoized.cache_info().misses)
 
 
 def _has_effects(script: Any) -> bool:

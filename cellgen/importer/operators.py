@@ -42,7 +42,9 @@ class Operator:
         self.is_composite = _is_composite(overload.name())
         self.takes_shape_only = self.name in LIKE
         self.answers = self.name in _ANSWERS
-        self.is_special = self.answers or self.name in _SHAPED_BY_DATA or self.name in _SPECIAL
+        self.is_label = overload.namespace == "profiler"  # of `record_function`, which computes nothing
+        self.is_effect = not overload._schema.returns and not self.written
+        self.is_special = self.is_effect or self.answers or self.name in _SHAPED_BY_DATA or self.name in _SPECIAL
         self.is_special |= "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
 
     def __repr__(self) -> str:

@@ -60,11 +60,12 @@ _VALUES = (
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, type(collections.namedtuple("T", "a").a)),  # type: ignore[attr-defined]
 )
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+MEMOIZED = type(functools.cache(int))
 # What these hold cannot be replaced, and the garbage collector can list it.
 _WRAPPERS: tuple[Any, ...] = (
     *(types.MethodType, types.MethodWrapperType, functools.partial, staticmethod, classmethod, property, super),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), operator.itemgetter),
-    *(type(functools.cache(int)), weakref.ref),
+    *(MEMOIZED, weakref.ref),
 )
 _WITH_ATTRIBUTES = (object, types.SimpleNamespace, threading.local, torch._C.TensorBase, torch._C._FunctionBase)
 # Native objects whose whole state can be read.
@@ -146,6 +147,8 @@ def is_pure(native: Any) -> bool:
     module, name = str(getattr(native, "__module__", None)), native.__name__
     if f"{module}.{name}".startswith(_STATEFUL) or name in _IMPURE_BUILTINS:
         return False
+    if native is sys.getrecursionlimit:  # `inspect` asks for it
+        return True
     package = module.partition(".")[0]
     return module in _PURE_MODULES or package == "numpy" or (package == "torch" and not name.startswith(_SETTERS))
 

@@ -109,6 +109,8 @@ class Recording(Watching):
         if self.busy or self.is_over or func is _DEVICE:
             return func(*args, **kwargs)
         operator = describe(func)
+        if operator.is_label:
+            return func(*args, **kwargs)
         if operator.is_composite and not operator.is_special:
             torch._C._push_on_torch_dispatch_stack(self)
             try:
@@ -268,6 +270,8 @@ class Recording(Watching):
             return self._unknown(value) if slot is None else slot
         if isinstance(value, torch.Generator):
             raise self.refuse("a draw with generator= cannot be fused. Leave it out, and seed with torch.manual_seed")
+        if isinstance(value, torch.ScriptObject):
+            raise self.refuse("this gives torch an object that may keep a state. Move it out of the step")
         if isinstance(value, torch.SymInt | torch.SymFloat):
             raise self.refuse("this uses a size that is not fixed. Take it from the step's own arguments")
         return value if value is None else Constant(value)
@@ -306,6 +310,10 @@ class Recording(Watching):
             return literal
         if name in ("_linalg_check_errors", "_assert_async"):
             return None
+        if operator.is_effect and not name.startswith(("_assert", "sym_constrain")):
+            raise self.refuse(f"{name} returns nothing, so a fused loop would leave it out. Move it out of the step")
+        if operator.is_effect:
+            return NotImplemented
         if "sparse" in name or "mkldnn" in name:
             raise self.refuse(_SPARSE)
         if name.startswith("as_strided"):

@@ -181,6 +181,36 @@ def a_log_is_written_at_each_step(loop):
     return lines, total(loop, lambda: logger.warning("step") or 1, 5)
 
 
+@program(fused=True, gives=[1, 1])
+def a_memoized_draw(loop):
+    def noisy(draw):
+        return loop(lambda h, x: (h, x * draw(1)), zero(), ones(4))[1].unique().numel()
+
+    return [noisy(memoize(torch.rand)) for memoize in (functools.cache, functools.lru_cache(2))]
+
+
+@program(fused=True, gives=20)
+def a_label_for_the_profiler(loop):
+    def amount():
+        with torch.profiler.record_function("amount"):
+            return 1
+
+    return total(loop, amount)
+
+
+NOTED = []
+note = torch.library.custom_op(
+    "cellgen_tests::note", lambda v: NOTED.append(0), mutates_args=(), schema="(Tensor v) -> ()"
+)
+
+
+@program(fused=False, gives=4)
+def an_operator_that_has_only_an_effect(loop):
+    NOTED.clear()
+    loop(lambda h, x: (h + x, torch.ops.cellgen_tests.note(x)), zero(), ones(4))
+    return len(NOTED)
+
+
 @program(fused=False, gives=[0.1] * 4)
 def a_hook_on_a_node(loop):
     def step(h, x):
