@@ -86,6 +86,7 @@ def _quick_builds(request, monkeypatch):
         for base in list(SIZED_CELLS.values()):
             for cell in (base, *base._rooms.values()):
                 cell.backends.pop("cpu", None)
+                cell.choices.clear()
                 cell.shortcuts = ()
 
 

@@ -136,8 +136,8 @@ class Layer(nn.Module):
         if dtype not in PLAIN:
             raise TypeError(f"a layer computes in float32, float64, float16 or bfloat16, not {dtype}")
         lower = autocast_dtype(x.device.type)
-        if lower is None and dtype.itemsize == 2 and has_float32(values):  # such as a decay that is kept wide
-            return PLAIN[dtype]._replace(mixed=True)
+        if lower is None and dtype.itemsize == 2 and torch.float32 in [v.dtype for own in values for v in own]:
+            return PLAIN[dtype]._replace(mixed=True)  # as for a decay that is kept wide
         if lower is None or dtype == torch.float64:
             return PLAIN[dtype]
         # A parametrization that ran under autocast may have lowered the first parameter.

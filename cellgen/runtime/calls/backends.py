@@ -34,7 +34,8 @@ def choose(key: str, backend: str, schedule: str, device_type: str, dtype: torch
         backend = os.environ.get("CELLGEN_BACKEND") or backend
     cell, request = cell_of_key(key), (backend, schedule, device_type, dtype)
     if request not in cell.choices:
-        cell.choices[request] = _choose_anew(cell, *request)
+        with whole_imports():
+            cell.choices[request] = _choose_anew(cell, *request)
     return cell.choices[request]
 
 
@@ -42,7 +43,6 @@ def choose(key: str, backend: str, schedule: str, device_type: str, dtype: torch
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@whole_imports()
 def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str, dtype: torch.dtype) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"CELLGEN_BACKEND must be one of {BACKENDS}, not {backend!r}")
