@@ -53,6 +53,7 @@ from .frontend.language.value import Value
 from .frontend.tracing.annotations import Children, Edge, Index, Init, Input, State, Static
 from .runtime import BackendError, Forest
 from .runtime.imports import whole_imports as _whole_imports
+from .runtime.internals import private_imports as _private_imports
 
 if TYPE_CHECKING:
     from .importer import from_module, from_rnn, from_tree_module, scan
@@ -168,7 +169,8 @@ _moved.install()
 @_whole_imports()
 def __getattr__(name: str) -> Any:
     if name in ("from_module", "from_rnn", "from_tree_module", "scan"):  # their tracer is slow to import
-        from . import importer
+        with _private_imports():
+            from . import importer
 
         return globals().setdefault(name, getattr(importer, name))
     if name in ("bench", "check", "explain"):

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import pkgutil
 import re
 import sys
 import warnings
@@ -12,8 +13,10 @@ import pytest
 import torch
 
 import cellgen
-from cellgen import BackendError, Input, State, cell, specs
+from cellgen import BackendError, CellError, Input, State, cell, specs
+from cellgen.importer.internals import EXPORTING, RECORDING
 from cellgen.runtime.calls.backends import choose
+from cellgen.runtime.internals import RUNTIME, private_imports
 from cellgen.runtime.uploads import to_device
 
 PACKAGE = Path(cellgen.__file__).parent
@@ -152,6 +155,42 @@ def test_only_a_copy_to_cuda_is_left_unfinished():
     sources = (PACKAGE / "runtime").rglob("*.py")
     deciding = {path.name for path in sources if re.search(r"non_blocking=", path.read_text(encoding="utf-8"))}
     assert deciding == {"uploads.py", "tree.py"}  # the latter asks `Forest.to`, which asks the former
+
+
+@pytest.mark.parametrize(("part", "listed"), [("runtime", [RUNTIME]), ("importer", [RECORDING, EXPORTING])])
+def test_the_private_names_of_torch_are_all_listed(part, listed):
+    assert not any(names.problem() for names in listed)
+    sources = "".join(path.read_text(encoding="utf-8") for path in (PACKAGE / part).rglob("*.py"))
+    used = re.findall(r"(?<![\w\".])(?<!from )(?:torch|native|_python_dispatch|forward_ad)((?:\.\w+)+)", sources)
+    private = {name for path in used if ".ops." not in path for name in re.findall(r"\.(_[a-zA-Z]\w*)", path)}
+    optional = {"_dynamo", "_get_graph_executor_optimize", "_set_graph_executor_optimize"}
+    assert len(private) > 10
+    assert not private - optional - {one for names in listed for name in names.names for one in name.split(".")}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["_assert_async", "_C._is_tracing", "_C._is_fwd_grad_enabled", "_C._autograd._top_saved_tensors_default_hooks"],
+)
+def test_without_a_private_name_scan_runs_its_plain_loop(name, monkeypatch):
+    scan, from_module, calls = cellgen.scan, cellgen.from_module, []
+    owner, _, last = f"torch.{name}".rpartition(".")
+    module, x = torch.nn.RNNCell(1, 1), torch.ones(3, 2, 1)
+    monkeypatch.delattr(pkgutil.resolve_name(owner), last)
+    words = rf"cellgen [\d.]+ needs torch.*{last}, which torch {re.escape(torch.__version__)} does not have"
+    with pytest.warns(RuntimeWarning, match="plain loop, because " + words):
+        assert scan(lambda h, x: (h + x, calls.append(1)), x[0], x, lengths=[3, 1])[0].tolist() == [[4], [2]]
+    assert len(calls) == 3
+    with pytest.raises(CellError, match=words):
+        from_module(module, x[0], x[0])
+    if name in RUNTIME.names:
+        with pytest.raises(BackendError, match=words):
+            specs.gru(1, 1)
+
+
+def test_an_import_of_a_private_name_that_is_gone():
+    with pytest.raises(BackendError, match=r"needs a part of torch.utils, which torch"), private_imports():
+        from torch.utils import _gone  # noqa: F401
 
 
 INTERRUPTED = """

@@ -19,6 +19,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | `look`, `surroundings`, `generators` | one recorded step; who else watches it; its random numbers |
 | `effects`, `bytecode`, `purity`, `places` | what it does outside torch; a line's names; trusted code; copies |
 | `recording`, `methods`, `operators`, `tape` | note its operations, and refuse what no tape can hold |
+| `internals` | the private names of torch that all this needs |
 | `transfers` | keeps that step from making the host wait for a GPU |
 | `catalogue` | finds the cell for a tape, and decides which sizes and numbers to leave open |
 | `fused`, `weights` | run the cell, on parameters made from the tape's leaves |

@@ -37,8 +37,8 @@ class Draws:
     def commit(self, count: int | None = None) -> None:
         """Repeats the first `count` draws, or all, on the real generators, and forgets the rest."""
         pending, self.pending, self._copies = self.pending[:count], [], {}
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
-            for operator, args, kwargs in pending:
+        for operator, args, kwargs in pending:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
                 args = [torch.empty_like(args[0]), *args[1:]] if operator.written else args
                 operator.run(*with_safe_settings(operator, args), **kwargs)
 

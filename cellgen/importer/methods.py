@@ -157,6 +157,12 @@ def _without_libraries() -> Iterator[None]:
             torch._C._set_mkldnn_enabled(True)
 
 
+def _private(owner: Any, *names: str) -> list[Any]:
+    """What a call or a read of each passes to a mode. One that torch has dropped needs no handler."""
+    found = [getattr(owner, name) for name in names if hasattr(owner, name)]
+    return [one if callable(one) else one.__get__ for one in found]
+
+
 _VALIDATING = ("torch.distributions.distribution", "torch.distributions.constraints")
 _QUESTIONS = frozenset(("__get__", "size", "dim", "__len__", "numel", "is_contiguous", "contiguous"))
 _PROPERTIES: Any = torch._C.TensorBase
@@ -164,8 +170,8 @@ _EXPOSE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _OF_MEMORY = (Tensor.stride, Tensor.storage_offset, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
 _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.is_contiguous, _PROPERTIES.requires_grad.__get__, _PROPERTIES.is_leaf.__get__), _asks),
-    **dict.fromkeys((*_OF_MEMORY, _PROPERTIES._version.__get__, _PROPERTIES._base.__get__), _asks_of_memory),
-    **dict.fromkeys((Tensor._is_view, Tensor.is_set_to, Tensor.dim_order), _asks_of_memory),
+    **dict.fromkeys((*_OF_MEMORY, *_private(Tensor, "_version", "_base", "_is_view")), _asks_of_memory),
+    **dict.fromkeys((Tensor.is_set_to, Tensor.dim_order), _asks_of_memory),
     **dict.fromkeys((Tensor.requires_grad_, _PROPERTIES.requires_grad.__set__), _sets_requires_grad),
     **dict.fromkeys((Tensor.detach_, torch.detach_), _refused(refusals.REQUIRES_GRAD)),
     **dict.fromkeys((_PROPERTIES.grad.__set__, _PROPERTIES.grad.__delete__), _refused(refusals.AUTOGRAD)),
@@ -177,7 +183,7 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _refused(refusals.AUTOGRAD)),
     _PROPERTIES.data.__set__: _new_data,
     _PROPERTIES.grad_fn.__get__: _graph,
-    **dict.fromkeys((torch._is_all_true, Tensor._is_all_true, Tensor.all), _all),
+    **dict.fromkeys((*_private(torch, "_is_all_true"), *_private(Tensor, "_is_all_true"), Tensor.all), _all),
     **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), transfers.indexed),
     **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), transfers.literal),
     F.one_hot: _one_hot,

@@ -38,14 +38,19 @@ class Operator:
         )
         self.draws = torch.Tag.nondeterministic_seeded in overload.tags
         self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
-        # Autograd splits these into simpler operators, but it never sees inference tensors.
-        self.is_composite = _is_composite(overload.name())
         self.takes_shape_only = self.name in LIKE
         self.answers = self.name in _ANSWERS
         self.is_label = overload.namespace == "profiler"  # of `record_function`, which computes nothing
         self.is_effect = not overload._schema.returns and not self.written
         self.is_special = self.is_effect or self.answers or self.name in _SHAPED_BY_DATA or self.name in _SPECIAL
         self.is_special |= "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
+
+    @functools.cached_property
+    def is_composite(self) -> bool:
+        """Autograd splits these into simpler operators, but it never sees inference tensors."""
+        name, keys = self.overload.name(), torch._C.DispatchKey
+        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        return torch._C._dispatch_has_kernel(name) and has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
 
     def __repr__(self) -> str:
         return str(self.overload)
@@ -73,12 +78,6 @@ class Watching(TorchDispatchMode):
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
-
-
-def _is_composite(name: str) -> bool:
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-    keys = torch._C.DispatchKey
-    return torch._C._dispatch_has_kernel(name) and has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
 
 
 def describe(overload: Any) -> Operator:

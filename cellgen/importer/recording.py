@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import _get_current_function_mode
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils import _python_dispatch
 
 from ..errors import CellError
 from ..frontend.context import is_library_file, location_of, too_many_operations
@@ -99,7 +98,7 @@ class Recording(Watching):
         assert self.draws is not None
         self.is_over = True
         self.draws.commit()
-        stacks = _get_current_dispatch_mode(), _get_current_function_mode()
+        stacks = _python_dispatch._get_current_dispatch_mode(), torch.overrides._get_current_function_mode()
         if stacks == (self, self._methods):
             self.__exit__()
 

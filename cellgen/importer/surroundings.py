@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _python_dispatch
+
+from .internals import EXPORTING, RECORDING, require
 
 
 def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo must not trace a look, or the step within it. Saying so imports it, so that waits until it is in use."""
-    disabled = torch._compile._disable_dynamo(function)
+    disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -28,8 +30,8 @@ def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
     """For what torch calls back from inside a step that has `torch.compile` on it. This costs nothing per call."""
-    frames: Any = torch._C._dynamo.eval_frame
     with contextlib.suppress(AttributeError, TypeError):  # a private interface; without it dynamo only wastes time
+        frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
@@ -37,6 +39,7 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
 
 def is_transformed() -> bool:
     """Whether tensors are wrapped, so that a recording would see other operations than the step's."""
+    require(RECORDING)
     return bool(
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -53,12 +56,13 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 @contextlib.contextmanager
 def apart(is_real: bool = False) -> Iterator[None]:
     """Hides a recording from whatever watches the caller's tensors, such as a checkpoint or an exporter."""
+    require(RECORDING)
     native = torch._C
     with contextlib.ExitStack() as stack:
         if torch.compiler.is_compiling():
             _leave_export(stack)
         if native._len_torch_dispatch_stack() or _is_exporter_listening():
-            stack.enter_context(_disable_current_modes())
+            stack.enter_context(_python_dispatch._disable_current_modes())
         if torch.is_inference_mode_enabled() and not is_real:  # an import takes gradients
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
@@ -78,7 +82,8 @@ def apart(is_real: bool = False) -> Iterator[None]:
 
 
 def has_saving_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    """Whether a recording would have to go round any. A plain loop asks too, on a torch that cannot record."""
+    return RECORDING.problem() is None and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _is_exporter_listening() -> bool:
@@ -86,6 +91,7 @@ def _is_exporter_listening() -> bool:
 
 
 def _leave_export(stack: contextlib.ExitStack) -> None:
+    require(EXPORTING)
     for flag in ("_is_compiling_flag", "_is_exporting_flag"):
         stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
         setattr(torch.compiler, flag, False)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _python_dispatch
 
 from ..errors import CellError
 from ..frontend.context import Trace, current, error
@@ -88,7 +88,7 @@ class Tracer(Watching):
 
     def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor of the same dtype, whose numbers `dtype` could hold."""
-        with _disable_current_modes():
+        with _python_dispatch._disable_current_modes():
             if self.rows.holds(tensor):
                 result = rounded(tensor, dtype).clone()
                 self.assign(result, functools.partial(structured.rounded_to, dtype), [tensor])
@@ -101,13 +101,13 @@ class Tracer(Watching):
     def watch(self, tensor: Tensor) -> None:
         """If it holds integers, they have to be exact."""
         if is_integer(tensor.dtype) and tensor.numel():
-            with _disable_current_modes():
+            with _python_dispatch._disable_current_modes():
                 self.integers.watch(self._operand(tensor), tensor.dtype)
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls it, so that autograd sees it and then `dispatch` does."""
         if operator.name == "one_hot":  # which the dispatcher would take apart
-            with _disable_current_modes():
+            with _python_dispatch._disable_current_modes():
                 return self.dispatch(operator.overload, args, kwargs)
         self._expected = operator.overload, args, kwargs
         try:

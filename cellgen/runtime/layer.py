@@ -15,6 +15,7 @@ from .calls.backends import BACKENDS, SCHEDULES, TRITON_OR_TORCH, choose
 from .calls.job import Job, Tensors, with_initial_states
 from .calls.ordering import running_steps
 from .export.mode import is_exporting
+from .internals import check_torch
 from .layouts import Steps, Waves
 from .memory import first_freed, freed
 from .noise import draw_keys
@@ -76,6 +77,7 @@ class Layer(nn.Module):
         custom_inits: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        check_torch()
         if isinstance(dropout, bool) or not isinstance(dropout, Real) or not 0 <= float(dropout) <= 1:
             raise ValueError(f"dropout must be a number from 0 to 1, not {dropout!r}")
         self._sized, self._custom_inits, self._format = list(sized), parameters.CustomInits(custom_inits or {}), FORMAT
@@ -99,6 +101,7 @@ class Layer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_format"] > FORMAT:
             raise ValueError(f"this layer was saved in format {state['_format']} by a newer cellgen; upgrade cellgen")
+        check_torch()
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:

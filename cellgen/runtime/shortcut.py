@@ -26,7 +26,7 @@ _MOST_SHORTCUTS = 8  # for each cell and set of sizes
 
 # In one C++ call it compares types, shapes, strides, dtypes, devices, dispatch keys and requires_grad.
 # It is private to torch, so `step` does without it if need be.
-_TensorGuards: Any = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
+_TensorGuards: Any = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
 
 
 class Request(NamedTuple):

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from ..calls.job import Job, Tensors
 from ..calls.ordering import running_steps
+from ..internals import private_imports
 from ..layouts import Steps
 from ..torch import backend
 from ..torch.positions import Extent
@@ -90,7 +91,8 @@ def _scan(
         finals, outputs = step(initial, pytree.tree_map_only(Tensor, lambda value: value[0], by_step), shared)
         return finals, [output.unsqueeze(0) for output in outputs]
     # The public `scan` would send the step through Dynamo, to find what it closes over.
-    from torch._higher_order_ops.scan import scan_op
+    with private_imports():
+        from torch._higher_order_ops.scan import scan_op
 
     xs, fixed = _tensors_of(by_step), _tensors_of(shared)
     xs = [x.flip(0) if reverse else x for x in xs] or [torch.zeros(layout.steps, 1, device=initial[0].device)]
