@@ -123,7 +123,7 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
             refusal = CellError(_KEEPS_CHANGING, *convention.definition())
             if convention.looks_always:
                 raise refusal
-            warn_once(refusal, "this layer is slow")  # it has no plain loop to run
+            warn_once(refusal, code, "this layer is slow")  # it has no plain loop to run
         family = _families.setdefault(key, family)
         if len(_families) > _MOST_FAMILIES:
             _families.popitem(last=False)

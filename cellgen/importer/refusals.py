@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from ..errors import CellError
@@ -13,6 +14,8 @@ _INSIDE_TORCH = {
     "instance_norm": "torch computes it as a batch norm. Use F.group_norm with a group for each channel",
     "rrelu": "it draws its slopes out of sight. Use torch.where, with slopes from torch.rand_like",
 }
+
+_UNKNOWN = "the operation '{}' cannot be fused"
 
 BRANCH = (
     "this turns a tensor into a Python value, to branch on it or to use it as a number, but the step is compiled once "
@@ -77,7 +80,7 @@ def unfusable(reason: str) -> Unfusable:
 
 
 def unknown_operation(name: str) -> CellError:
-    return unfusable(f"the operation {name!r} cannot be fused")
+    return unfusable(_UNKNOWN.format(name))
 
 
 def mixes_rows() -> CellError:
@@ -95,6 +98,9 @@ def explain(refusal: CellError, function: str, uses_state: bool | None) -> CellE
     """`refusal` came from inside that torch function. None is for no rows at all."""
     if function in _INSIDE_TORCH:
         return error(f"{function} cannot be fused, because {_INSIDE_TORCH[function]}")
+    inner = re.fullmatch(_UNKNOWN.format(r"(\w+)"), refusal.message)
+    if inner and function and not function.startswith("_") and inner[1] != function.rstrip("_"):
+        refusal = unfusable(f"{_UNKNOWN.format(function)}, as torch computes it with {inner[1]!r}")
     if not isinstance(refusal, Unfusable) or uses_state is None:
         return CellError(*refusal.args)
     if uses_state:

@@ -15,7 +15,7 @@ from . import exporting, fallback, fused, results, surrogates
 from .catalogue import find_plan
 from .effects import running_watch
 from .fused import Plan
-from .look import Convention, Look, Role, StepFailed
+from .look import Convention, Look, Role, StepFailed, code_of
 from .loop import Loop, check_outputs, pair_of
 from .settling import MOST_STEPS, Settling
 from .steadiness import Unsteady
@@ -74,7 +74,7 @@ def _scan(*arguments: Any) -> tuple[Any, Any]:
     loop.run(loop.remaining)
     result = loop.state, loop.stacked()
     if refusal is not None:  # only now, since an error of the step's own says more
-        fallback.warn_once(refusal)
+        fallback.warn_once(refusal, code_of(loop.step))
     return result
 
 

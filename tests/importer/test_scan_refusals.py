@@ -1,6 +1,7 @@
 """Why `scan` falls back is said in its user's terms, at the user's line, with a remedy that works."""
 
 import re
+import runpy
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ CASES = {
     "instance norm": (lambda h, x: F.instance_norm(h[:, None])[:, 0], "group_norm", lambda h, x: F.group_norm(h, 1)),
     "sort": (lambda h, x: h.sort().values, "'sort'.*uses the state", None),
     "sort of x": (lambda h, x: h + x.sort().values, "no state.*before the loop", None),
+    "quantile": (lambda h, x: h.quantile(0.5, 1, True) + x, "'quantile' cannot.*with 'sort'", None),
     "rounding": (lambda h, x: h.div(2, rounding_mode="floor"), "division that rounds", None),
     "norm": (lambda h, x: h * h.norm(0.5, 1, True), r"abs, \*\* and sum", lambda h, x: h.abs() ** 0.5),
     "conv2d": (lambda h, x: F.conv2d(h.view(-1, 1, 2, 3), W[:1, :1, None, None]).flatten(1), "convolution", None),
@@ -73,6 +75,14 @@ def test_the_words_and_the_remedy(name):
     assert re.search(words, reason) and not NOT_THEIRS.search(reason) and __file__ in line
     if mended:
         scan(lambda h, x: (mended(h, x), None), init, xs, backend="torch")
+
+
+def test_a_refusal_in_a_library_shows_the_users_step_too(tmp_path):
+    (path := tmp_path / "neurons.py").write_text("def ranked(v):\n    return v.sort().values\n")
+    ranked = runpy.run_path(str(path))["ranked"]
+    with one_warning() as texts:
+        scan(lambda h, x: (ranked(h + x), None), numbers(B, H), numbers(2, B, H))
+    assert re.search(r"neurons.py.*v\.sort.*test_scan_refusals.py.*ranked\(h \+ x\)", texts[0], re.DOTALL)
 
 
 def test_a_counter_that_chooses_elements():
