@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .assertions import everywhere
 from .calls.custom_op import NAMESPACE, is_false
 from .export.mode import is_exporting, is_symbolic
 from .memory import first_freed, freed, is_plain
 from .precision import Precision
 from .signature import Form, Signature, SizedCell
+from .uploads import upload
 
 
 def tensor(name: str, value: Any) -> Tensor:
@@ -129,13 +131,16 @@ def flags(name: str, value: Any, shape: tuple[int, ...], axes: str, device: torc
     if checked.is_complex():
         raise TypeError(f"{name} must hold bools, or the numbers 0 and 1, not {checked.dtype}")
     if checked.dtype != torch.bool:
-        readable = not torch.compiler.is_compiling() and checked.is_cpu and is_plain(checked)  # without a sync
-        if readable and ((checked != 0) & (checked != 1)).any():
+        is_true, problem = checked != 0, f"{name} must hold only 0 and 1"
+        holds = everywhere(checked == is_true)
+        if torch.compiler.is_compiling() or checked.is_cuda or checked.is_meta or not is_plain(checked):
+            torch._assert_async(holds, problem)  # a look would wait for the device, or break a graph
+        elif not holds:
             test = "== 0, if it is meant to be added to scores" if (checked <= 0).all() else "> 0"
-            raise ValueError(
-                f"{name} must hold only 0 and 1. For other numbers, pass a comparison such as {name} {test}"
-            )
-        checked = checked != 0
+            raise ValueError(f"{problem}. For other numbers, pass a comparison such as {name} {test}")
+        checked = is_true
+    if checked.is_cpu and device.type == "cuda":
+        checked = upload(checked.clone(), device)  # the caller's own may be pinned, and change before it is read
     return shaped(name, checked.to(device), shape, axes, device)
 
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .calls.autograd import is_plain_autograd
-from .calls.custom_op import NAMESPACE
+from .assertions import everywhere
 from .memory import is_plain
 from .signature import SizedCell
 
@@ -55,9 +54,7 @@ def check_integers(cell: SizedCell, sizes: Tensor, is_final: bool = True) -> Non
         f"an integer in the step is near 2**{bits} or above, past which a fused loop cannot keep it exact. "
         "Keep it smaller, as by subtracting an offset before the loop, or convert it to a float"
     )
-    fits = (sizes.detach() < 2**bits).all()
-    if not (torch.compiler.is_compiling() or is_plain_autograd()):  # an assertion has no rule for vmap
-        fits = _in_all_rows(fits)
+    fits = everywhere(sizes.detach() < 2**bits)
     is_hidden = torch.compiler.is_compiling() or sizes.is_meta or not is_plain(fits)
     if is_hidden or (sizes.is_cuda and (base.has_small_integers or torch.cuda.is_current_stream_capturing())):
         torch._assert_async(fits, problem)
@@ -65,14 +62,6 @@ def check_integers(cell: SizedCell, sizes: Tensor, is_final: bool = True) -> Non
         raise InexactInteger(problem)
     elif sizes.is_cuda and is_final:
         base.has_small_integers = True
-
-
-@torch.library.custom_op(f"{NAMESPACE}::in_all_rows", mutates_args=())
-def _in_all_rows(holds: Tensor) -> Tensor:
-    return holds.all()
-
-
-_in_all_rows.register_vmap(lambda _info, _axes, holds: (_in_all_rows(holds), None))
 
 
 def has_float32(nest: Any) -> bool:

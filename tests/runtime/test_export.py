@@ -491,6 +491,23 @@ def test_onnx_keeps_small_and_large_numbers():
 
 @large
 @needs_onnx
+def test_onnx_keeps_integers_exact_or_fails_and_keeps_a_nan():
+    class Loop(nn.Module):
+        def forward(self, x, v):
+            return cellgen.scan(lambda total, xs: (total + xs[0], torch.xlogy(0 * xs[0], xs[1])), x[0], (x, v))
+
+    def inputs(steps, batch, _length):
+        return {"x": torch.full((steps, batch), 2**24 + 1), "v": torch.full((steps, batch), torch.nan)}
+
+    model, given = Model(Loop()), inputs(*OTHER)
+    run = in_onnx(model, inputs)[0]
+    torch.testing.assert_close(run(given), list(leaves(model(given))), equal_nan=True)
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(given | {"x": given["x"] << 30})
+
+
+@large
+@needs_onnx
 def test_from_module_and_scan():
     class Loop(nn.Module):
         def __init__(self):

@@ -1,6 +1,5 @@
 """A layer behaves like any `nn.Module`: dtypes, copies, autograd's features and threads."""
 
-import contextlib
 import copy
 import gc
 import io
@@ -456,9 +455,9 @@ def test_steps_with_flags_take_the_lean_path(backend, device, x, spec, layers, f
     assert_close(with_gradients(steps()), expected)
     with torch.no_grad():
         assert_close(steps(), expected[0])
-    if "mask" in flags:
+    if "mask" in flags and device.type == "cpu":
         mask[1, 1] = 2
-        with pytest.raises(ValueError, match="only 0 and 1") if device.type == "cpu" else contextlib.nullcontext():
+        with pytest.raises(ValueError, match="only 0 and 1"):
             steps()
 
 

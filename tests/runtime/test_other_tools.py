@@ -141,6 +141,19 @@ def test_masks_and_resets_may_be_numbers(dtype, backend, device):
         layer(x, mask=found["mask"] - 1)
 
 
+@pytest.mark.parametrize("how", ["compile", "export", "vmap"])
+def test_other_numbers_are_an_error_where_they_cannot_be_looked_at(how):
+    layer, x, flags = gru(2, 3, backend="torch"), torch.randn(2, 1, 2), torch.tensor([[0.0], [1.0]])
+    run = {
+        "compile": lambda: torch.compile(layer, backend="eager", fullgraph=True),
+        "export": lambda: torch.export.export(layer, (x,), {"reset": flags}).module(),
+        "vmap": lambda: lambda x, reset: [torch.vmap(lambda one: layer(x, reset=one)[0])(reset[None])[0]],
+    }[how]()
+    torch.testing.assert_close(run(x, reset=flags)[0], layer(x, reset=flags.bool())[0])
+    with pytest.raises((RuntimeError, ValueError), match="reset must hold only 0 and 1"):
+        run(x, reset=flags.log())
+
+
 def test_specs_need_no_import_of_their_own(monkeypatch):
     import cellgen
 

@@ -53,6 +53,7 @@ def steady_traffic(layer, call):
     ("batching", "waits", "most_uploads"),
     [
         *(("dense", 0, 0), ("mask", 0, 0), ("reset", 0, 0), ("step", 0, 0), ("autocast", 0, 0)),
+        *(("mask on the CPU", 0, 1), ("mask of numbers", 0, 0)),
         *(("lengths", 0, 1), ("packed", 0, 1), ("packed with a mask", 0, 2), ("lengths on the GPU", 1, 0)),
     ],
 )
@@ -62,6 +63,8 @@ def test_a_steady_training_loop_waits_only_for_lengths_on_the_gpu(batching, wait
     calls = {
         "dense": lambda: layer(x),
         "mask": lambda: layer(x, mask=flags),
+        "mask on the CPU": lambda: layer(x, mask=torch.eye(2) > 0),
+        "mask of numbers": lambda: layer(x, mask=flags.float()),
         "reset": lambda: layer(x, reset=flags),
         "step": lambda: layer.step(x[1], layer.step(x[0])[1], reset=flags[0]),
         "autocast": torch.autocast("cuda", torch.bfloat16)(lambda: layer(x)),
@@ -170,7 +173,7 @@ def test_checking_reaches_a_gpus_backward(forward_too):
     torch.testing.assert_close((output, *gradients), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_lengths_and_indices_in_a_capture_are_checked_on_the_device():
+def test_lengths_masks_and_indices_in_a_capture_are_checked_on_the_device():
     if not simulated_gpu.is_running():
         pytest.skip("on a card, an assertion that fails ends the process's use of it")
     layer, x = looking_up(hidden_size=4, device="cuda"), torch.ones(2, 2, dtype=torch.long, device="cuda")
@@ -182,4 +185,6 @@ def test_lengths_and_indices_in_a_capture_are_checked_on_the_device():
             layer(x, lengths=too_long)
         with pytest.raises(RuntimeError, match="x has an index that is out of range"):
             layer(5 * x, lengths=lengths)
+        with pytest.raises(RuntimeError, match="mask must hold only 0 and 1"):
+            layer(x, mask=-x)
     assert torch.equal(captured, expected)
