@@ -18,6 +18,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | `trees`, `nodes`, `leaves` | `from_tree_module`; how it calls a module; nodes without children |
 | `look`, `surroundings`, `generators` | one recorded step; who else watches it; its random numbers |
 | `effects`, `bytecode`, `purity`, `places` | what it does outside torch; a line's names; trusted code; copies |
+| `pausing` | keeps torch's own Python out of that watch |
 | `recording`, `methods`, `operators`, `tape` | note its operations, and refuse what no tape can hold |
 | `internals` | the private names of torch that all this needs |
 | `transfers` | keeps that step from making the host wait for a GPU |

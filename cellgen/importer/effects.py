@@ -43,6 +43,7 @@ _IMPLICIT = frozenset(
     )
 ) - {"__class__", "__doc__"}
 MODES = "the gradient mode, autocast or the default dtype"
+_ALL_HOOKS = "the hooks of all modules"
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -110,7 +111,7 @@ class Watch:
     def __enter__(self) -> Self:
         self.places.wholes.append((None, MODES, _modes, _modes(None)))
         for hooks in _GLOBAL_HOOKS:
-            self._reach(hooks, "the hooks of all modules")
+            self._table(hooks, _ALL_HOOKS, hooks) if not hooks else self._reach(hooks, _ALL_HOOKS)
         for root in self._roots:
             self._reach(root, "state" if isinstance(root, list | dict) else "step")
         self._outer = running_watch(), sys.gettrace(), gc.isenabled()
@@ -291,8 +292,9 @@ class Watch:
     def _scope(self, owner: Any, label: str, table: Mapping[str, Any]) -> None:
         """Attributes, whose values come into reach when a line names them."""
         copy = self._table(owner, label, table)
-        self._scopes.append((copy.keys(), copy))
-        self._reach_in(copy, copy.keys() & self.names)
+        if copy:
+            self._scopes.append((copy.keys(), copy))
+            self._reach_in(copy, self.names.intersection(copy))
 
     def _reach_in(self, table: Mapping[str, Any], names: Iterable[str]) -> None:
         for name in names:
@@ -389,9 +391,8 @@ class Watch:
         items: Iterable[Any]
         if isinstance(container, dict):
             items = (*(copy := self._table(container, name, container)), *copy.values())
-            self._reach(
-                getattr(container, "default_factory", None) if "__missing__" in dir(type(container)) else None, name
-            )
+            if isinstance(container, collections.defaultdict):
+                self._reach(container.default_factory, name)
         else:
             base: Any = next(
                 one for one in (tuple, frozenset, list, set, collections.deque) if isinstance(container, one)

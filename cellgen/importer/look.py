@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -141,7 +142,7 @@ def observe(
     before = steadiness.Arguments.of(inputs)
     try:
         with recording, watch:
-            result = call()
+            result = sys.call_tracing(call, ())  # or at a debugger's prompt the watch would see nothing
     except Exception as cause:
         tape = recording.tape
         if recording.is_over or watch.changes() or tape.written or tape.reshaped:
@@ -218,7 +219,7 @@ def _rehearse(recording: Recording, call: Callable[[], Any]) -> Any:
     watch, result = recording.watch, None
     try:
         with recording, watch:
-            result = call()
+            result = sys.call_tracing(call, ())
     except Stopped:
         pass
     except Exception as cause:

@@ -6,6 +6,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import CellError
 from . import refusals, transfers
 from .operators import describe
+from .pausing import pause_and_resume
 from .surroundings import hidden_from_dynamo, is_fake
 from .weights import moved
 
@@ -26,13 +28,25 @@ Handler = Callable[..., Any]  # takes the recording and the function, then the f
 class MethodWatcher(TorchFunctionMode):
     def __init__(self, recording: Any) -> None:
         super().__init__()
-        self._recording = recording
+        self._recording, self._thread = recording, get_ident()
+        self._pause, self._resume = pause_and_resume()
 
     @hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self._recording, kwargs or {}
         if recording.busy or recording.is_over:
             return func(*args, **kwargs)
+        # Following torch's own Python and the recording's would double the time, and only these can call the user's.
+        if any(map(callable, (*args, *kwargs.values()))) or not _PLAIN.issuperset(types) or get_ident() != self._thread:
+            return self._call(func, args, kwargs)
+        self._pause()
+        try:
+            return self._call(func, args, kwargs)
+        finally:
+            self._resume()
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recording = self._recording
         if (name := getattr(func, "__name__", "")) not in _QUESTIONS:
             recording.tape.methods.append(name)
             recording.method = name
@@ -95,7 +109,7 @@ def _refused(reason: str) -> Handler:
 
 def _graph(recording: Any, func: Any, tensor: Tensor) -> Any:
     """Whoever asks for a node may hang a hook on it."""
-    frame = sys._getframe(2)
+    frame = sys._getframe(3)
     if frame.f_globals.get("__name__") in ("torch.utils.hooks", "torch.nn.modules.module"):
         owner = next(outer.f_locals["self"] for outer, _ in traceback.walk_stack(frame) if "self" in outer.f_locals)
         raise recording.refuse(refusals.BACKWARD_HOOK, thing=vars(owner).get("module", owner))
@@ -109,7 +123,7 @@ def _new_data(recording: Any, func: Any, tensor: Tensor, value: Tensor) -> Any:
 def _all(recording: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     """A distribution that checks its arguments is told that they are right. The work that led here is then unused."""
     # With a dim, it is part of a constraint that the user may be checking for a purpose.
-    if len(args) + len(kwargs) == 1 and sys._getframe(2).f_globals.get("__name__") in _VALIDATING:
+    if len(args) + len(kwargs) == 1 and sys._getframe(3).f_globals.get("__name__") in _VALIDATING:
         return True
     return func(*args, **kwargs)
 
@@ -163,6 +177,7 @@ def _private(owner: Any, *names: str) -> list[Any]:
     return [one if callable(one) else one.__get__ for one in found]
 
 
+_PLAIN = frozenset((Tensor, nn.Parameter))
 _VALIDATING = ("torch.distributions.distribution", "torch.distributions.constraints")
 _QUESTIONS = frozenset(("__get__", "size", "dim", "__len__", "numel", "is_contiguous", "contiguous"))
 _PROPERTIES: Any = torch._C.TensorBase

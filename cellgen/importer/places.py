@@ -16,6 +16,7 @@ import torch
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
+_PLAIN_TABLES = (dict, types.MappingProxyType)
 _COMPARED = (int, float, str, bytes, torch.device, types.MethodType)
 
 
@@ -44,8 +45,9 @@ class Places:
 
     def changes(self) -> Iterator[Change]:
         for owner, label, table, old in self.tables:
-            now = copy_of(table)
-            if len(now) != len(old) or not all(map(operator.is_, (*now, *now.values()), (*old, *old.values()))):
+            now: Any = table if type(table) in _PLAIN_TABLES else copy_of(table)
+            if (now or old) and not _is_copy(now, old):
+                now = copy_of(now)
                 holder = owner if isinstance(owner, type) else table
                 keys = [key for key in old | now if not same(old.get(key, MISSING), now.get(key, MISSING))]
                 for key in keys:
@@ -71,9 +73,14 @@ class Places:
 
 def copy_of(table: Any) -> dict[Any, Any]:
     """It runs no method of a subclass."""
-    if type(table) is dict or type(table) is types.MappingProxyType:
+    if type(table) in _PLAIN_TABLES:
         return table.copy()
     return dict(_base_of(table).items(table))
+
+
+def _is_copy(now: Mapping[Any, Any], old: Mapping[Any, Any]) -> bool:
+    is_ = operator.is_
+    return len(now) == len(old) and all(map(is_, now, old)) and all(map(is_, now.values(), old.values()))
 
 
 def _base_of(table: Any) -> Any:

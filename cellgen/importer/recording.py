@@ -75,7 +75,8 @@ class Recording(Watching):
         self._where: Location | None = None  # of the last operation in such a forward
         self.functions: list[_Function] = []
         self._gradients: list[Tensor] | None = None  # while a backward runs
-        self._forward_slots = 0
+        self._forward_slots = self._checked_leaves = 0
+        self._outside, self._arguments = dict[int, Tensor](), set[int]()  # storages, once the step writes to any
         self._methods: Any = None
 
     def __enter__(self) -> Any:
@@ -218,6 +219,7 @@ class Recording(Watching):
         tape, self.draws = self.tape, None
         self._events, self._forward_slots = tape.events, len(tape.tensors)
         tape.end_forward()
+        self._checked_leaves = 0
         methods, asked = tape.methods[:], tape.asked[:]
         for node, outputs, inputs, where in self.functions:
             self.busy = True
@@ -327,8 +329,12 @@ class Recording(Watching):
 
     def _check_writable(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         tape = self.tape
-        outside = {storage_of(leaf): leaf for leaf in tape.outside()}
-        arguments = set(map(storage_of, tape.tensors[: tape.inputs]))
+        outside, arguments = self._outside, self._arguments
+        if not arguments:
+            arguments.update(map(storage_of, tape.tensors[: tape.inputs]))
+        for slot in tape.leaves[self._checked_leaves :]:
+            outside[storage_of(tape.tensors[slot])] = tape.tensors[slot]
+        self._checked_leaves = len(tape.leaves)
         for position, name in operator.written:
             value = args[position] if position < len(args) else kwargs.get(name)
             if operator.name == "native_batch_norm" and (not args[5] or value is None):

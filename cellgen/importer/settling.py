@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..errors import CellError
 from .generators import Draws
-from .look import Convention, Look, look, observe
+from .look import Convention, Look, code_of, look, observe
 from .loop import Loop
 from .steadiness import Unsteady, is_same_step
 from .structures import containers_in, flatten
@@ -17,6 +20,9 @@ from .surroundings import apart
 
 # A first step may fill a cache, and only the second show what the step asks about a state that has a gradient.
 MOST_STEPS = 3
+
+# Steps that were steady at their last call, and needed a rehearsal after the real one. That alone takes half the time.
+_rehearsed: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 class Steady(NamedTuple):
@@ -84,7 +90,13 @@ class Settling:
         before, draws, calls = loop.state, len(self._draws.pending), loop.calls(1)
         state, x, static = next(calls)
         states, containers = flatten(state), set(map(id, containers_in(state)))
-        inputs = [*flatten(x)[0], *flatten(static)[0], *states[0]]
+        inputs, code = [*flatten(x)[0], *flatten(static)[0], *states[0]], code_of(loop.step)
+        if code in _rehearsed and not self._steps:
+            is_bare = not containers and next(containers_in(tuple(static.values())), None) is None
+            if is_bare and (steady := _rehearsal(convention, inputs)):
+                self._steps.append(_Step(steady.seen, before, draws))
+                return steady
+            _rehearsed.discard(code)
         with apart(is_real=True):
             real = observe(convention, lambda: loop.step(state, x, **static), inputs, [static], self._draws)
         loop.result, self._calls, seen = real.result, calls, real.seen
@@ -112,8 +124,36 @@ class Settling:
                 general = look(convention, examples)
             if general.tape.methods != seen.tape.methods:
                 raise Unsteady("the step treats its first arguments unlike later ones", *convention.definition())
+            if code is not None and not containers and _stands_for(general, inputs):
+                _rehearsed.add(code)
             seen = general
         return Steady(seen, convention, examples, real.result[0], lasting)
+
+
+def _rehearsal(convention: Convention, inputs: list[Tensor]) -> Steady | None:
+    """In the place of a real first step, if that could not differ from it."""
+    results: list[Any] = []
+
+    def run(tensors: Sequence[Tensor]) -> Any:
+        results.append(convention.run(tensors))
+        return results[0]
+
+    try:
+        with apart():
+            seen = look(convention._replace(run=run), inputs)
+    except CellError:  # the real step will say why
+        return None
+    is_new = seen.watch.objects.keys().isdisjoint(map(id, containers_in(results[0])))
+    return Steady(seen, convention, inputs, None, set()) if is_new and _stands_for(seen, inputs) else None
+
+
+def _stands_for(seen: Look, inputs: Sequence[Tensor]) -> bool:
+    """Whether the step is steady, and has no way to tell these arguments from the copies that it was rehearsed on."""
+    tape, holders = seen.tape, collections.Counter(seen.watch.tensors)
+    holders.subtract(id(leaf) for change in seen.writes for leaf in flatten(change.old)[0])
+    if seen.doubt or seen.watch.tests_identity or tape.asked or tape.written or tape.reshaped:
+        return False
+    return all(type(tensor) is Tensor and not vars(tensor) and holders[id(tensor)] <= 0 for tensor in inputs)
 
 
 def _as_given(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
