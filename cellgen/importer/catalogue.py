@@ -17,9 +17,10 @@ from .fused import Plan
 from .importing import Import, fits, import_step
 from .look import Convention, Look, code_of
 from .probes import Axes, varying
+from .tape import Backward
 
 _MOST_FAMILIES, _MOST_EACH = 256, 64
-_MOST_COMPILES = 8  # for one step, whose Python values change but cannot be parameters
+MOST_COMPILES = 8  # for one step, whose Python values change but cannot be parameters
 _KEEPS_CHANGING = (
     "a Python value that the step uses as an index, a shift, a count or a setting keeps changing, and each new one has "
     "to be compiled. Apply it before the loop, or pass indices or a mask in its place, as a tensor in static="
@@ -34,7 +35,7 @@ class _Entry(NamedTuple):
     shapes: Shapes
     sizes: list[int]
     lengths: tuple[Axes, ...]
-    origin: int  # see `_origin`
+    origin: int  # see `origin_of`
 
     def serves(self, seen: Look) -> bool:
         tape, free = seen.tape, self.found.plan.free
@@ -117,13 +118,10 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
     if reason in family.refusals:
         raise CellError(*family.refusals[reason])
     with lock:
-        origin = hash((key[:-1], _origin(seen)))
+        origin = hash((key[:-1], origin_of(seen)))
         earlier = [one for other in _families.values() for one in other.entries if one.origin == origin]
-        if sum(one.takes(seen) for one in earlier) >= _MOST_COMPILES and not family.newly_free(seen):
-            refusal = CellError(_KEEPS_CHANGING, *convention.definition())
-            if convention.looks_always:
-                raise refusal
-            warn_once(refusal, code, "this layer is slow")  # it has no plain loop to run
+        if sum(one.takes(seen) for one in earlier) >= MOST_COMPILES and not family.newly_free(seen):
+            object_to_changes(convention)
         family = _families.setdefault(key, family)
         if len(_families) > _MOST_FAMILIES:
             _families.popitem(last=False)
@@ -141,12 +139,22 @@ def find_plan(convention: Convention, seen: Look, examples: Sequence[Tensor], le
     return entry.found.plan
 
 
-def _origin(seen: Look) -> Hashable:
+def object_to_changes(convention: Convention) -> None:
+    """`scan` refuses the step. A layer has no plain loop to run, so it warns."""
+    refusal = CellError(_KEEPS_CHANGING, *convention.definition())
+    if convention.looks_always:
+        raise refusal
+    warn_once(refusal, code_of(convention.roots[-1]), "this layer is slow")
+
+
+def origin_of(seen: Look) -> Hashable:
     """What one step keeps while its Python values change: its lines, its kinds of operation and its own weights."""
     tape = seen.tape
     outside = [leaf for slot, leaf in zip(tape.leaves, tape.outside()) if slot not in tape.literals]
     weights = [(id(leaf) if isinstance(leaf, nn.Parameter) else leaf.shape, leaf.requires_grad) for leaf in outside]
-    return frozenset(seen.watch.ran), frozenset(tape.methods), frozenset(weights), tape.grad
+    events = [one for event in tape.events for one in (event.events if type(event) is Backward else [event])]
+    operations = [(event[0], event[4]) for event in events if type(event) is tuple]
+    return *map(frozenset, (seen.watch.ran, tape.methods, operations, weights)), tape.grad
 
 
 def _import(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from ..frontend.context import error
 from ..frontend.language.functions import custom_grad
 from ..frontend.language.value import Value, as_value
+from ..runtime.torch.operations import GradientLimit
 from .casts import Number
 from .replay import Call, Function, Replay
 from .tape import storage_of
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _ORDERS = 3
 _REMEDY = "Write it with plain operations, or as `smooth + (hard - smooth).detach()`"
+_AROUND_A_SUM = ("sum", "view", "unsqueeze", "squeeze", "neg", "detach", "alias")
 # Linear in the first argument, whatever the others are.
 _IN_THE_FIRST = (
     *("clone", "_to_copy", "detach", "alias", "view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "permute"),
@@ -32,7 +33,7 @@ _IN_THE_FIRST = (
 class _Slope(NamedTuple):
     wrt: Tensor
     slope: Tensor
-    raises: bool | None  # as for `first_order`; None if the backward can be differentiated in its gradient
+    limit: GradientLimit | None  # None if the backward can be differentiated in its gradient
 
 
 def with_gradients(replay: Replay, tracer: Tracer, function: Function, outputs: Sequence[int]) -> list[Tensor]:
@@ -54,7 +55,7 @@ def with_gradients(replay: Replay, tracer: Tracer, function: Function, outputs: 
         # The slopes use the results, whose derivatives are those slopes. Each round makes one more order right, and
         # the orders beyond are NaN.
         with tracer:
-            found = [[one._replace(slope=torch.full_like(one.slope, math.nan)) for one in own] for own in found]
+            found = [[_Slope(one.wrt, torch.ones_like(one.slope), "unknown") for one in own] for own in found]
         for _ in range(_ORDERS):
             replay.slots.update(zip(outputs, [_attached(tracer, *pair) for pair in zip(values, found)]))
             found = list(map(slopes, range(len(outputs))))
@@ -72,11 +73,11 @@ def _attached(tracer: Tracer, value: Tensor, slopes: Sequence[_Slope]) -> Tensor
         terms = []
         for place, (wrt, slope, one) in enumerate(zip(others[::2], others[1::2], slopes)):
             own = -0.0 if place else value
-            if one.raises is None:
+            if one.limit is None:
                 terms.append(custom_grad(own, wrt, slope))
             else:
                 zeros = custom_grad(0.0, wrt, slope)._node
-                terms.append(custom_grad(own, Value(zeros.graph.add("first_order", zeros, raises=one.raises)), 1))
+                terms.append(custom_grad(own, Value(zeros.graph.add("limited_grad", zeros, limit=one.limit)), 1))
         return sum(terms[1:], terms[0]) if terms else as_value(value)
 
     result = value.detach().clone().requires_grad_(bool(slopes)).clone()
@@ -84,8 +85,8 @@ def _attached(tracer: Tracer, value: Tensor, slopes: Sequence[_Slope]) -> Tensor
     return result
 
 
-def _cuts(replay: Replay, function: Function) -> list[bool | None]:
-    """For each input: None if autograd can follow its gradient back to the outputs', or else whether trying raises."""
+def _cuts(replay: Replay, function: Function) -> list[GradientLimit | None]:
+    """For each input: None if autograd can follow its gradient back to the outputs', or else why not."""
     tensors, followed = replay.tape.tensors, set(function.gradients)
     for call in function.backward:
         is_cut = call.cut or call.operator.name == "detach" or call.operator.takes_shape_only
@@ -94,9 +95,11 @@ def _cuts(replay: Replay, function: Function) -> list[bool | None]:
             if call.operator.written:  # which reaches the other views of its target
                 target = storage_of(tensors[call.reads()[0]])
                 followed.update(slot for slot, tensor in enumerate(tensors) if storage_of(tensor) == target)
-    return [
-        None if slot is None or slot in followed else tensors[slot].grad_fn is not None for slot in function.results
-    ]
+
+    def limit(slot: int) -> GradientLimit:
+        return "detached" if tensors[slot].grad_fn is None else "once"
+
+    return [None if slot is None or slot in followed else limit(slot) for slot in function.results]
 
 
 def _before_sums(replay: Replay, function: Function, shape: torch.Size) -> Function:
@@ -106,7 +109,7 @@ def _before_sums(replay: Replay, function: Function, shape: torch.Size) -> Funct
         chain = []
         while slot is not None and replay.tape.tensors[slot].shape != shape:
             makers = [call for call in calls if slot in call.results]
-            if len(makers) != 1 or makers[0].operator.name not in ("sum", "view", "unsqueeze", "squeeze", "neg"):
+            if len(makers) != 1 or makers[0].operator.name not in _AROUND_A_SUM:
                 raise error(f"this autograd.Function is not elementwise, so its backward cannot be fused. {_REMEDY}")
             chain.append(makers[0])
             slot = makers[0].args[0].number

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..frontend.context import error
 from ..frontend.language.parameters import param
 from ..ir.graph import Node
+from ..runtime.torch.operations import GradientLimit
 from .refusals import batch_statistics
 from .sandbox import dotted
 from .weights import SLOPED, Fixed, Instruction, Path, Slot, WeightProgram, sloped_zeros
@@ -102,11 +103,11 @@ class Recorder:
         self._recorded.append(_Recorded(instruction, reads, None if target is None else storage_of(target)))
         return result
 
-    def sloped_zeros(self, wrt: Tensor, slope: Tensor, raises: bool | None) -> Tensor:
-        reads, result = (self._slot(wrt), self._slot(slope)), sloped_zeros(wrt, slope, raises)
+    def sloped_zeros(self, wrt: Tensor, slope: Tensor, limit: GradientLimit | None) -> Tensor:
+        reads, result = (self._slot(wrt), self._slot(slope)), sloped_zeros(wrt, slope, limit)
         sources = (leaf for tensor in (wrt, slope) for leaf in self._sources.get(storage_of(tensor), ()))
         self._sources[storage_of(result)] = tuple(dict.fromkeys(sources))
-        instruction = Instruction(SLOPED, (*map(Slot, reads), raises), {}, (self._add(result),))
+        instruction = Instruction(SLOPED, (*map(Slot, reads), limit), {}, (self._add(result),))
         self._recorded.append(_Recorded(instruction, reads, None))
         return result
 

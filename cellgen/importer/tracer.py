@@ -15,7 +15,7 @@ from ..frontend.context import Trace, current, error
 from ..frontend.language import functions
 from ..frontend.language.value import Value
 from ..ir.width import Width
-from ..runtime.torch.operations import rounded, straight_through
+from ..runtime.torch.operations import GradientLimit, rounded, straight_through
 from . import draws, pointwise, structured
 from .casts import COMPARISONS, is_integer
 from .generators import draw_apart
@@ -81,9 +81,9 @@ class Tracer(Watching):
         self._owners[storage_of(tensor)] = tensor
         self.rows.write(tensor, self.rows.pointwise(formula, *self._operands(operands, None)))
 
-    def sloped_zeros(self, wrt: Tensor, slope: Tensor, raises: bool | None) -> Tensor:
+    def sloped_zeros(self, wrt: Tensor, slope: Tensor, limit: GradientLimit | None) -> Tensor:
         """For weights."""
-        result = self.recorder.sloped_zeros(wrt, self._operand(slope), raises)
+        result = self.recorder.sloped_zeros(wrt, self._operand(slope), limit)
         return self._owners.setdefault(storage_of(result), result)
 
     def rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -48,7 +48,7 @@ _SINGLES_OUT = (
     "reduces them with sum, mean, max, softmax or a product with weights. For positions, write a @cell with child(v, k)"
 )
 
-_plans: collections.OrderedDict[Hashable, list[tuple[list[Any], Plan]]] = collections.OrderedDict()
+_plans: collections.OrderedDict[Hashable, list[tuple[list[Any], Plan, Hashable]]] = collections.OrderedDict()
 
 Draws = Sequence[tuple[int, Layout]]  # the salt and the layout of each array of uniform numbers in one call
 
@@ -74,10 +74,13 @@ def find_tree_plan(module: nn.Module, calling: NodeCalling, seen: Look, like: Li
     tape = seen.tape
     key = (type(module).__name__, calling[1:], like[0], tape.key(), tuple(tape.sizes))
     known = _plans.get(key, [])
-    for numbers, plan in known:
+    for numbers, plan, _ in known:
         if catalogue.changed_numbers(numbers, tape.numbers).issubset(plan.free):
             return plan
     with catalogue.lock:
+        origin = key[:3], catalogue.origin_of(seen)
+        if sum(entry[2] == origin for entries in _plans.values() for entry in entries) >= catalogue.MOST_COMPILES:
+            catalogue.object_to_changes(calling.convention(module))
         free = {*known[-1][1].free, *catalogue.changed_numbers(known[-1][0], tape.numbers)} if known else set()
         try:
             plan = _import(module, calling, like, tuple(sorted(free)))
@@ -85,7 +88,7 @@ def find_tree_plan(module: nn.Module, calling: NodeCalling, seen: Look, like: Li
             if not free:
                 raise
             plan = _import(module, calling, like, ())
-        _plans[key] = [*known[1 - _MOST_EACH :], (tape.numbers, plan)]
+        _plans[key] = [*known[1 - _MOST_EACH :], (tape.numbers, plan, origin)]
         if len(_plans) > _MOST_FAMILIES:
             _plans.popitem(last=False)
     return plan

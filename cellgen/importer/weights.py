@@ -11,7 +11,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ..runtime.torch.operations import custom_grad, first_order
+from ..runtime.export.mode import is_exporting
+from ..runtime.torch.operations import GradientLimit, custom_grad, limited_grad
 from ..runtime.uploads import mirrored
 
 # Forward pre-hooks that only compute a weight. They run on every call; any other hook is traced with the module.
@@ -81,12 +82,12 @@ class WeightProgram(NamedTuple):
         return [slots[slot] for slot in self.results]
 
 
-def sloped_zeros(wrt: Tensor, slope: Tensor, raises: bool | None) -> Tensor:
-    """Zeros with that derivative to `wrt`. Unless `raises` is None, they go through `first_order`."""
-    if torch.compiler.is_compiling():  # which cannot keep a Function's backward, and takes no second derivative
+def sloped_zeros(wrt: Tensor, slope: Tensor, limit: GradientLimit | None) -> Tensor:
+    """Zeros with that derivative to `wrt`."""
+    if is_exporting():  # which cannot keep a Function's backward, and takes no second derivative
         return (wrt - wrt.detach()) * slope.detach()
     zeros = custom_grad(slope.new_zeros(torch.broadcast_shapes(wrt.shape, slope.shape)), wrt, slope)
-    return zeros if raises is None else first_order(zeros, raises)
+    return zeros if limit is None else limited_grad(zeros, limit)
 
 
 def read_attributes(root: nn.Module, paths: Sequence[Path], run_hooks: bool) -> list[Tensor]:

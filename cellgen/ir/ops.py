@@ -322,9 +322,9 @@ OPS: dict[str, Op] = {
     # Indices that must be less than `limit`, which `indices.py` reads.
     "below": Op(Kind.MARKER, ("limit",), lambda a, limit: a, lambda a, limit: (), gradient_to=_NOWHERE),
     "custom_grad": _marker(lambda g, y, a, wrt, slope: (None, g * slope), slice(1, 2)),
-    # Its gradient cannot be differentiated again: that gives nothing, or `raises` as `once_differentiable` does.
-    "first_order": Op(
-        Kind.MARKER, ("raises",), lambda a, raises: a, lambda a, raises: (), lambda g, *_: (g,), keeps_zero=True
+    # `limit` is the runtime's `GradientLimit`. It shows only in higher derivatives, which torch takes.
+    "limited_grad": Op(
+        Kind.MARKER, ("limit",), lambda a, limit: a, lambda a, limit: (), lambda g, *_: (g,), keeps_zero=True
     ),
     # (`a` normalised, `a`, its scale). Kernels use this rule, and torch differentiates the first argument.
     "normalized": _marker(lambda g, y, _, a, scale: (None, (g - g.mean() - y * (g * y).mean()) * scale), slice(2)),

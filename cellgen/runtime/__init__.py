@@ -12,10 +12,10 @@ from .signature import Argument, CompiledCell, Form, Limit, Product, RowInput, S
 from .torch.operations import (
     custom_grad,
     embedding,
-    first_order,
     grouped_linear,
     guard,
     guarded_product,
+    limited_grad,
     rounded,
     shift,
 )
@@ -41,10 +41,10 @@ __all__ = [
     "custom_grad",
     "embedding",
     "filled",
-    "first_order",
     "grouped_linear",
     "guard",
     "guarded_product",
+    "limited_grad",
     "random_like",
     "require",
     "rounded",

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from cellgen import CellError, Forest, from_tree_module, specs
 from cellgen.compiler import lower_cell
+from cellgen.importer import catalogue
 from cellgen.ir.program import Rows
 from cellgen.ir.stored import restore
 
@@ -193,3 +194,13 @@ def test_a_pickle_that_lost_its_call_raises_on_a_change():
 def test_refusals(function, message):
     with pytest.raises(CellError, match=message):
         imported(function)
+
+
+def test_an_integer_that_keeps_changing_is_followed_with_a_warning(monkeypatch):
+    monkeypatch.setattr(catalogue, "MOST_COMPILES", 1)
+    node, x = Node(lambda m, x, h, c: (m.fx(x).roll(m.shift, -1) + h.sum(0),) * 2), torch.randn(1, D)
+    node.shift = 1
+    layer = from_tree_module(node, x[0], (torch.zeros(2, H),) * 2, backend="torch")
+    node.shift = 2
+    with pytest.warns(RuntimeWarning, match="keeps changing"):
+        torch.testing.assert_close(layer(x, Forest.from_parents([[-1]]))[0], node.fx(x).roll(2, -1))

@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 from conftest import needs_torchscript
-from looping import B, H, T, assert_fused, by_hand, numbers
+from looping import B, H, T, assert_alike, assert_fused, by_hand, numbers
 from torch.autograd.function import once_differentiable
 
-from cellgen import CellError, scan
+from cellgen import CellError, from_module, scan
 from cellgen.importer.portable import PORTABLE
 
 
@@ -127,6 +127,52 @@ def test_a_second_derivative_on_each_back_end(backend, device):
     _, ys = scan(lambda _, v: (None, cube(v) + v * v), None, xs, backend=backend)
     (first,) = torch.autograd.grad(ys.sum(), xs, create_graph=True)
     assert torch.autograd.grad(first.sum(), xs)[0].flatten().tolist() == [14, 14]
+
+
+def test_a_saved_result_beside_a_weight(backend, device):
+    class Growth(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v, rate):
+            ctx.save_for_backward(v, rate, result := (v * rate).exp())
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            v, rate, result = ctx.saved_tensors
+            return gradient * result * rate, (gradient * result * v).sum(0)
+
+    rate, xs = (torch.rand(shape, dtype=torch.float64, device=device).requires_grad_() for shape in ((2,), (2, 1, 2)))
+    found, expected = (
+        derivatives(loop(lambda _, x: (None, Growth.apply(x, rate)), None, xs)[1].sum(), [xs, rate], 2)
+        for loop in (functools.partial(scan, backend=backend), by_hand)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_derivative_past_the_third_is_nan_rather_than_wrong():
+    exp, xs = with_context(torch.exp, lambda ctx, gradient: gradient * ctx.saved_tensors[1]), numbers(2, 1, 1)
+    found = [scan(lambda _, x: (None, exp(x)), None, xs, backend="torch")[1]]
+    for _ in range(4):
+        found += torch.autograd.grad(found[-1].sum(), xs, create_graph=True)
+    torch.testing.assert_close(found[3], xs.exp())
+    assert found[4].isnan().all()
+
+
+def test_functions_of_weights_in_a_compiled_layer():
+    class Shifted(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, v, shift: v + shift)
+        backward = staticmethod(once_differentiable(lambda ctx, gradient: (2 * gradient, (3 * gradient).sum(0))))
+
+    cube = with_context(lambda v: v**3, BACKWARDS["of the result"])
+
+    class Cell(torch.nn.Linear):
+        def forward(self, x, h):
+            return Shifted.apply(h, self.bias) + x * cube(self.weight[0])
+
+    module, init, xs = Cell(H, H).double(), numbers(B, H), numbers(2, B, H)
+    layer = torch.compile(from_module(module, xs[0], init, backend="torch"), backend="eager", fullgraph=True)
+    expected = by_hand(lambda h, x: (module(x, h), None), init, xs)[0]
+    assert_alike(layer(xs, init[None])[0][-1], expected, [init, xs, *module.parameters()])
 
 
 @needs_torchscript

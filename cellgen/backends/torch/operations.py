@@ -124,7 +124,7 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "noise": _noise,
     "detach": "{0}.detach()",
     "custom_grad": "_runtime.custom_grad({0}, {1}, {2})",
-    "first_order": lambda _, node, a: f"_runtime.first_order({a}, {node.attrs['raises']})",
+    "limited_grad": lambda _, node, a: f"_runtime.limited_grad({a}, {node.attrs['limit']!r})",
     "normalized": "{0}",
     "below": "{0}",
 }

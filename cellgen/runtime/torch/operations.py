@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch.autograd.function import once_differentiable
 from ..export.mode import is_symbolic
 
 LONGEST_SUM = 64
+
+# What becomes of a gradient: it is detached; it cannot be differentiated, as after `once_differentiable`; it is NaN.
+GradientLimit = Literal["detached", "once", "unknown"]
 
 
 def summable(value: Tensor, terms: int) -> Tensor:
@@ -87,6 +90,10 @@ class _CustomGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None, None]:
         return None, None if gradient is None else _fit(gradient * ctx.saved_tensors[0], ctx.wrt_shape), None
 
+
+class _CustomTangent(_CustomGradient):
+    """Apart, since Dynamo refuses a Function that has a `jvp`."""
+
     @staticmethod
     def jvp(ctx: Any, _value: Tensor, tangent: Tensor | None, _grad: Tensor) -> Tensor:
         if tangent is None:
@@ -101,33 +108,40 @@ def _fit(product: Tensor, shape: torch.Size) -> Tensor:
 
 
 def custom_grad(value: Tensor, wrt: Tensor, grad: Tensor) -> Tensor:
-    result: Tensor = _CustomGradient.apply(value.detach(), wrt, grad)  # type: ignore[no-untyped-call]
+    function: Any = _CustomTangent
+    if torch.compiler.is_dynamo_compiling():  # which would send zeros back through `grad`, where they may become NaN
+        function, grad = _CustomGradient, grad.detach()
+    result: Tensor = function.apply(value.detach(), wrt, grad)
     return result
 
 
-class _FirstOrder(torch.autograd.Function):
+class _LimitedGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(value: Tensor, raises: bool) -> Tensor:
+    def forward(value: Tensor, limit: GradientLimit) -> Tensor:
         return value.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
-        ctx.raises = inputs[1]
+    def setup_context(ctx: Any, inputs: tuple[Tensor, GradientLimit], output: Tensor) -> None:
+        ctx.limit = inputs[1]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         if gradient is None:
             return None, None
-        return once_differentiable(lambda _, g: g)(ctx, gradient) if ctx.raises else gradient.detach(), None
+        if ctx.limit == "unknown":  # a kernel gives zeros to an operand that takes no gradient
+            return gradient.masked_fill(gradient != 0, torch.nan), None
+        return once_differentiable(lambda _, g: g)(ctx, gradient) if ctx.limit == "once" else gradient.detach(), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _raises: None) -> Tensor:
-        return tangent.clone()
+    def jvp(ctx: Any, tangent: Tensor, _limit: None) -> Tensor:
+        return tangent.masked_fill(tangent != 0, torch.nan) if ctx.limit == "unknown" else tangent.clone()
 
 
-def first_order(value: Tensor, raises: bool) -> Tensor:
-    result: Tensor = _FirstOrder.apply(value, raises)  # type: ignore[no-untyped-call]
+def limited_grad(value: Tensor, limit: GradientLimit) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():  # limits show only in higher derivatives, which a graph does not have
+        return value
+    result: Tensor = _LimitedGradient.apply(value, limit)  # type: ignore[no-untyped-call]
     return result
