@@ -83,6 +83,40 @@ def test_a_layer_and_its_step(backend, device, dtype):
     assert_as_in_float32((out, last[0][0], last[1][0]), expected, [rate, state, own.decay], [x, own.push.weight])
 
 
+@cell
+def gated(x: Input, h: State):
+    return cellgen.sigmoid(linear(x, D, "gate", bias=False) + param("openness", D, init=7)) * h
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_backward_sees_a_gate_of_nearly_1(backend, device, dtype):
+    layer = gated(2, 2, backend=backend, device=device)
+    own, h = layer.cells[0], torch.ones(1, 1, 2, device=device, requires_grad=True)
+    with torch.autocast(device.type, dtype):
+        _, last = layer(torch.zeros(STEPS, 1, 2, device=device), h)
+    found, expected = (
+        torch.autograd.grad(side.sum(), [own.openness, h]) for side in (last, own.openness.sigmoid() ** STEPS * h)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_an_output_that_a_module_keeps_in_float32(dtype):
+    class Pressure(nn.Linear):
+        def forward(self, x, h):
+            return super().forward(h).float() * 1e3 + 101325, h + x
+
+    module, xs, h = Pressure(1, 1, bias=False), torch.ones(3, 1, 1), torch.zeros(1, 1)
+    nn.init.ones_(module.weight)
+    layer = cellgen.from_module(module, xs[0], h, backend="torch")
+    tree = cellgen.from_tree_module(module, xs[0], h[None], call=lambda m, x, h: m(x, h.sum(0)), backend="torch")
+    with torch.autocast("cpu", dtype):
+        exported = torch.export.export(layer, (xs,)).module()
+        found = [layer(xs)[0], exported(xs)[0], tree(xs[:, 0], Forest.from_parents([[1, 2, -1]]))[0]]
+        assert layer.step(xs[0])[0].item() == 101325
+    assert [one.flatten().tolist() for one in found] == [[101325, 102325, 103325]] * 3
+
+
 def test_a_float32_parameter_among_others_of_16_bits(backend, device):
     layer = drifting(2, 2, rate_size=2, backend=backend, device=device).bfloat16()
     own, zeros = layer.cells[0], torch.zeros(STEPS, 1, 2, dtype=torch.bfloat16, device=device)

@@ -26,15 +26,9 @@ def lowered_results(cell: TracedCell) -> set[Node]:
     return found | {node for node in cell.roots if _is_made_from(node, ("matmul",))}
 
 
-def is_product_or_gate(node: Node) -> bool:
-    """Whether a value of a step's work is a product's result, or a bounded function of such results and vectors."""
-    if node.op in ("slice", "concat", "reshape"):
-        return all(map(is_product_or_gate, node.args))
-    if node.op not in _BOUNDED:
-        return node.op == "matmul"
-    terms = ancestors(node.args, stop=lambda term: term.op not in ("add", "slice", "concat", "reshape"))
-    ops = {term.op for term in terms}
-    return "matmul" in ops and ops <= {"matmul", "add", "const", "spread", *_MOVES}
+def is_product(node: Node) -> bool:
+    """Whether a value is a product's result, or is pieced together from such. No gate is: 0.999 would become 1."""
+    return all(map(is_product, node.args)) if node.op in ("slice", "concat", "reshape") else node.op == "matmul"
 
 
 def _is_made_from(node: Node, sources: Collection[str]) -> bool:

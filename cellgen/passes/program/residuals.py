@@ -13,7 +13,7 @@ from ...ir.ops import Kind
 from ...ir.step import Step, Work, Write, is_carry, read
 from ...ir.types import Outer
 from ...ir.width import ONE, Floor
-from ..graph.autocast import is_product_or_gate
+from ..graph.autocast import is_product
 
 
 def _typical_sizes(nodes: list[Node]) -> dict[str, int]:
@@ -62,7 +62,7 @@ def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ..
             index,
             optional=True,
             exact=node.width == ONE or node.type.indices,
-            of_products=is_product_or_gate(node),
+            of_products=is_product(node),
         )
         for index, node in enumerate(_cheapest_cut(used))
     }
