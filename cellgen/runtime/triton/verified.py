@@ -150,7 +150,8 @@ def _trial(
 def _torchs_gradients(job: Job, operands: Tensors, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     """As `Backend.backward`. It turns autograd back on inside an operator, and keeps the caller's hooks out."""
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), unhooked:
+    uncast = torch.autocast(job.device.type, enabled=False)  # the caller may run backward under autocast
+    with torch.inference_mode(False), torch.enable_grad(), unhooked, uncast:
         leaves = [o if o is None else o.detach().requires_grad_(need) for o, need in zip(operands, needed)]
         sources = [leaf for leaf in _present(leaves) if leaf.requires_grad]
         pairs = zip(torch_backend.run(job, leaves), gradients)

@@ -119,6 +119,16 @@ def test_a_miscompile_is_caught(miscompiled, victim, what, autocast, tmp_path):
     assert len(heard) == 1
 
 
+def test_a_first_backward_under_autocast_raises_no_alarm():
+    layer, x = plain_rnn(WIDTH, WIDTH, backend="triton", device="cuda"), randn(6, BATCH, WIDTH)
+    found = []
+    for layer.backend, casts in (("triton", True), ("torch", False)):
+        loss = layer(x)[0].square().sum()
+        with torch.autocast("cuda", torch.bfloat16, enabled=casts):
+            found.append(torch.autograd.grad(loss, list(layer.parameters())))
+    assert_alike(*found)
+
+
 @pytest.mark.parametrize("call", ["forest", "step", "late mask", "packed", "compiled", "under hooks"])
 def test_it_is_caught_in_every_kind_of_call(miscompiled, call):
     layer = (specs.tree_lstm if call == "forest" else plain_rnn)(WIDTH, WIDTH, device="cuda")
