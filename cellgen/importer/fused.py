@@ -82,6 +82,7 @@ class _OneCall(SequenceLayer):
 
     _values: list[list[Tensor]]
     _given: Precision | None = None
+    _lowered_outputs = "none"
 
     def _read_parameters(self, cells: Sequence[SizedCell]) -> list[list[Tensor]]:
         return self._values

@@ -52,6 +52,7 @@ class ModuleLayer(SequenceLayer):
     A whole call looks at each module again. `step` and compiled calls use the last look while its guard holds.
     """
 
+    _lowered_outputs = "none"  # looks are made without autocast, and cannot tell what the module keeps in float32
     _callings: Sequence[Calling] = ()  # a layer saved by 0.1.0 has none
     _adapts = False  # whether the caller's tensors are not simply the cells'
     _latest: tuple[Any, Sequence[Variant], Sequence[Any]] = (None, (), ())  # the last look's occasion, result and keys
@@ -318,7 +319,7 @@ def _after_blind_look(both: Sequence[Variant], new: Variant, module: nn.Module) 
 class RNNLayer(SequenceLayer):
     """Stands in for an `nn.LSTM`, `nn.GRU` or `nn.RNN`, and holds its Parameters under the same names."""
 
-    _has_wide_outputs = False
+    _lowered_outputs = "all"
     _resets_itself = False  # whether the original was of a subclass with its own `reset_parameters`
 
     def __init__(self, rnn: nn.RNNBase, sized: Sequence[SizedCell], backend: str, schedule: str) -> None:

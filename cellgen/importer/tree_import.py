@@ -58,6 +58,7 @@ class OneCall(TreeLayer):
 
     _values: list[list[Tensor]]
     _given: Precision | None = None
+    _lowered_outputs = "none"
 
     def _read_parameters(self, cells: Sequence[Any]) -> list[list[Tensor]]:
         return self._values

@@ -114,6 +114,7 @@ def _imported(module: nn.Module, calling: NodeCalling, like: Like) -> tuple[Vari
 class TreeModuleLayer(TreeLayer):
     """The user's module holds the parameters. Each call looks at it again, unless a pickle has lost its `call`."""
 
+    _lowered_outputs = ModuleLayer._lowered_outputs
     # For each mode, the numbers of children that have been checked since the module last changed.
     _checked: tuple[frozenset[int], ...] = (frozenset(), frozenset())
 

@@ -61,7 +61,8 @@ class Layer(nn.Module):
     _custom_inits: parameters.CustomInits
     _export: Any = None  # `export.record.record`, which takes over a call while it is being exported
     _onnx_level: Any = None  # `_run` as an operator that ONNX has of its own. It may decline, with None
-    _has_wide_outputs = True  # if not, all outputs have the dtype of autocast, as those of `nn.GRU` do
+    # Which outputs have the dtype of autocast: "all", as those of `nn.GRU` do, "none", or "some", as the signature says.
+    _lowered_outputs = "some"
     _execute = staticmethod(execute)
 
     def __init__(
@@ -145,8 +146,8 @@ class Layer(nn.Module):
             return PLAIN[dtype]
         # A parametrization that ran under autocast may have lowered the first parameter.
         dtype = torch.float32 if has_float32((values, x, others)) else dtype
-        output = torch.promote_types(dtype, lower) if self._has_wide_outputs else lower
-        return Precision(dtype, torch.float32, lower, output, lower, True)
+        output = lower if self._lowered_outputs == "all" else torch.promote_types(dtype, lower)
+        return Precision(dtype, torch.float32, lower, output, output if self._lowered_outputs == "none" else lower, True)
 
     def _wanted(self, cell: SizedCell, collect: Sequence[str]) -> tuple[bool, ...]:
         if not collect:

@@ -34,7 +34,7 @@ def record(layer: Layer, cells: Sequence[SizedCell], method: str, arguments: Map
         "training": layer.training,
         "draws": layer._draws(),
         "autocast": standin.autocast_name(kind),
-        "wide_outputs": layer._has_wide_outputs,
+        "lowered_outputs": layer._lowered_outputs,
     }
     text = description.describe([cell.key for cell in cells], fields)
     if not _in_torch_operators(layer, cells, isinstance(x, PackedSequence)):

@@ -49,7 +49,7 @@ def _read(text: str) -> tuple[Layer, dict[str, Any], Callable[[str], Any]]:
     cells, fields = description.read(text)
     layer = (_Sequences if cells[0].compiled.layout is Steps else _Trees)(cells, (), **fields["settings"])
     layer.training, layer._drawing = fields["training"], fields["draws"]
-    layer._has_wide_outputs = fields.get("wide_outputs", False)
+    layer._lowered_outputs = fields.get("lowered_outputs", "all")
     return layer, fields, functools.cache(description.forest_of)
 
 
