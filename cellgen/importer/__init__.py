@@ -8,7 +8,8 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 |---|---|
 | `scanning`, `loop`, `fallback`, `structures` | `scan`; its arguments and its plain loop; the warning; nested tensors |
 | `settling`, `steadiness` | run the first steps for real; whether all later ones are sure to be like them |
-| `results`, `gradients`, `surrogates` | results as the loop's; which need gradients; a backward that has changed |
+| `results`, `surrogates` | results as the loop's; a backward that has changed |
+| `gradients`, `reach` | which tensors autograd links to each result: of one step; of the whole loop |
 | `exporting`, `free_sizes` | a look at the step of a `scan` that is being exported; the sizes for which it holds |
 | `module`, `calling`, `layers`, `edges` | `from_module`; how it calls a module; the layers; odd shapes and dtypes |
 | `precision`, `mixed` | the dtypes that a step runs in; a module that mixes them |

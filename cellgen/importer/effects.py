@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from ..frontend.context import is_library_file, location_of
 from ..ir.graph import Location
 from . import purity
-from .bytecode import MUTATORS, Line, lines_of
+from .bytecode import Line, lines_of
 from .places import MISSING, Change, Places, copy_of, held, read
 from .purity import ATOMS, Trust
 from .surroundings import hidden_from_dynamo
@@ -42,6 +42,7 @@ _IMPLICIT = frozenset(
         *(f"__i{name}__" for name in ("truediv", "floordiv", "mod", "pow", "matmul", "lshift", "rshift")),
     )
 ) - {"__class__", "__doc__"}
+_REBUILDING = frozenset(("__class__", "__dict__", "__bases__"))  # they swap the tables that were copied
 MODES = "the gradient mode, autocast or the default dtype"
 _ALL_HOOKS = "the hooks of all modules"
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -148,9 +149,8 @@ class Watch:
         """The holder and the name of each variable, attribute and entry of a dict that the step may have read."""
         yield from ((holder, name) for holder, name, _ in self.places.entries)
         for owner, _, table, copy in self.places.tables:
-            names: Any = (
-                copy.keys() if isinstance(owner, dict) or id(owner) in self._opened else copy.keys() & self.names
-            )
+            is_whole = isinstance(owner, dict | types.SimpleNamespace) or id(owner) in self._opened  # as by `str`
+            names: Any = copy.keys() if is_whole else copy.keys() & self.names
             if isinstance(owner, nn.Module):
                 names = (names - _MODULES_OWN) | {"training"}
             yield from ((owner if isinstance(owner, type) else table, name) for name in names)
@@ -178,6 +178,8 @@ class Watch:
     def refuse(self, name: str, thing: Any) -> None:
         frame: FrameType | None = self._frame
         while frame is not None and is_library_file(frame.f_code.co_filename):
+            if frame.f_trace is not None and callable(thing):  # the user knows only the function that they called
+                name = frame.f_code.co_name
             frame = frame.f_back
         self.opaque = self.opaque or Opaque(
             name, thing, frame and location_of(frame.f_code.co_filename, frame.f_lineno)
@@ -231,6 +233,8 @@ class Watch:
             self._mutates |= line.mutates
             self._writes_any_attribute |= line.writes_any_attribute
             self.tests_identity |= line.tests_identity
+            for name in line.stores & _REBUILDING:
+                self.refuse(f"an assignment to {name}", None)
             self._use(line.attributes)
             for name in line.imports:
                 self._import(name, frame.f_globals)
@@ -325,7 +329,7 @@ class Watch:
 
     def _builtin(self, function: Any, name: str) -> None:
         owner = function.__self__
-        self._mutates |= function.__name__ in MUTATORS
+        self._mutates |= purity.may_mutate(function)
         if owner is not None and not isinstance(owner, types.ModuleType) and type(owner).__name__ != "PyCapsule":
             self._reach(owner, name)
         elif not purity.is_pure(function):

@@ -167,7 +167,7 @@ def _is_linear(call: Call, name: str, uses: list[int], vanishes: list[bool]) -> 
 
 def _check_elementwise(replay: Replay, function: Function, slot: int, inputs: Sequence[Tensor]) -> None:
     value, plain = replay.slots[slot], replay.plain()
-    gradient = torch.randn_like(value)
+    gradient = torch.randn(value.shape, dtype=value.dtype, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         slopes, found = (plain.backward(function, {slot: given}) for given in (torch.ones_like(value), gradient))
     fits = all(

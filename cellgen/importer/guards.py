@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..runtime.memory import is_plain
 from .effects import HOOKS
 from .look import Look
 from .places import MISSING, read, same
+from .purity import ATOMS
 from .structures import LEAF, flatten
 from .tape import storage_of
 from .wiring import holders
@@ -52,8 +54,8 @@ class Guard:
                 self._add(reader, name)
         for thing in (thing for watch in watches for thing in watch.objects.values() if isinstance(thing, nn.Module)):
             self._add(functools.partial(type, thing), "the class of a module")
-        if "is_grad_enabled" in seen.watch.names:
-            self._add(torch.is_grad_enabled, "the gradient mode")
+        for getter in filter(_is_torch_setting, seen.watch.objects.values()):
+            self._add(getter, "the gradient mode" if getter is torch.is_grad_enabled else getter.__name__)
         hooks = [table for part in parts for name in HOOKS if isinstance(table := vars(part).get(name), dict)]
         for reader in [_reader(table, key) for table in hooks for key in table]:
             self._add(reader, "a hook")
@@ -106,6 +108,16 @@ def _reader(holder: Any, name: Any) -> Reader:
     if isinstance(holder, type):
         return functools.partial(vars(holder).get, name, MISSING)
     return functools.partial(read, holder, name)
+
+
+def _is_torch_setting(thing: Any) -> bool:
+    """Whether it is a function such as `is_grad_enabled`."""
+    if not isinstance(thing, types.BuiltinFunctionType) or not str(thing.__module__).startswith("torch"):
+        return False
+    try:
+        return thing.__name__.lstrip("_").startswith(("get_", "is_")) and type(thing()) in ATOMS
+    except (TypeError, RuntimeError):  # it needs arguments
+        return False
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -23,6 +23,7 @@ from .look import Convention, Look, look
 from .probes import Axes, Probe, take_probes, varying
 from .replay import Call, decode, index_arguments
 from .sandbox import Sandbox, dotted, sandboxed
+from .steadiness import BY_LAYOUT, hidden_state
 from .step import Stand, trace_step
 from .surroundings import is_fake
 from .tape import Tape
@@ -61,6 +62,12 @@ def import_step(
         or order != _order_of_leaves(second.seen.tape, real.tape)
     ):
         raise _depends_on_size(convention, tape, second.seen.tape)
+    if real.tape.shares != tape.shares:
+        raise CellError(BY_LAYOUT, *convention.definition())
+    if len(real.tape.results) != len(tape.results):  # it has copied an attribute that held the real state
+        names = [one.name for one in real.writes if real.tape.find(one.new) in range(tape.inputs)]
+        message, where = hidden_state(next(iter(names), "an attribute"), real.watch)
+        raise CellError(message, *(where or convention.definition()))
     free = tuple(sorted({*free, *by_size}))
     sizes = _terms(first, second)
     if real.tape.key() != tape.key() or not _same_numbers(tape, real.tape, free) or not fits(sizes, real, lengths):
@@ -69,7 +76,7 @@ def import_step(
         is_same = _same_numbers(tape, real.tape, free) and _same_numbers(given, real.tape, ())
         if (
             not is_same
-            or not given.methods == real.tape.methods == tape.methods
+            or not given.outline() == real.tape.outline() == tape.outline()
             or order != _order_of_leaves(tape, real.tape)
         ):
             raise _depends_on_size(convention, tape, real.tape)
@@ -192,6 +199,7 @@ def refuse_if(difference: str | None, convention: Convention) -> None:
     if difference is not None:
         raise CellError(
             f"{difference} differs between the step and its recording, so the step does something that torch's "
-            "operations do not show (through .data, a hook, or code outside torch). Write it in plain torch",
+            "operations do not show (through .data, a hook, or code outside torch), or it magnifies rounding. "
+            "Write it in plain torch, and subtract any large offset before the loop",
             *convention.definition(),
         )

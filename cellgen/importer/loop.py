@@ -121,7 +121,7 @@ class Loop:
             x = columns[0][row] if structure is LEAF else unflatten([column[row] for column in columns], structure)
             state = before = self.state
             if self.reset is not None:
-                state = _chosen(self.reset.select(self.dim, t), self.init, state)
+                state = _chosen(~self.reset.select(self.dim, t), state, self.init)
             if flags is not None:  # these are copies too, as the step may change its state in place
                 state = _each_borrowed(flags[row] | ~flags[row].any(), state)
                 if self.statics and not (runs_by_step and runs_by_step[row] == lent_for):

@@ -94,6 +94,13 @@ def _asks_of_memory(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwa
     return func(tensor, *args, **kwargs)
 
 
+def _may_copy(recording: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Whether these make a view depends on the layout, which a later write in place would show."""
+    result = func(*args, **kwargs)
+    recording.maybe_views.append((args[0] if args else kwargs["input"], result))
+    return result
+
+
 def _sets_requires_grad(recording: Any, func: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
     if tensor.requires_grad != requires_grad and not recording.is_in_backward:  # as `once_differentiable` does
         raise recording.refuse(refusals.REQUIRES_GRAD)
@@ -184,6 +191,8 @@ _PROPERTIES: Any = torch._C.TensorBase
 _EXPOSE_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _OF_MEMORY = (Tensor.stride, Tensor.storage_offset, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
 _HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys((Tensor.contiguous, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel), _may_copy),
+    **dict.fromkeys((torch.reshape, torch.flatten, torch.ravel), _may_copy),
     **dict.fromkeys((Tensor.is_contiguous, _PROPERTIES.requires_grad.__get__, _PROPERTIES.is_leaf.__get__), _asks),
     **dict.fromkeys((*_OF_MEMORY, *_private(Tensor, "_version", "_base", "_is_view")), _asks_of_memory),
     **dict.fromkeys((Tensor.is_set_to, Tensor.dim_order), _asks_of_memory),

@@ -74,7 +74,7 @@ class Places:
 def copy_of(table: Any) -> dict[Any, Any]:
     """It runs no method of a subclass."""
     if type(table) in _PLAIN_TABLES:
-        return table.copy()
+        return table.copy()  # type: ignore[no-any-return]
     return dict(_base_of(table).items(table))
 
 

@@ -18,7 +18,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from .bytecode import REFLECTIVE
+from .bytecode import MUTATORS, REFLECTIVE
 
 # How a function is observed.
 #   watched: line by line.
@@ -151,6 +151,12 @@ def is_pure(native: Any) -> bool:
         return True
     package = module.partition(".")[0]
     return module in _PURE_MODULES or package == "numpy" or (package == "torch" and not name.startswith(_SETTERS))
+
+
+def may_mutate(function: Any) -> bool:
+    """Whether this function, which is written in C, may change a container that it is given."""
+    package = str(function.__module__).partition(".")[0]
+    return function.__name__ in MUTATORS or package not in ("None", "builtins", "math", "_operator", "torch")
 
 
 def is_pure_builtin(name: str) -> bool:

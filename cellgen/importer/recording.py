@@ -69,6 +69,7 @@ class Recording(Watching):
         self.method = ""  # the torch function that the step is in
         self.watch: Any = None
         self.exposed: list[tuple[Tensor, Tensor]] = []  # tensors whose memory the step has got, and their copies
+        self.maybe_views: list[tuple[Tensor, Tensor]] = []  # the source and the result of `reshape` and its like
         self._events = self.tape.events
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}  # result and source, until the result is used
         self._pending: list[int] = []  # slots made in a Function's forward that has not been seen to end
@@ -137,6 +138,8 @@ class Recording(Watching):
                 return result
             if inside and self.is_in_backward:
                 raise self.refuse(refusals.NESTED_FUNCTION)
+            if not tape.grad and torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
+                raise self.refuse("the step turns gradients on. Turn them on around the whole loop")
             if len(self._events) >= MOST_CALLS:
                 raise self.refuse(too_many_operations())
             if self._pending and operator is not _DETACH:
@@ -348,6 +351,8 @@ class Recording(Watching):
                     raise self.refuse(refusals.IN_PLACE, thing=outside[storage])
                 if storage in map(storage_of, tape.tensors[: self._forward_slots]):
                     raise self.refuse(refusals.BACKWARD_IN_PLACE)
+                pairs = [tuple(map(storage_of, pair)) for pair in self.maybe_views if self._gradients is None]
+                tape.shares += [pair[0] == pair[1] for pair in pairs if storage in pair]
                 if storage in arguments:
                     (tape.reshaped if operator.reshapes_in_place else tape.written).add(storage)
                 if operator.reshapes_in_place:  # what was detached from it has its old shape

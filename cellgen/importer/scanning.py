@@ -17,6 +17,7 @@ from .effects import running_watch
 from .fused import Plan
 from .look import Convention, Look, Role, StepFailed, code_of
 from .loop import Loop, check_outputs, pair_of
+from .reach import Reach
 from .settling import MOST_STEPS, Settling
 from .steadiness import Unsteady
 from .structures import arranged, flatten, refilled, shown, unflatten
@@ -86,6 +87,7 @@ def _settled(loop: Loop, settings: dict[str, Any]) -> tuple[Any, Any]:
         if steady is None or not rest.remaining:
             settling.give_up()
             return loop.state, loop.stacked()
+        results.check_changed_inputs(loop, steady.seen, steady.convention)
         with apart():
             plan = find_plan(steady.convention, steady.seen, steady.examples)
         settling.commit_kept_draws()
@@ -139,7 +141,7 @@ def _joined(loop: Loop, ys: Any, is_first: Tensor | None = None) -> Any:
 
 def _fused(loop: Loop, convention: Convention, seen: Look, plan: Plan, settings: dict[str, Any]) -> tuple[Any, Any]:
     """The state after the steps that `loop` has yet to run, and their ys."""
-    tape, (y_structure, new_structure, order) = seen.tape, seen.details
+    tape, y_structure = seen.tape, seen.details
     states, structure = flatten(loop.state)
     given = [*map(loop.rest, loop.xs), *loop.statics, *states]
     fresh = []
@@ -148,19 +150,20 @@ def _fused(loop: Loop, convention: Convention, seen: Look, plan: Plan, settings:
     is_exported = torch.compiler.is_compiling()
     sources = [*given, *tape.outside()]
     if not is_exported:
-        needs = results.needs(loop, seen, plan.reaches, sources, fresh)
-        sources = results.sources(loop, seen, plan.reaches, sources)
+        reach = Reach(loop, seen, plan.reaches, sources, fresh)
+        sources, fresh = reach.gated(results.unshared(seen, sources), fresh)
     ys, last = _run(loop, convention, seen, plan, sources, fresh, settings)
     if is_exported:
         ys, last = [y.contiguous() for y in ys], [value.contiguous() for value in last]
     else:
+        both = [*ys, *last]
         if seen.backward is not None:
-            both = surrogates.followed(loop, seen, sources, fresh, [*ys, *last])
-            ys, last = both[: len(ys)], both[len(ys) :]
-        ys = results.outputs(loop, seen, given, ys, needs.outputs)
-        last = results.last_values(loop, seen, given, last, needs.last)
+            both = surrogates.followed(loop, seen, sources, fresh, both)
+        both = reach.applied(both)
+        ys = results.outputs(loop, seen, given, both[: seen.outputs])
+        last = results.last_values(loop, seen, given, both[seen.outputs :])
         results.write_attributes(seen, last)
-    return unflatten([last[place] for place in order], new_structure), unflatten(ys, y_structure)
+    return unflatten(last, structure), unflatten(ys, y_structure)
 
 
 def _run(
@@ -206,14 +209,13 @@ def _convention(loop: Loop) -> Convention:
         (ys, y_structure), (leaves, own) = flatten(y), flatten(state)
         check_outputs(ys)
         old = tensors[ends[1] :]
-        order = list(range(count)) if own == structure else arranged(unflatten(range(count), structure), own)
-        if order is None or not all(_is_like(leaf, old[place]) for leaf, place in zip(leaves, order)):
+        if own != structure or not all(map(_is_like, leaves, old)):
             dtypes = ", ".join(str(getattr(leaf, "dtype", None)) for leaf in leaves)
             raise Unsteady(
                 f"the state changes from {shown(unflatten(old, structure))} to {shown(state)} of {dtypes}, and a fused "
-                "loop keeps its shapes and dtypes. Give init those of the state that step returns"
+                "loop keeps its order, shapes and dtypes. Give init those of the state that step returns"
             )
-        return ys, [leaf for _, leaf in sorted(zip(order, leaves), key=lambda pair: pair[0])], (y_structure, own, order)
+        return ys, leaves, y_structure
 
     convention = Convention("scan", arguments, run, read, (loop.step,), True, keeps_writes=True)
     if is_transformed():

@@ -91,7 +91,7 @@ class Settling:
         state, x, static = next(calls)
         states, containers = flatten(state), set(map(id, containers_in(state)))
         inputs, code = [*flatten(x)[0], *flatten(static)[0], *states[0]], code_of(loop.step)
-        if code in _rehearsed and not self._steps:
+        if code is not None and code in _rehearsed and not self._steps:
             is_bare = not containers and next(containers_in(tuple(static.values())), None) is None
             if is_bare and (steady := _rehearsal(convention, inputs)):
                 self._steps.append(_Step(steady.seen, before, draws))
@@ -105,7 +105,8 @@ class Settling:
         is_repeatable = is_intact and isinstance(seen, Look) and not (seen.tape.written or seen.tape.reshaped)
         self._steps.append(_Step(seen if is_repeatable else None, before, draws))  # type: ignore[arg-type]
         if isinstance(seen, CellError):
-            raise seen
+            # A step that makes its own state may do so in ways that later ones have no need of.
+            raise Unsteady(*seen.args) if state is None and not isinstance(seen, Unsteady) else seen
         if seen.doubt is not None:
             raise seen.doubt
         lasting = containers | seen.watch.objects.keys()
@@ -122,7 +123,7 @@ class Settling:
             # The tape cannot tell two arguments apart, or a Function has not shown its backward.
             with apart():
                 general = look(convention, examples)
-            if general.tape.methods != seen.tape.methods:
+            if general.tape.outline() != seen.tape.outline():
                 raise Unsteady("the step treats its first arguments unlike later ones", *convention.definition())
             if code is not None and not containers and _stands_for(general, inputs):
                 _rehearsed.add(code)
@@ -151,7 +152,7 @@ def _stands_for(seen: Look, inputs: Sequence[Tensor]) -> bool:
     """Whether the step is steady, and has no way to tell these arguments from the copies that it was rehearsed on."""
     tape, holders = seen.tape, collections.Counter(seen.watch.tensors)
     holders.subtract(id(leaf) for change in seen.writes for leaf in flatten(change.old)[0])
-    if seen.doubt or seen.watch.tests_identity or tape.asked or tape.written or tape.reshaped:
+    if seen.doubt or seen.watch.tests_identity or tape.asked or tape.written or tape.reshaped or tape.shares:
         return False
     return all(type(tensor) is Tensor and not vars(tensor) and holders[id(tensor)] <= 0 for tensor in inputs)
 

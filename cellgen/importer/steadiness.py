@@ -30,6 +30,10 @@ SHARED = (
     "the step changes an argument in place that shares its memory with another tensor, such as y, another state or a "
     "variable. Write h = h + x in place of h += x"
 )
+BY_LAYOUT = (
+    "the step writes in place after reshape, flatten or contiguous, which copy or not as the tensor is laid out. "
+    "Write v = v * 2 in place of v *= 2"
+)
 
 Reason = tuple[str, Location | None]
 
@@ -83,6 +87,8 @@ def find_doubt(
         return _IDENTITY, None
     if tape.asked and before.answers[first:] != list(map(_answers, states)):
         return ASKS, asking_line(watch)
+    if tape.shares and [answers[2] for answers in before.answers[first:]] != [state.stride() for state in states]:
+        return BY_LAYOUT, None
     return None
 
 
@@ -125,8 +131,9 @@ def asking_line(watch: Watch) -> Location | None:
 
 
 def hidden_state(name: str, watch: Watch) -> Reason:
+    what = f"the attribute {name}, or a variable of that name" if name.isidentifier() else name
     return (
-        f"the step changes the attribute {name}, or a variable of that name, and a later step may depend on it. That "
+        f"the step changes {what if ' ' in what else f'the item {name}'}, and a later step may depend on it. That "
         "is hidden state: carry it as a state, return it as an output, or pass what lasts a whole sequence as static",
         watch.line_with(name),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree
 
@@ -119,10 +120,10 @@ def labels(name: str, structure: Structure) -> list[str]:
 
 
 def shown(value: Any) -> str:
+    if isinstance(getattr(value, "shape", None), torch.Size):
+        return f"Tensor{list(value.shape)}"
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(shown, value))})"
+        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(map(shown, value)))
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {shown(item)}" for key, item in value.items()) + "}"
-    return (
-        f"Tensor{list(value.shape)}" if isinstance(value, Tensor) else "None" if value is None else type(value).__name__
-    )
+    return "None" if value is None else type(value).__name__

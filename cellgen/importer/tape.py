@@ -61,6 +61,7 @@ class Tape:
         self.asked: list[bool] = []  # what it was told about tensors' gradients and layouts
         self.written: set[int] = set()  # the storages of those arguments whose numbers it changed in place
         self.reshaped: set[int] = set()  # and whose shapes
+        self.shares: list[bool] = []  # for each `reshape` or the like that it then wrote to, whether that made a view
         self.lacks_backward = False  # whether it called a Function none of whose inputs required a gradient
         self.methods: list[str] = []  # the torch functions that it called
         # Only in a detailed recording: the line and the torch function of each call and `Attach`.
@@ -101,6 +102,10 @@ class Tape:
         leaves = [(t.shape, t.dtype, t.requires_grad or type(t) is nn.Parameter) for t in self.outside()]
         dtypes = tuple([tensor.dtype for tensor in self.tensors])  # 2 and 2.0 are equal numbers, with unequal effects
         return tuple(self.events), tuple(self.leaves), tuple(leaves), dtypes, self.results, self.grad
+
+    def outline(self) -> tuple[Any, ...]:
+        """What must be the same on made-up tensors, even where torch takes other paths for them."""
+        return self.methods, self.shares
 
     def all_sizes(self) -> list[int]:
         """With the shapes of all tensors: a slice that is whole at one size may cut at another."""

@@ -158,6 +158,25 @@ def test_attributes_get_their_last_values(call):
             module.ih.bias.data.add_(1)
 
 
+def test_step_follows_what_str_and_torchs_getters_read():
+    class Asking(Reader):
+        def forward(self, x, h):
+            gain = 2 if "fast" in str(self.config) else 1
+            return h + gain * self.ih(x) * (3 if torch.are_deterministic_algorithms_enabled() else 1)
+
+    module, xs, zeros = Asking(), numbers(2, B, H).detach(), torch.zeros(B, H).double()
+    module.config = SimpleNamespace(pace="slow")
+    run = stepped(from_module(module, xs[0], zeros, backend="torch"))
+    assert_alike(run(xs), loop(module, xs, zeros))
+    module.config.pace = "fast"
+    assert_alike(run(xs), loop(module, xs, zeros))
+    try:
+        torch.use_deterministic_algorithms(True)
+        assert_alike(run(xs), loop(module, xs, zeros))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_a_stack_whose_modules_write_unequally_is_refused():
     with pytest.raises(CellError, match="different numbers of tensors"):
         from_module([Writer(), nn.GRUCell(H, H).double()], numbers(B, H), numbers(B, H))

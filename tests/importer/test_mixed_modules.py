@@ -67,8 +67,9 @@ def test_calls_that_cannot_look_at_the_module():
     program = torch.export.export(layer, (xs,)).module()
     for run in (torch.compile(layer, fullgraph=True, backend="eager"), program, pickle.loads(pickle.dumps(layer))):
         torch.testing.assert_close(run(xs), expected, rtol=1e-5, atol=0)
-    with pytest.raises(ValueError, match="bfloat16 at the"):  # its casts to 16 bits are out of date
-        torch.export.export(layer.float(), (xs.float(),))
+    xs = xs.float()  # the casts to 16 bits that were imported are now out of date
+    program = torch.export.export(layer.float(), (xs,)).module()
+    torch.testing.assert_close(program(xs), loop(module, xs, 0 * xs[0]), rtol=1e-5, atol=0)
     with pytest.raises(TypeError, match="float64, but"):
         layer(xs.double())
 

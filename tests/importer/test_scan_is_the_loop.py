@@ -1,5 +1,6 @@
 """Small programs that give the same under `scan` as under the plain loop, whether or not their step is fused."""
 
+import bisect
 import collections
 import functools
 import itertools
@@ -247,6 +248,43 @@ def a_backward_that_reads_a_value_changed_after_forward(loop):
     return found
 
 
+@program(fused=False, gives=[19, 20])
+def an_attribute_that_is_copied_from_another(loop):
+    kept = types.SimpleNamespace(previous=zero(), current=zero())
+
+    def step(h, x):
+        kept.previous = kept.current
+        kept.current = h = h + x
+        return h, None
+
+    loop(step, zero(), ones(20))
+    return [kept.previous.item(), kept.current.item()]
+
+
+@program(fused=False, gives=20)
+def a_list_that_a_builtin_function_changes(loop):
+    sizes = []
+    loop(lambda h, x: (h + x, bisect.insort(sizes, 1)), zero(), ones(20))
+    return len(sizes)
+
+
+@program(fused=False, gives=30)
+def an_object_that_changes_its_class(loop):
+    class Odd:
+        amount = 1
+
+    class Even:
+        amount = 2
+
+    turn = Odd()
+
+    def amount():
+        turn.__class__ = Even if isinstance(turn, Odd) else Odd
+        return turn.amount
+
+    return total(loop, amount)
+
+
 # What it takes and returns
 
 
@@ -335,6 +373,69 @@ def results_share_memory_as_the_loops_do(loop):
     return [kept is init[0], a is b, y.data_ptr() == z.data_ptr()]
 
 
+@program(fused=False)
+def a_dict_whose_order_changes(loop):
+    def step(state, x):
+        (a, first), (b, second) = state.items()
+        return {b: second + x, a: first * 2}, None
+
+    last, _ = loop(step, {"a": zero() + 1, "b": zero()}, ones(9))
+    return list(last.items())
+
+
+@pytest.mark.parametrize("method", ["contiguous", "flatten", "ravel"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_write_to_what_may_be_a_copy_or_a_view(method, transposed):
+    def step(h, x):
+        getattr(x, method)().mul_(2)
+        return h + x, None
+
+    def run(loop):
+        xs = torch.arange(36.0).view(6, 2, 3)
+        xs = xs.mT.contiguous().mT if transposed else xs
+        return loop(step, torch.zeros(2, 3), xs)[0], xs
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "scan is running its plain loop")
+        torch.testing.assert_close(run(scan), run(by_hand), rtol=0, atol=0)
+
+
+@program(fused=False)
+def a_write_to_inputs_that_overlap(loop):
+    series = torch.ones(12, dtype=torch.float64)
+    windows = series.unfold(0, 3, 1).unsqueeze(1)
+    return loop(lambda h, x: (h + x.mul_(2), None), torch.zeros(1, 3).double(), windows)[0], series
+
+
+@program(fused=False)
+def gradients_that_the_step_turns_on(loop):
+    weight = half()
+
+    def step(h, x):
+        with torch.enable_grad():
+            return h * weight + x, None
+
+    with torch.no_grad():
+        last, _ = loop(step, zero(), ones(6))
+    return last, torch.autograd.grad(last.sum(), weight)
+
+
+@program(fused=True, gives=[True, 0])
+def a_result_whose_derivative_is_zero(loop):
+    weight = half()
+    _, ys = loop(lambda h, x: (h + x, (x * weight).sign()), zero(), ones(6))
+    ys.sum().backward()
+    return [ys.requires_grad, weight.grad.item()]
+
+
+@program(fused=True, gives=[6, None])
+def a_weight_that_the_loss_does_not_reach(loop):
+    used, unused = half(), half()
+    last, _ = loop(lambda h, x: (h + x * used, x * unused), zero(), ones(6))
+    last.sum().backward()
+    return [used.grad.item(), unused.grad]
+
+
 def described(result):
     return tree_map_only(torch.Tensor, lambda v: (v.tolist(), v.dtype, v.requires_grad, v.is_contiguous()), result)
 
@@ -355,6 +456,22 @@ def test_random_programs(seeds, monkeypatch):
     monkeypatch.setenv("CELLGEN_BACKEND", "torch")
     fused = [random_effects.check(seed, "torch") for seed in seeds]
     assert fused.count(True) > len(seeds) / 2 and fused.count(False) > len(seeds) / 8
+
+
+def test_the_import_of_a_function_draws_no_random_numbers():
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v):
+            ctx.save_for_backward(v)
+            return (v > 0).to(v.dtype)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / (1 + 7 * ctx.saved_tensors[0].abs())
+
+    weight, before = half(), torch.get_rng_state()
+    scan(lambda h, x: (h * weight + x - Spike.apply(h - weight), None), zero(), ones(6), backend="torch")
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def in_threads(*functions):
