@@ -12,6 +12,7 @@ RECORDING = Names(
     *RUNTIME.names,
     *("_C._push_on_torch_dispatch_stack", "_C._pop_torch_dispatch_stack", "_C._DisableTorchDispatch"),
     *("_C._is_fwd_grad_enabled", "_C._set_fwd_grad_enabled", "_C._autograd._top_saved_tensors_default_hooks"),
+    "_C._any_requires_grad",
     *("_C._dispatch_has_kernel", "_C._dispatch_has_kernel_for_dispatch_key", "_C.DispatchKey.PreDispatch"),
     *("_C._dispatch_tls_is_dispatch_key_included", "_C.DispatchKey.CompositeImplicitAutograd"),
     *("_C._get_cudnn_enabled", "_C._set_cudnn_enabled", "_C._get_mkldnn_enabled", "_C._set_mkldnn_enabled"),

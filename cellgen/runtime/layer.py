@@ -61,7 +61,7 @@ class Layer(nn.Module):
     _custom_inits: parameters.CustomInits
     _export: Any = None  # `export.record.record`, which takes over a call while it is being exported
     _onnx_level: Any = None  # `_run` as an operator that ONNX has of its own. It may decline, with None
-    # Which outputs have the dtype of autocast: "all", as those of `nn.GRU` do, "none", or "some", as the signature says.
+    # Which outputs have the dtype of autocast: "all", as with `nn.GRU`, "none", or "some", as the signature says.
     _lowered_outputs = "some"
     _execute = staticmethod(execute)
 
@@ -147,7 +147,8 @@ class Layer(nn.Module):
         # A parametrization that ran under autocast may have lowered the first parameter.
         dtype = torch.float32 if has_float32((values, x, others)) else dtype
         output = lower if self._lowered_outputs == "all" else torch.promote_types(dtype, lower)
-        return Precision(dtype, torch.float32, lower, output, output if self._lowered_outputs == "none" else lower, True)
+        lowered = output if self._lowered_outputs == "none" else lower
+        return Precision(dtype, torch.float32, lower, output, lowered, True)
 
     def _wanted(self, cell: SizedCell, collect: Sequence[str]) -> tuple[bool, ...]:
         if not collect:

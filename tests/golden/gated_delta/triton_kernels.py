@@ -1099,7 +1099,7 @@ def backend(cell):
             "saved_sum_1": Buffer("saved", DIM_heads, position=5, exact=True, optional=True),
             "div_1": Buffer("block", DIM_heads, exact=True),
             "saved_add_0": Buffer("saved", DIM_heads, position=6, optional=True),
-            "saved_sigmoid_0": Buffer("saved", DIM_heads, position=7, lowered=True, optional=True),
+            "saved_sigmoid_0": Buffer("saved", DIM_heads, position=7, optional=True),
             "weight_3": Buffer("weight", DIM_heads, position=3),
             "input_2": Buffer("input", 1, position=2, optional=True),
             "input_3": Buffer("input", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, position=3, sequences=True, exact=True, optional=True),
@@ -1171,7 +1171,7 @@ def backend(cell):
             "saved_s_0": Buffer("saved", (H // DIM_heads) * (H // DIM_heads) * DIM_heads),
             "saved_slice_0": Buffer("saved", H, position=2, lowered=True),
             "saved_sum_1": Buffer("saved", DIM_heads, position=5, exact=True),
-            "saved_sigmoid_0": Buffer("saved", DIM_heads, position=7, lowered=True),
+            "saved_sigmoid_0": Buffer("saved", DIM_heads, position=7),
             "saved_sub_0": Buffer("saved", (H // DIM_heads) * DIM_heads, position=8),
             "saved_sum_0": Buffer("saved", DIM_heads, position=4, exact=True),
             "saved_matmul_0": Buffer("saved", H, position=1, lowered=True),
@@ -1281,7 +1281,7 @@ def backend(cell):
         Buffer("saved", DIM_heads, position=4, exact=True),
         Buffer("saved", DIM_heads, position=5, exact=True),
         Buffer("saved", DIM_heads, position=6),
-        Buffer("saved", DIM_heads, position=7, lowered=True),
+        Buffer("saved", DIM_heads, position=7),
         Buffer("saved", (H // DIM_heads) * DIM_heads, position=8),
     )
     return import_module(f"{_runtime.__name__}.triton.backend").TritonBackend(cell, forward, backward, saved)

@@ -1139,10 +1139,10 @@ def backend(cell):
             "saved_neg_0": Buffer("saved", H, position=4, optional=True),
             "saved_kept_0": Buffer("saved", H, position=5, optional=True),
             "output_3": Buffer("output", H, position=3, optional=True),
-            "saved_tanh_0": Buffer("saved", H, position=6, lowered=True, optional=True),
+            "saved_tanh_0": Buffer("saved", H, position=6, optional=True),
             "output_1": Buffer("output", H, position=1, optional=True),
             "output_2": Buffer("output", H, position=2, optional=True),
-            "saved_sigmoid_0": Buffer("saved", H, position=7, lowered=True, optional=True),
+            "saved_sigmoid_0": Buffer("saved", H, position=7, optional=True),
             "output_0": Buffer("output", H),
         },
         before=(
@@ -1201,8 +1201,8 @@ def backend(cell):
             "saved_add_0": Buffer("saved", H, position=3),
             "saved_n_0": Buffer("saved", H, position=2),
             "saved_c_0": Buffer("saved", H, position=1),
-            "saved_tanh_0": Buffer("saved", H, position=6, lowered=True),
-            "saved_sigmoid_0": Buffer("saved", H, position=7, lowered=True),
+            "saved_tanh_0": Buffer("saved", H, position=6),
+            "saved_sigmoid_0": Buffer("saved", H, position=7),
             "input_4": Buffer("input", 1, position=4, optional=True),
             "d_output_2": Buffer("output_grad", H, position=2, optional=True),
             "d_output_1": Buffer("output_grad", H, position=1, optional=True),
@@ -1312,7 +1312,7 @@ def backend(cell):
         Buffer("saved", H, position=3),
         Buffer("saved", H, position=4),
         Buffer("saved", H, position=5),
-        Buffer("saved", H, position=6, lowered=True),
-        Buffer("saved", H, position=7, lowered=True),
+        Buffer("saved", H, position=6),
+        Buffer("saved", H, position=7),
     )
     return import_module(f"{_runtime.__name__}.triton.backend").TritonBackend(cell, forward, backward, saved)
