@@ -262,7 +262,7 @@ class ModuleLayer(SequenceLayer):
         return holds
 
     def _can_look(self) -> bool:
-        return bool(self._callings) and all(calling.adapter is not None for calling in self._callings)
+        return len(self._callings) > 0 and all(calling.adapter is not None for calling in self._callings)
 
     def _batch_of(self, method: str, x: Any) -> int:
         if isinstance(x, PackedSequence):

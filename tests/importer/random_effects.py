@@ -234,7 +234,7 @@ def outcome(case: Case, seed: int, loop):
 
 
 def check(seed: int, backend: str):
-    """Returns whether every call was fused, or None if the program is wrong, so that the loop itself raises."""
+    """Returns whether every call was fused, or None if the program is invalid, so that the loop itself raises."""
     case = draw(random.Random(seed))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -266,5 +266,5 @@ if __name__ == "__main__":
             print(f"seed {seed}: {traceback.format_exc(-2)}", flush=True)
             results[seed] = "failed"
     counts, failed = list(results.values()).count, [seed for seed, one in results.items() if one == "failed"]
-    print(f"{counts(True)} fused, {counts(False)} fell back, {counts(None)} wrong, {len(failed)} failed: {failed}")
+    print(f"{counts(True)} fused, {counts(False)} fell back, {counts(None)} invalid, {len(failed)} failed: {failed}")
     sys.exit(bool(failed))

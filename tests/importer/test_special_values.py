@@ -54,7 +54,7 @@ def differences(cases, operands, run, device):
         for place, (mine, *answers) in enumerate(zip(ours, *theirs)):
             answers = torch.stack([answer.float() for answer in answers])
             floor = 1e-36 if is_pointwise and not place else 3e-5
-            agrees = torch.isclose(mine, answers, rtol=1e-4, atol=floor, equal_nan=True)
+            agrees = torch.isclose(mine.expand_as(answers), answers, rtol=1e-4, atol=floor, equal_nan=True)
             if is_pointwise and not place and not name.startswith(SIGN_IS_OPEN):
                 agrees &= (answers != 0) | (answers.signbit() == mine.signbit())
             if not is_pointwise and (place or "_mean" in name):  # whether a sum has inf - inf depends on its order
