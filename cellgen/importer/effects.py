@@ -98,6 +98,7 @@ class Watch:
         self.objects: dict[int, Any] = {}  # all that it can reach, by id
         self.ran: dict[tuple[int, int], types.CodeType] = {}  # by the code's id and the line
         self.tests_identity = False
+        self.hashed: set[int] = set()  # the ids of tensors that were used as keys
         self.is_in_torch = False  # what a torch function calls is part of that function
         self._roots, self._on_opaque, self._replace = roots, on_opaque, replace
         self._mutates = self._writes_any_attribute = False
@@ -195,6 +196,8 @@ class Watch:
         if trust == "sealed":
             self._sealed, frame.f_trace_lines = True, False
             return self._on_unsealing
+        if trust == "hash":
+            return self.hashed.add(id(frame.f_locals["self"]))
         self._frame = frame.f_back
         if trust == "opaque":
             return self.refuse(code.co_name, code)

@@ -25,9 +25,10 @@ from .bytecode import MUTATORS, REFLECTIVE
 #   library: likewise if the step can reach it. If not, it is one that a library calls for its own ends.
 #   trusted: not at all, though what it calls is. It changes at most the attributes of its own objects.
 #   module: a trusted method of one of torch's modules, which may use any attribute of its `self`.
+#   hash: a tensor's `__hash__`, through which a dict or a set tells it from an equal one.
 #   sealed: neither it nor what it calls.
 #   opaque: it transforms the function that it is given, so no recording can follow.
-Trust = Literal["watched", "library", "trusted", "module", "sealed", "opaque"]
+Trust = Literal["watched", "library", "trusted", "module", "hash", "sealed", "opaque"]
 Kind = Literal[
     "atom", "object", "container", "wrapper", "buffer", "function", "builtin", "script", "class", "module", "opaque"
 ]
@@ -90,6 +91,8 @@ def trust_in(module: str | None, function: str = "") -> Trust:
         return "sealed"
     if module.startswith(_OPAQUE):
         return "opaque"
+    if (module, function) == ("torch._tensor", "__hash__"):
+        return "hash"
     if module.startswith("torch.nn.modules."):
         return "trusted" if function in _CALL_MACHINERY else "module"
     if f"{module}.".startswith(tuple(f"{package}." for package in _TRUSTED)) or module.startswith("namedtuple_"):

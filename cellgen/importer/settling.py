@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -14,14 +13,14 @@ from ..errors import CellError
 from .generators import Draws
 from .look import Convention, Look, code_of, look, observe
 from .loop import Loop
-from .steadiness import Unsteady, is_same_step
+from .steadiness import KNOWS_INIT, Unsteady, is_same_step
 from .structures import containers_in, flatten
 from .surroundings import apart
 
 # A first step may fill a cache, and only the second show what the step asks about a state that has a gradient.
 MOST_STEPS = 3
 
-# Steps that were steady at their last call, and needed a rehearsal after the real one. That alone takes half the time.
+# Steps that were steady at their last call, and needed a second look after the first. One rehearsal takes half the time.
 _rehearsed: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
@@ -108,6 +107,8 @@ class Settling:
             # A step that makes its own state may do so in ways that later ones have no need of.
             raise Unsteady(*seen.args) if state is None and not isinstance(seen, Unsteady) else seen
         if seen.doubt is not None:
+            if seen.doubt.message == KNOWS_INIT and code is not None and not containers and _stands_for(seen, inputs):
+                _rehearsed.add(code)
             raise seen.doubt
         lasting = containers | seen.watch.objects.keys()
         changed = {id(change.holder) for change in seen.writes}
@@ -125,7 +126,7 @@ class Settling:
                 general = look(convention, examples)
             if general.tape.outline() != seen.tape.outline():
                 raise Unsteady("the step treats its first arguments unlike later ones", *convention.definition())
-            if code is not None and not containers and _stands_for(general, inputs):
+            if code is not None and not containers and not general.doubt and _stands_for(general, inputs):
                 _rehearsed.add(code)
             seen = general
         return Steady(seen, convention, examples, real.result[0], lasting)
@@ -144,17 +145,19 @@ def _rehearsal(convention: Convention, inputs: list[Tensor]) -> Steady | None:
             seen = look(convention._replace(run=run), inputs)
     except CellError:  # the real step will say why
         return None
+    is_steady = seen.doubt is None and _stands_for(seen, inputs)
     is_new = seen.watch.objects.keys().isdisjoint(map(id, containers_in(results[0])))
-    return Steady(seen, convention, inputs, None, set()) if is_new and _stands_for(seen, inputs) else None
+    return Steady(seen, convention, inputs, None, set()) if is_new and is_steady else None
 
 
 def _stands_for(seen: Look, inputs: Sequence[Tensor]) -> bool:
-    """Whether the step is steady, and has no way to tell these arguments from the copies that it was rehearsed on."""
-    tape, holders = seen.tape, collections.Counter(seen.watch.tensors)
-    holders.subtract(id(leaf) for change in seen.writes for leaf in flatten(change.old)[0])
-    if seen.doubt or seen.watch.tests_identity or tape.asked or tape.written or tape.reshaped or tape.shares:
+    """Whether the step has no way to tell these arguments from copies of them."""
+    tape, watch = seen.tape, seen.watch
+    if watch.tests_identity or not watch.hashed.isdisjoint(map(id, tape.tensors[: tape.inputs])):
         return False
-    return all(type(tensor) is Tensor and not vars(tensor) and holders[id(tensor)] <= 0 for tensor in inputs)
+    if tape.asked or tape.written or tape.reshaped or tape.shares:
+        return False
+    return all(type(tensor) is Tensor and not vars(tensor) for tensor in inputs)
 
 
 def _as_given(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

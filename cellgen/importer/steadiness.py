@@ -26,6 +26,7 @@ ASKS = (
     "steps. Treat both cases alike"
 )
 _IDENTITY = "the step tells tensors apart by identity, which differs between steps. Carry a flag as a state"
+KNOWS_INIT = "the step uses init under another name too, so it can tell the first step from the others"
 SHARED = (
     "the step changes an argument in place that shares its memory with another tensor, such as y, another state or a "
     "variable. Write h = h + x in place of h += x"
@@ -80,7 +81,7 @@ def find_doubt(
             if watch.tests_identity and id(gone) not in places and any(new is state for state in states):
                 return _IDENTITY, None
     if any(holders[id(before)] > 0 and before is not after for before, after in zip(old, states)):
-        return "the step uses init under another name too, so it can tell the first step from the others", None
+        return KNOWS_INIT, None
     if any(vars(tensor) for tensor in (*old, *states, *outputs) if type(tensor) is Tensor):
         return "the step keeps attributes on its tensors, and a fused loop would lose them. Carry them as states", None
     if watch.tests_identity and (_shares(tape, old, states) or _types(old) != _types(states)):

@@ -285,6 +285,29 @@ def an_object_that_changes_its_class(loop):
     return total(loop, amount)
 
 
+@program(fused=False, gives=[6, 15, 15, 15])
+def a_dict_that_comes_to_have_init_as_a_key(loop):
+    init, bonuses = zero(), {}
+
+    def step(h, x):
+        return h + x * (bonuses.get(h, 1) if bonuses else len(init)), None
+
+    totals = [loop(step, init, ones(6))[0].item()]
+    bonuses[init] = 10
+    return totals + [loop(step, init, ones(6))[0].item() for _ in range(3)]
+
+
+@program(fused=True)
+def a_step_that_also_has_init_by_name(loop):
+    init, weight = zero().requires_grad_(), half()
+
+    def step(h, x):
+        return h * weight + x * len(init), h
+
+    results = [loop(step, init, ones(6)) for _ in range(3)]
+    return results, torch.autograd.grad(results[-1][1].sum(), (init, weight))
+
+
 # What it takes and returns
 
 
