@@ -20,7 +20,7 @@ from .surroundings import apart
 # A first step may fill a cache, and only the second show what the step asks about a state that has a gradient.
 MOST_STEPS = 3
 
-# Steps that were steady at their last call, and needed a second look after the first. One rehearsal takes half the time.
+# Steps that were steady at their last call, and needed two looks. One rehearsal takes half the time.
 _rehearsed: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
