@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import faulthandler
 import importlib.metadata
+import os
 import signal
 import sys
 import warnings
@@ -258,4 +259,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    sys.stdout.flush()
+    # Autograd's thread may still be freeing its last gradients, and aborts if Python shuts down then (pytorch#38228).
+    os._exit(status)
