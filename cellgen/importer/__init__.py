@@ -7,6 +7,7 @@ recorded at sizes that are primes, that tape is followed on stand-in tensors, an
 | On every call | Job |
 |---|---|
 | `scanning`, `loop`, `fallback`, `structures` | `scan`; its arguments and its plain loop; the warning; nested tensors |
+| `repeats` | what that loop gives a row that is left out |
 | `settling`, `steadiness` | run the first steps for real; whether all later ones are sure to be like them |
 | `results`, `surrogates` | results as the loop's; a backward that has changed |
 | `gradients`, `reach` | which tensors autograd links to each result: of one step; of the whole loop |

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..runtime import checks
 from ..runtime.uploads import to_device
 from . import structures
+from .repeats import Repeats
 from .structures import LEAF, arranged, flatten, shown, unflatten
 
 
@@ -59,6 +60,7 @@ class Loop:
         self.reset: Tensor | None = None
         self.ys: list[Any] = []  # of the steps that have run
         self.result: Any = None  # of the step that `calls` last gave the arguments for
+        self._given: Any = None  # for each row, the state before its last real step
 
     def read_flags(self, lengths: Any, mask: Any, reset: Any) -> None:
         if reset is not None and self.reverse:
@@ -110,28 +112,34 @@ class Loop:
 
     def calls(self, count: int) -> Iterator[tuple[Any, Any, Any]]:
         """The arguments of so many more steps. What each returns is taken from `result`."""
-        first, direction, structure = self.time(), -1 if self.reverse else 1, self.x_structure
         if not count:
             return
-        (columns, running), static = self._prepare(first if count == 1 else None), self.static
-        flags, runs_by_step, lent_for = None if running is None else running.unbind(0), list[list[bool]](), None
-        for row, t in (
-            [(0, first)] if count == 1 else [(t, t) for t in range(first, first + direction * count, direction)]
-        ):
-            x = columns[0][row] if structure is LEAF else unflatten([column[row] for column in columns], structure)
+        first, direction, structure = self.time(), -1 if self.reverse else 1, self.x_structure
+        times = slice(first, first + 1) if count == 1 else slice(None)
+        columns, static = [x.movedim(self.dim, 0) for x in self.xs], self.static
+        running = self.running() if self.batch else None
+        if running is None:
+            flags, columns = None, [column[times] for column in columns]
+        else:
+            repeats = Repeats(running := running.movedim(self.dim, 0), self.reverse)
+            columns, static = [repeats.inputs(x, times) for x in columns], _each(repeats.static, static)
+            flags = running[times]
+        rows = [column if count == 1 else column.unbind(0) for column in columns]
+        runs_by_step: list[list[bool]] = []
+        for t in range(first, first + direction * count, direction):
+            row = 0 if count == 1 else t
+            x = rows[0][row] if structure is LEAF else unflatten([steps[row] for steps in rows], structure)
             state = before = self.state
             if self.reset is not None:
                 state = _chosen(~self.reset.select(self.dim, t), state, self.init)
-            if flags is not None:  # these are copies too, as the step may change its state in place
-                state = _each_borrowed(flags[row] | ~flags[row].any(), state)
-                if self.statics and not (runs_by_step and runs_by_step[row] == lent_for):
-                    ever = self.running().any(self.dim)  # type: ignore[union-attr]
-                    static = _each_borrowed(torch.where(flags[row].any(), flags[row], ever), self.static)
+            if flags is not None:
+                self._given = _chosen(flags[row], state, self._given) if self.ys else state
+                state = _each(repeats.state, self._given)
             yield state, x, static
             (state, y), self.result = pair_of(self.result), None
             if flags is not None:
-                runs_by_step = runs_by_step or running.tolist()  # only now, as this waits for a GPU
-                lent_for, is_busy = runs_by_step[row], any(runs_by_step[row])
+                runs_by_step = runs_by_step or flags.tolist()  # only now, as this waits for a GPU
+                is_busy = any(runs_by_step[row])
                 runs, (leaves, own) = flags[row], flatten(y)
                 y = unflatten([_where(runs, v, None) if is_busy else torch.zeros_like(v) for v in leaves], own)
                 state = _chosen(runs, state, before) if is_busy else before
@@ -166,19 +174,6 @@ class Loop:
             raise ValueError(f"scan needs at least one step, and has {steps}")
         return steps
 
-    def _prepare(self, only: int | None) -> tuple[list[Any], Any]:
-        """The steps of each of `xs`, and which rows run at each step: at all steps, or `only` at one."""
-
-        def steps_of(tensor: Tensor) -> Tensor:
-            return tensor.movedim(self.dim, 0) if only is None else tensor.select(self.dim, only)[None]
-
-        running = self.running() if self.batch else None
-        columns = list(map(steps_of, self.xs))
-        if running is not None:
-            running = steps_of(running)
-            columns = [_borrowed(running, column) for column in columns]
-        return [column if only is not None else column.unbind(0) for column in columns], running
-
 
 def pair_of(result: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
@@ -206,16 +201,9 @@ def _tensors(name: str, value: Any, axes: int, needs: str) -> tuple[list[Tensor]
     return leaves, structure
 
 
-def _borrowed(running: Tensor, rows: Tensor) -> Tensor:
-    """A row that is skipped gets the numbers of one that runs. NaN in its own would reach the weights' gradients."""
-    lent = rows.detach()[torch.arange(len(rows), device=rows.device), running.to(torch.uint8).argmax(1)]
-    return _where(running, rows, _where(running.any(1), lent, None)[:, None])
-
-
-def _each_borrowed(running: Tensor, nest: Any) -> Any:
-    """From the row that lends its `x`, since a mixture of two rows may give NaN where neither does."""
+def _each(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
     leaves, structure = flatten(nest)
-    return unflatten([_borrowed(running[None], leaf[None])[0] for leaf in leaves], structure)
+    return unflatten(list(map(change, leaves)), structure)
 
 
 def _where(flags: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:

@@ -58,6 +58,11 @@ def last_values(loop: Loop, seen: Look, given: Sequence[Tensor], values: Sequenc
             found.append(value.clone(memory_format=torch.contiguous_format) if own is None else own)
         else:
             found.append(found[slots.index(slot)])
+    if loop.ys and loop.skips:  # a row may have had its last real step already, which the watched step repeated
+        runs = loop.rest(loop.running()).any(loop.dim)  # type: ignore[arg-type]
+        for place in range(seen.states, len(found)):
+            watched = seen.tape.tensors[slots[place]]
+            found[place] = torch.where(runs.view(-1, *[1] * (watched.dim() - 1)), found[place], watched)
     return found
 
 

@@ -481,6 +481,34 @@ def test_random_programs(seeds, monkeypatch):
     assert fused.count(True) > len(seeds) / 2 and fused.count(False) > len(seeds) / 8
 
 
+@pytest.mark.parametrize("way", ["fused", "first step kept", "plain loop"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_attribute_holds_each_rows_last_real_step(way, reverse):
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 0, 0, 0, 0], [0, 1, 0, 1, 0], [0, 0, 0, 0, 1]]).T.bool()
+    weight, kept = half(), types.SimpleNamespace(drive=torch.zeros(4, 1).double())
+    xs = torch.arange(20.0).view(5, 4, 1).double().masked_fill(~mask[..., None], torch.nan).requires_grad_()
+
+    def step(h, x):
+        if way == "plain loop":
+            h.sum().item()
+        kept.drive = h * weight + (x.mul_(1) if way == "first step kept" else x)
+        return kept.drive + 1, None
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "scan is running its plain loop")
+        backend = "auto" if way == "plain loop" else "cpu"
+        scan(step, torch.ones(4, 1).double(), xs, mask=mask, reverse=reverse, backend=backend)
+    found, rows = kept.drive, []
+    for row in range(4):
+        own = xs[mask[:, row], row, None]
+        h = zero() + 1
+        for x in own.flip(0) if reverse else own:
+            h, _ = step(h, x.clone())
+        rows.append(kept.drive)
+    sides = [(side, torch.autograd.grad(side.square().sum(), (weight, xs))) for side in (found, torch.cat(rows))]
+    torch.testing.assert_close(*sides)
+
+
 def test_the_import_of_a_function_draws_no_random_numbers():
     class Spike(torch.autograd.Function):
         @staticmethod
