@@ -281,6 +281,13 @@ class Graph:
         terms = self.reshape(node, (*leading, *grouped, depth, ONE)) * blocks
         return self.reshape(self.reduce("sum", terms, -2), (*leading, height))
 
+    def dot(self, left: Node, right: Node) -> Node:
+        """`left @ right` for values that are matrices, whose leading axes broadcast."""
+        rows = self.reshape(left, (*left.shape, ONE))
+        columns = self.reshape(right, (*right.shape[:-2], ONE, *right.shape[-2:]))
+        total = self.reduce("sum", rows * columns, -2)
+        return self.reshape(total, (*total.shape[:-2], total.width))
+
     def rewrite(self, roots: Iterable[Node], rule: Callable[[Node, list[Node]], Node | None]) -> dict[Node, Node]:
         """Maps `roots` and all they use into this graph. `rule` gets an old node and its new arguments."""
         new: dict[Node, Node] = {}
