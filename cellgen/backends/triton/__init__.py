@@ -9,7 +9,7 @@ from ...ir.width import dim_identifier
 from ..text import render_template
 from .barriers import barriers_if_divided, grid_barriers
 from .description import describe_buffer, describe_phase
-from .functions import StageFunctions, declaration, kernel_signature
+from .functions import StageFunctions, declaration, kernel_signature, prefetch_function
 from .handoffs import Handoffs
 from .stages import Staged, stage
 
@@ -39,9 +39,9 @@ def _program(staged: Staged, backward: Staged) -> dict[str, Any]:
     divided = " or ".join(f"PARTS{stage.number} > 1" for stage in staged.loop if stage.divisible)
     counters = dict.fromkeys(further, f"counter if {divided} else None") | dict.fromkeys(barriers, "counter")
     texts = [text for one in loop for text in (*one.whole.parameters, *(hold for _, hold in one.held))]
-    flags = (
-        f"slots ROWS RESIDENT PIPELINED ALONE PINNED {handoffs.without_memory}" if staged.slotted else "ROWS RESIDENT"
-    )
+    has_products = any(stage.dots for stage in staged.loop)
+    prefetches = staged.slotted and not has_products
+    flags = "ROWS RESIDENT" + f" slots PIPELINED ALONE PINNED {handoffs.without_memory}" * staged.slotted
     integers = ["share", "first_wave", "last_wave", "origin", "patience", *["ragged"] * staged.slotted]
     tables = ["starts", "lengths" if staged.slotted else "edge_starts", "counters", "failed", "alarm"]
     parts = (staged.before, staged.loop, staged.after)
@@ -54,9 +54,11 @@ def _program(staged: Staged, backward: Staged) -> dict[str, Any]:
         "barriers": len(barriers),
         "further_barriers": len(further),
         "without_memory": handoffs.without_memory,
-        "has_products": any(stage.dots for stage in staged.loop),
+        "has_products": has_products,
+        "prefetch": prefetch_function(staged, loop) if prefetches else None,
+        "prefetched": ", ".join(["first", "end", *(one.results["early"] for one in loop if "early" in one.pieces)]),
         "has_edge_stages": any(stage.edges for stage in staged.loop),
-        **kernel_signature(integers, tables, [*texts, flags]),
+        **kernel_signature(integers, tables, [*texts, flags, "PREFETCH" * prefetches]),
         "buffers": {buffer.name: describe_buffer(buffer, staged, backward) for buffer in staged.program.buffers},
         "phases": [[describe_phase(phase, staged, handoffs) for phase in part] for part in parts],
     }

@@ -74,8 +74,8 @@ class Addresses:
         tile = "0" if not stage.in_columns else f"tile // PARTS{stage.number}" if stage.divisible else "tile"
         own = "slot" if stage.part == "loop" else "lib.slot_of(first + slot, present, dense_rows, ragged, slots)"
         lines = [
-            "direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)",
-            f"slot = tl.cast({top}, tl.int64) + tl.arange(0, {self.height})[:, None]",
+            "direction, directions = tl.program_id(2), tl.num_programs(2)",
+            f"slot = {top} + tl.arange(0, {self.height})[:, None]",
             "present = slot < end",
             *["slot = tl.minimum(slot, end - 1)"] * bool(stage.dots),  # products read their rows with no mask
             "row = (first + slot) * directions + direction" if self._staged.slotted else "row = first + slot",
@@ -136,7 +136,7 @@ class Addresses:
 
     def of(self, buffer: Buffer, offset: Width, window: Window, row: str) -> str:
         size = size_of(buffer.shape)
-        start = f"{pointer(buffer)} + {row}" + ("" if size == ONE else f" * {factor(size)}")
+        start = f"{pointer(buffer)} + {row}" + ("" if size == ONE else f".to(tl.int64) * {factor(size)}")
         start = start if buffer.per is Per.CALL else window.by_row(start)
         if window.name:
             start += f" + columns{window.name}"

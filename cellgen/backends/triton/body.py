@@ -141,7 +141,7 @@ class BodyPrinter:
         yield "if LIBRARY:"
         row = "(slot * directions + direction)" if self._staged.slotted else "slot"
         for gate, name in enumerate(gates):
-            address = f"held{number} + {row} * {factor(dot.span.width * dot.gates)} + columns{span}"
+            address = f"held{number} + {row}.to(tl.int64) * {factor(dot.span.width * dot.gates)} + columns{span}"
             yield f"    {name} = tl.load({address} + {factor(dot.span.width * gate)}, mask{span}, 0).to(FLOAT)"
         yield "else:"
         operand = product.operand
@@ -293,7 +293,7 @@ class BodyPrinter:
             has_rows = " & (start + tile * WHOLE_ROWS < end)" * self._stage.whole_rows
             return f"tl.load({address}, inside{window.name}{has_rows}, 0)"
         if divider := self._staged.divided_by.get(buffer):
-            apart = f"2 * slots * directions * {factor(buffer.width)}"
+            apart = f"(2 * slots * directions).to(tl.int64) * {factor(buffer.width)}"
             return f"lib.load_parts({address}, {mask}, {apart}, PARTS{divider.number})"
         text = f"tl.load({address}, {mask}, 0)"
         return f"({window.nothing} if {pointer(buffer)} is None else {text})" if buffer in self._absent else text

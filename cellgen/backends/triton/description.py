@@ -62,6 +62,8 @@ def describe_phase(phase: KernelStage | Product | WeightGradient, staged: Staged
         "spans": tuple_of(_span(span) for span in phase.spans if span.width not in phase.tiles),
         "segments": tuple_of(width.python() for _, width in moved if width != ONE),
         "vectors": tuple_of(width.python() for weight, width in moved if weight and width != ONE),
+        "loads": str(sum(isinstance(s, Load) and s.buffer.per is not Per.CALL for s in phase.body)),
+        "statements": str(len(list(walk(phase.body)))),
         "whole_rows": str(phase.whole_rows),
         "edges": str(phase.edges),
         "dots": tuple_of(_dot(dot, handoffs) for dot in phase.dots),

@@ -39,17 +39,15 @@ def given(texts: Iterable[str]) -> list[str]:
     return [*counts, *pointers, *sorted(filter(_is_constant, names))]
 
 
-def declaration(names: Iterable[str], integers: Collection[str] = ()) -> str:
-    return wrapped(
-        name + (": tl.constexpr" * _is_constant(name) or ": tl.int64" * (name in integers)) for name in names
-    )
+def declaration(names: Iterable[str], wide: Collection[str] = ()) -> str:
+    return wrapped(name + (": tl.constexpr" * _is_constant(name) or ": tl.int64" * (name in wide)) for name in names)
 
 
 def kernel_signature(integers: Sequence[str], pointers: Sequence[str], texts: Iterable[str]) -> dict[str, Any]:
-    """No integer is specialised, so that new sizes compile nothing."""
+    """No integer is specialised, so that new sizes compile nothing. The launcher says how many bits count rows."""
     names = list(dict.fromkeys([*integers, *pointers, *given(texts)]))
     counts = [name for name in names if name in (*integers, *_COUNTS) or _is_length(name)]
-    return {"integers": counts, "parameters": declaration(names, counts)}
+    return {"integers": counts, "parameters": declaration(names, list(filter(_is_length, names)))}
 
 
 def wrapped(items: Iterable[str]) -> str:
@@ -130,6 +128,13 @@ class StageFunctions:
         source = handoffs.source(dot)
         segments = f"{len(source.handoffs)} if ALONE else 0" if source else "0"
         return f"lib.hold(weight{dot.number}, {dot_shape(dot, self.stage)}, {segments})"
+
+
+def prefetch_function(staged: Staged, loop: Sequence[StageFunctions]) -> Function:
+    """Makes the early loads of all the loop's stages. Its `lines` are those of one wave."""
+    lines = [line for one in loop for line in one.statement("early").splitlines()]
+    places = ["start", "whole_end", "tile", "wave", "left", "starts", "origin"]
+    return Function(f"{staged.name}_prefetch", [*places, *given([*lines, "slots ragged PREFETCH"])], lines)
 
 
 def _is_constant(name: str) -> bool:

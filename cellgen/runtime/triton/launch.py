@@ -31,6 +31,7 @@ class LaunchContext(NamedTuple):
     card: Card
     dtype: torch.dtype
     directions: int
+    any_count: int  # kernels count rows in as many bits as this number needs
     buffers: Buffers
     fixed: dict[Hashable, Any]  # the kernel arguments that are the same in every call; `bind` adds to it
 
@@ -42,7 +43,7 @@ class LaunchContext(NamedTuple):
         known |= {**self.program.constants, **constants(stages, tiles, self.card)}
         known["FLOAT"] = tl.float64 if self.dtype == torch.float64 else tl.float32
         dots = {dot.number: dot for stage in stages for dot in stage.dots}
-        examples: list[object] = [0] * len(own)
+        examples: list[object] = [self.any_count] * len(own)
         keys: list[Hashable] = []
         for name in _names(kernel.fn)[len(own) :]:
             region = None if name[0].isupper() or name in _SIZES else self._region(name, dots, tiles, cooperative)
@@ -51,7 +52,7 @@ class LaunchContext(NamedTuple):
                 examples.append(Pointer(self.buffers.regions[region].dtype))
             elif name in _SIZES:
                 key = name
-                examples.append(0)
+                examples.append(self.any_count)
             else:
                 value = known[name] if name[0].isupper() else None
                 key = f"{name}={value!r}"  # every launch hashes it, and a string remembers its hash

@@ -33,9 +33,25 @@ def tiles(count, SIZE: tl.constexpr):
 @triton.jit
 def wave_rows(starts, wave, exists, origin, ragged, slots):
     """A wave's first row, counted from the block's `origin`, and its rows. Unless `ragged`, it has `slots` of them."""
-    first = tl.load(starts + wave, exists & (ragged != 0), wave * slots)
-    stop = tl.load(starts + wave + 1, exists & (ragged != 0), (wave + 1) * slots)
+    first = tl.load(starts + wave, exists & (ragged != 0), wave * slots).to(wave.dtype)
+    stop = tl.load(starts + wave + 1, exists & (ragged != 0), (wave + 1) * slots).to(wave.dtype)
     return first - origin, tl.where(exists, stop - first, 0)
+
+
+@triton.jit
+def rows_of_waves(starts, wave, left, origin, ragged, slots, STEP: tl.constexpr, WAVES: tl.constexpr):
+    """As `wave_rows` for several waves, of which the first `left` exist. The branch spares a dense call the tables."""
+    firsts, counts = (), ()
+    for turn in tl.static_range(WAVES):
+        firsts = firsts + (wave * slots - origin + turn * STEP * slots,)
+        counts = counts + (tl.where(turn < left, slots, 0),)
+    if ragged != 0:
+        own_firsts, own_counts = (), ()
+        for turn in tl.static_range(WAVES):
+            first, count = wave_rows(starts, wave + turn * STEP, turn < left, origin, 1, slots)
+            own_firsts, own_counts = own_firsts + (first,), own_counts + (count,)
+        firsts, counts = own_firsts, own_counts
+    return firsts, counts
 
 
 @triton.jit

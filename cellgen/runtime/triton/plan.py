@@ -13,7 +13,7 @@ from torch import Tensor
 from .buffers import Buffers
 from .candidates import Schedule, Stepwise, describe
 from .launch import LaunchContext, PersistentLoop, StageLaunch, StepLoop
-from .machines.machine import MemoryRange
+from .machines.machine import ANY_INTEGER, MemoryRange
 from .memory import ARENA, SAVED, place
 from .products import BlockProduct, BlockSequenceGradient, BlockWeightGradient, PassMemory
 from .program import SizedPhase, SizedProduct, SizedStage, SizedWeightGradient
@@ -50,7 +50,8 @@ class Plan:
         parts = 1 if isinstance(schedule, Stepwise) else schedule.parts
         buffers = Buffers(request, {name: parts_of(stage, parts) for stage in program.loop for name in stage.writes})
         self._fixed: dict[Hashable, Any] = {"patience": machine.patience}
-        context = LaunchContext(program, machine, request.card, job.dtype, self._directions, buffers, self._fixed)
+        kind = request.card, job.dtype, self._directions, ANY_INTEGER if request.has_many_rows else 0
+        context = LaunchContext(program, machine, *kind, buffers, self._fixed)
         loop = StepLoop(context, schedule) if isinstance(schedule, Stepwise) else PersistentLoop(context, schedule)
         work = [*_outside(context, program.before), loop, *_outside(context, program.after)]
         self._count_teams = loop.teams

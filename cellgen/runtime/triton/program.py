@@ -100,6 +100,8 @@ class SizedStage:
     spans: tuple[SizedSpan, ...]
     segments: tuple[int, ...]  # the width of each load and store, as a guide to the registers it needs
     vectors: tuple[int, ...]  # those of them that load weights
+    loads: int  # how many loads of rows it has, scalars included
+    statements: int
     whole_rows: bool  # it reduces over features, so each span is a single tile
     edges: bool  # its rows are edges
     dots: tuple[SizedDot, ...]

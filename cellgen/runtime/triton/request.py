@@ -15,6 +15,7 @@ from .row_order import RowOrder
 from .tiles import Card
 
 PLAIN, ADJACENT_COLUMNS, STRIDED = range(3)  # plain is contiguous and aligned, so that kernels can use it in place
+MANY_ROWS = 1 << 24  # directions, copies and waves ahead multiply a count, which must stay under 2**31
 _CONTIGUOUS = torch.contiguous_format
 
 
@@ -42,7 +43,13 @@ class PassRequest(NamedTuple):
         job = self.job
         given = [None if tensor is None else (tensor.dtype, stride_kind(tensor)) for tensor in self.given]
         results = [result and result[1] for result in self.results]
-        return self.program, job.dtype, job.mixed, job.reverse, self.order.kind, self.saved is None, *given, *results
+        rows = self.order.kind, self.has_many_rows
+        return self.program, job.dtype, job.mixed, job.reverse, *rows, self.saved is None, *given, *results
+
+    @property
+    def has_many_rows(self) -> bool:
+        """Whether kernels must count rows in 64 bits, which takes a simple loop three times the instructions."""
+        return max(self.job.rows, self.job.edges, self.order.slots) >= MANY_ROWS
 
     def new_results(self) -> list[Tensor | None]:
         if not self.program.backward:

@@ -19,6 +19,8 @@ _SWEEP_REGISTERS = 128  # per thread, for all the values of a tile of positions
 _FEWEST_POSITIONS = 4  # a tile that would hold fewer gets more warps and fewer rows
 _OPERAND_REGISTERS = 96  # per thread, for an operand's loads in flight
 _VECTOR_REGISTERS = 40  # per thread, for vectors of weights that stay in registers across waves
+_PREFETCH_REGISTERS = 80  # per thread, for the loads of the waves to come
+_PREFETCH_STATEMENTS = 640  # a thread's work that lasts as long as a trip to memory
 
 
 class Card(NamedTuple):
@@ -32,6 +34,7 @@ class Card(NamedTuple):
     tensor_cores: bool
     coarse: bool = False  # tiles should be large, as an interpreted operation costs the same at any size
     positions: int = 256  # the most positions of a length in one tile
+    prefetch: int = 16  # the most waves whose loads are made together
 
     @property
     def factor_bytes(self) -> int:
@@ -114,6 +117,7 @@ def constants(stages: Sequence[SizedStage], tiles: Tiles, card: Card) -> dict[st
         "PIPELINED": tiles.pipelined,
         "ALONE": alone,
         "PINNED": tiles.pipelined and _vector_registers(stages, tiles) <= _VECTOR_REGISTERS,
+        "PREFETCH": _prefetched_waves(stages, tiles, card),
         "LIBRARY": tiles.library,
         "PRECISION": card.precision,
     }
@@ -206,6 +210,21 @@ def _slab(dot: SizedDot, stages: Sequence[SizedStage], tiles: Tiles, card: Card)
     while slab > least and -depth % slab > depth // 8 and (tiles.resident or not card.coarse):
         slab //= 2  # padding costs shared memory and time
     return slab, split
+
+
+def _prefetched_waves(stages: Sequence[SizedStage], tiles: Tiles, card: Card) -> int:
+    """Enough waves that their work hides a trip to memory, as far as their loads fit in registers."""
+    if card.coarse or any(stage.sweeps for stage in stages):
+        return 1
+    registers = statements = 0
+    for stage in stages:
+        widest = max((power_above(span.width) for span in stage.spans), default=1)
+        held = max(map(volume_of, stage.blocks), default=widest if stage.whole_rows else min(widest, tiles.columns))
+        per_thread = ceil_div(tiles.rows * held, 32 * tiles.warps)
+        registers += stage.loads * per_thread * (2 if card.itemsize == 8 else 1)
+        statements += stage.statements * per_thread
+    most = min(_PREFETCH_REGISTERS // max(1, registers), _PREFETCH_STATEMENTS // max(1, statements))
+    return min(card.prefetch, power_below(most))
 
 
 def _vector_registers(stages: Iterable[SizedStage], tiles: Tiles) -> int:

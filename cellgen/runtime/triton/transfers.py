@@ -9,14 +9,13 @@ from operator import add, itemgetter, mul
 import torch
 
 from .launch import LaunchContext
-from .machines.machine import Grid, Options, Pointer
+from .machines.machine import ANY_INTEGER, Grid, Options, Pointer
 from .memory import ONE, Count, Move, Region
 from .move_kernels import move
 from .products import PassMemory
 from .tiles import Card, ceil_div, power_above
 
 _TILE = 4096  # elements
-_ANY_INTEGER = (1 << 40) + 1  # odd and 64 bits wide, so that Triton specialises nothing on it
 
 
 class MoveLaunch:
@@ -43,7 +42,7 @@ class MoveLaunch:
         self._offsets = [offset * regions[name].dtype.itemsize for name, offset in zip(names, offsets)]
         self._addresses = itemgetter(*names)
         pointers = tuple(Pointer(regions[name].dtype, aligned=False) for name in names)
-        numbers = (_ANY_INTEGER,) * len(sizes)
+        numbers = (ANY_INTEGER,) * len(sizes)
         failed = Pointer(torch.int32, aligned=False) if finishing else None
         self._launch = context.machine.prepare(move, [pointers, numbers, 0, 0, failed, *self._constants], Options(8))
 

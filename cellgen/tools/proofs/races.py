@@ -39,7 +39,7 @@ class Checker(TritonInterpreter):
 
     def __init__(self, processors: int = 8, shared_bytes: int = 16 * 1024, seed: int = 0) -> None:
         super().__init__(processors, shared_bytes, coarse=False, seed=seed)
-        self._card = self._card._replace(positions=4)  # so that even a short length takes several tiles
+        self._card = self._card._replace(positions=4, prefetch=2)  # so that even a short call takes several turns
         self.launches: list[tuple[str, int, dict[str, object]]] = []  # kernel, programs, compile-time values
         self._watched: Sequence[MemoryRange] = ()
 

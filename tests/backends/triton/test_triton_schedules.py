@@ -70,6 +70,19 @@ def test_blocks_of_steps(monkeypatch, batching, schedule, dtype):
     assert sum("after" in name for name, _, _ in checker.launches) >= 3
 
 
+@pytest.mark.parametrize("keywords", [{}, {"lengths": [2, 5, 0]}, {"mask": torch.arange(15).view(5, 3) % 4 > 0}])
+@pytest.mark.parametrize("many_rows", [False, True])
+def test_loads_of_several_waves_ahead_with_counts_of_either_width(monkeypatch, keywords, many_rows):
+    if many_rows:
+        monkeypatch.setattr("cellgen.runtime.triton.request.MANY_ROWS", 0)
+    layer = example_layer(
+        specs.indrnn, backend="triton", dtype=torch.float64, schedule="persistent", bidirectional=True
+    )
+    with checking() as checker:
+        assert_passed(compare_layer(specs.indrnn, layer, CallArgs(example_inputs(layer, steps=5).args, keywords)))
+    assert {values["PREFETCH"] for name, _, values in checker.launches if "persistent" in name} == {2}
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_cells_on_random_schedules(seed):
     assert_passed(fuzz_schedules(seed))

@@ -21,7 +21,7 @@ lib = import_module(f"{_runtime.__name__}.triton.library")
 def forward_loop0_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -37,8 +37,8 @@ def forward_loop0_work(
     PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
     SLAB0: tl.constexpr, SLAB1: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -48,36 +48,36 @@ def forward_loop0_work(
     mask1 = present & inside1
     (running,) = early0
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * DIM_attention_size + columns0 + 0, mask0, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * DIM_attention_size + columns0 + 0, mask0, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((state_0_operand_part0,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                state_0_operand_ptr + this_copy * H, weight0, held0, tile, True,
+                state_0_operand_ptr + this_copy.to(tl.int64) * H, weight0, held0, tile, True,
                 DIM_attention_size, 1, 1, 1, H, PARTS0, BLOCK0, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0gate0 = product0
     if LIBRARY:
-        product1gate0 = tl.load(held1 + (slot * directions + direction) * (2 * H) + columns1 + 0, mask1, 0).to(FLOAT)
-        product1gate1 = tl.load(held1 + (slot * directions + direction) * (2 * H) + columns1 + H, mask1, 0).to(FLOAT)
+        product1gate0 = tl.load(held1 + (slot * directions + direction).to(tl.int64) * (2 * H) + columns1 + 0, mask1, 0).to(FLOAT)
+        product1gate1 = tl.load(held1 + (slot * directions + direction).to(tl.int64) * (2 * H) + columns1 + H, mask1, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product1 = lib.multiply_segments((state_0_operand_part0,), held1, PRECISION, FLOAT)
         else:
             product1 = lib.multiply(
-                state_0_operand_ptr + this_copy * H, weight1, held1, tile, True,
+                state_0_operand_ptr + this_copy.to(tl.int64) * H, weight1, held1, tile, True,
                 H, 1, 2, 2, H, PARTS0, BLOCK1, SLAB1, SPLIT1, PRECISION, AHEAD1, False, FLOAT,
             )
         product1a, product1b = lib.halves(product1)
         product1gate0 = product1a
         product1gate1 = product1b
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
-    tl.store(matmul_0_ptr + (this_copy + tile % PARTS0 * 2 * slots * directions) * (DIM_attention_size + 2 * H) + columns0, tl.where(alive, product0gate0, 0), mask0)
+    tl.store(matmul_0_ptr + (this_copy + tile % PARTS0 * 2 * slots * directions).to(tl.int64) * (DIM_attention_size + 2 * H) + columns0, tl.where(alive, product0gate0, 0), mask0)
     matmul_0_part1 = tl.where(mask1 & alive, product1gate0, 0) if PIPELINED and PARTS0 == 1 else tl.zeros((1, 1), FLOAT)
-    tl.store(matmul_0_ptr + (this_copy + tile % PARTS0 * 2 * slots * directions) * (DIM_attention_size + 2 * H) + columns1 + DIM_attention_size, tl.where(alive, product1gate0, 0), mask1)
+    tl.store(matmul_0_ptr + (this_copy + tile % PARTS0 * 2 * slots * directions).to(tl.int64) * (DIM_attention_size + 2 * H) + columns1 + DIM_attention_size, tl.where(alive, product1gate0, 0), mask1)
     matmul_0_part2 = tl.where(mask1 & alive, product1gate1, 0) if PIPELINED and PARTS0 == 1 else tl.zeros((1, 1), FLOAT)
-    tl.store(matmul_0_ptr + (this_copy + tile % PARTS0 * 2 * slots * directions) * (DIM_attention_size + 2 * H) + columns1 + (DIM_attention_size + H), tl.where(alive, product1gate1, 0), mask1)
+    tl.store(matmul_0_ptr + (this_copy + tile % PARTS0 * 2 * slots * directions).to(tl.int64) * (DIM_attention_size + 2 * H) + columns1 + (DIM_attention_size + H), tl.where(alive, product1gate1, 0), mask1)
     return matmul_0_part1, matmul_0_part2
 
 
@@ -102,12 +102,12 @@ def forward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, held1, slots: tl.int64,
-    live, state_0_operand_ptr, weight0, weight1, matmul_0_ptr, AHEAD0: tl.constexpr,
-    AHEAD1: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, DIM_attention_size: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS0: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr,
-    SPLIT0: tl.constexpr, SPLIT1: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, held0, held1, slots, live, state_0_operand_ptr, weight0, weight1,
+    matmul_0_ptr, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, BLOCK0: tl.constexpr,
+    BLOCK1: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PARTS0: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SLAB1: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr,
+    TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -124,11 +124,11 @@ def forward_loop1_vectors(
     start, tile, end, weight_1_ptr, BLOCK2: tl.constexpr, DIM_attention_size: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns2, inside2 = lib.tile_columns(0, DIM_attention_size, 1, BLOCK2)
     columns_block0 = tl.zeros((1, 1, 1), tl.int32) + columns2[:, None, :]
     inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & inside2[:, None, :]
-    weight_0 = tl.load(weight_1_ptr + direction * DIM_attention_size + columns_block0, inside_block0 & (start + tile * WHOLE_ROWS < end), 0)
+    weight_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * DIM_attention_size + columns_block0, inside_block0 & (start + tile * WHOLE_ROWS < end), 0)
     return (weight_0,)
 
 
@@ -136,8 +136,8 @@ def forward_loop1_vectors(
 def forward_loop1_early(
     start, tile, end, first, live, input_7_ptr, FLOAT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     sequence = slot * directions + direction
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -151,8 +151,8 @@ def forward_loop1_work(
     scores_0_ptr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_attention_size: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PARTS0: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     sequence = slot * directions + direction
@@ -162,7 +162,7 @@ def forward_loop1_work(
     mask_block0 = (present)[:, :, None] & inside_block0
     (weight_0,) = vectors1
     (running, own0) = early1
-    matmul_0 = lib.load_parts((matmul_0_ptr + this_copy * (DIM_attention_size + 2 * H))[:, :, None] + columns_block0, mask_block0, 2 * slots * directions * (DIM_attention_size + 2 * H), PARTS0).to(FLOAT)
+    matmul_0 = lib.load_parts((matmul_0_ptr + this_copy.to(tl.int64) * (DIM_attention_size + 2 * H))[:, :, None] + columns_block0, mask_block0, (2 * slots * directions).to(tl.int64) * (DIM_attention_size + 2 * H), PARTS0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     weight_0 = weight_0.to(FLOAT)
     own0 = own0.to(tl.int32)
@@ -177,12 +177,12 @@ def forward_loop1_work(
         columns_block2 = tl.zeros((1, 1, 1), tl.int32) + columns3[:, :, None]
         inside_block2 = tl.full((1, 1, 1), 1, tl.int1) & inside3[:, :, None]
         mask_block2 = (present)[:, :, None] & inside_block2
-        input_0 = tl.load((input_1_ptr + sequence * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block1, mask_block1, 0).to(FLOAT)
+        input_0 = tl.load((input_1_ptr + sequence.to(tl.int64) * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block1, mask_block1, 0).to(FLOAT)
         add_0 = input_0 + matmul_0
         tanh_0 = lib.tanh(add_0)
         mul_0 = tanh_0 * weight_0
         scores_0 = lib.row_sum(mul_0, inside2[:, None, :], 2)
-        tl.store((scores_0_ptr + this_copy * LENGTH_source)[:, :, None] + columns_block2, tl.where((alive)[:, :, None], scores_0, 0), mask_block2)
+        tl.store((scores_0_ptr + this_copy.to(tl.int64) * LENGTH_source)[:, :, None] + columns_block2, tl.where((alive)[:, :, None], scores_0, 0), mask_block2)
     return (alive, matmul_0)
 
 
@@ -191,8 +191,8 @@ def forward_loop1_keep(
     start, tile, end, first, kept1, saved_reshape_0_ptr, BLOCK2: tl.constexpr,
     DIM_attention_size: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns2, inside2 = lib.tile_columns(0, DIM_attention_size, 1, BLOCK2)
@@ -201,7 +201,7 @@ def forward_loop1_keep(
     mask_block0 = (present)[:, :, None] & inside_block0
     (alive, matmul_0) = kept1
     if saved_reshape_0_ptr is not None:
-        tl.store((saved_reshape_0_ptr + row * DIM_attention_size)[:, :, None] + columns_block0, tl.where((alive)[:, :, None], matmul_0, 0), mask_block0)
+        tl.store((saved_reshape_0_ptr + row.to(tl.int64) * DIM_attention_size)[:, :, None] + columns_block0, tl.where((alive)[:, :, None], matmul_0, 0), mask_block0)
 
 
 @triton.jit
@@ -230,10 +230,10 @@ def forward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots", "LENGTH_source"])
 def forward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64,
-    LENGTH_source: tl.int64, weight_1_ptr, live, input_7_ptr, matmul_0_ptr, input_1_ptr, scores_0_ptr,
-    saved_reshape_0_ptr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_attention_size: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, PARTS0: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, slots, LENGTH_source: tl.int64, weight_1_ptr, live, input_7_ptr,
+    matmul_0_ptr, input_1_ptr, scores_0_ptr, saved_reshape_0_ptr, BLOCK2: tl.constexpr,
+    BLOCK3: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PARTS0: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -250,8 +250,8 @@ def forward_loop1_kernel(
 def forward_loop2_early(
     start, tile, end, first, live, input_7_ptr, FLOAT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     sequence = slot * directions + direction
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -266,8 +266,8 @@ def forward_loop2_work(
     BLOCK5: tl.constexpr, BLOCK6: tl.constexpr, BLOCK7: tl.constexpr, DIM_memory_size: tl.constexpr,
     FLOAT: tl.constexpr, RESIDENT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -286,7 +286,7 @@ def forward_loop2_work(
         columns_block0 = tl.zeros((1, 1), tl.int32) + columns4
         inside_block0 = tl.full((1, 1), 1, tl.int1) & inside4
         mask_block0 = present & inside_block0
-        scores_0 = tl.load(scores_0_ptr + this_copy * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
+        scores_0 = tl.load(scores_0_ptr + this_copy.to(tl.int64) * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
         max_0 = lib.row_max(scores_0, inside4)
         max_1 = lib.maximum(max_1, max_0)
     sum_1 = tl.full((WHOLE_ROWS, 1), 0, tl.float64)
@@ -298,11 +298,11 @@ def forward_loop2_work(
         columns_block1 = tl.zeros((1, 1), tl.int32) + columns5
         inside_block1 = tl.full((1, 1), 1, tl.int1) & inside5
         mask_block1 = present & inside_block1
-        scores_1 = tl.load(scores_0_ptr + this_copy * LENGTH_source + columns_block1, mask_block1, 0).to(FLOAT)
+        scores_1 = tl.load(scores_0_ptr + this_copy.to(tl.int64) * LENGTH_source + columns_block1, mask_block1, 0).to(FLOAT)
         sub_0 = scores_1 - max_1
         exp_0 = tl.exp(sub_0)
         if saved_exp_0_ptr is not None:
-            tl.store(saved_exp_0_ptr + row * LENGTH_source + columns_block1, tl.where(alive, exp_0, 0), mask_block1)
+            tl.store(saved_exp_0_ptr + row.to(tl.int64) * LENGTH_source + columns_block1, tl.where(alive, exp_0, 0), mask_block1)
         sum_0 = lib.row_sum(exp_0, inside5)
         sum_1 += sum_0
     sum_1 = sum_1.to(FLOAT)
@@ -320,13 +320,13 @@ def forward_loop2_work(
         columns_block3 = tl.zeros((1, 1, 1), tl.int32) + columns6[:, :, None] * DIM_memory_size + columns7[:, None, :]
         inside_block3 = tl.full((1, 1, 1), 1, tl.int1) & inside6[:, :, None] & inside7[:, None, :]
         mask_block3 = (present)[:, :, None] & inside_block3
-        scores_2 = tl.load(scores_0_ptr + this_copy * LENGTH_source + columns_block2, mask_block2, 0).to(FLOAT)
-        input_0 = tl.load((input_2_ptr + sequence * (LENGTH_source * DIM_memory_size))[:, :, None] + columns_block3, mask_block3, 0).to(FLOAT)
+        scores_2 = tl.load(scores_0_ptr + this_copy.to(tl.int64) * LENGTH_source + columns_block2, mask_block2, 0).to(FLOAT)
+        input_0 = tl.load((input_2_ptr + sequence.to(tl.int64) * (LENGTH_source * DIM_memory_size))[:, :, None] + columns_block3, mask_block3, 0).to(FLOAT)
         sub_1 = scores_2 - max_1
         exp_1 = tl.exp(sub_1)
         weights_0 = exp_1 * div_0
         if output_1_ptr is not None:
-            tl.store(output_1_ptr + row * LENGTH_source + columns_block2, tl.where(alive, weights_0, 0), mask_block2)
+            tl.store(output_1_ptr + row.to(tl.int64) * LENGTH_source + columns_block2, tl.where(alive, weights_0, 0), mask_block2)
         weights_1 = weights_0[:, :, None]
         mul_0 = weights_1 * input_0
         sum_2 = lib.row_sum(mul_0, inside6[:, :, None], 1)
@@ -335,7 +335,7 @@ def forward_loop2_work(
     context_0 = tl.sum(sum_3, 1)
     context_0_part0 = tl.where(mask7 & alive, context_0.to(context_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     if not (ALONE and RESIDENT):
-        tl.store(context_0_ptr + this_copy * DIM_memory_size + columns7, tl.where(alive, context_0, 0), mask7)
+        tl.store(context_0_ptr + this_copy.to(tl.int64) * DIM_memory_size + columns7, tl.where(alive, context_0, 0), mask7)
     return (alive, sum_1, sum_3), context_0_part0
 
 
@@ -344,8 +344,8 @@ def forward_loop2_keep(
     start, tile, end, first, kept2, saved_sum_0_ptr, output_2_ptr, saved_context_0_ptr,
     BLOCK7: tl.constexpr, DIM_memory_size: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns7, inside7 = lib.tile_columns(0, DIM_memory_size, 1, BLOCK7)
@@ -356,9 +356,9 @@ def forward_loop2_keep(
     if saved_sum_0_ptr is not None:
         tl.store(saved_sum_0_ptr + row, tl.where(alive, sum_1, 0), present)
     if output_2_ptr is not None:
-        tl.store((output_2_ptr + row * DIM_memory_size)[:, :, None] + columns_block4, tl.where((alive)[:, :, None], sum_3, 0), mask_block4)
+        tl.store((output_2_ptr + row.to(tl.int64) * DIM_memory_size)[:, :, None] + columns_block4, tl.where((alive)[:, :, None], sum_3, 0), mask_block4)
     if saved_context_0_ptr is not None:
-        tl.store((saved_context_0_ptr + row * DIM_memory_size)[:, :, None] + columns_block4, tl.where((alive)[:, :, None], sum_3, 0), mask_block4)
+        tl.store((saved_context_0_ptr + row.to(tl.int64) * DIM_memory_size)[:, :, None] + columns_block4, tl.where((alive)[:, :, None], sum_3, 0), mask_block4)
 
 
 @triton.jit
@@ -387,11 +387,10 @@ def forward_loop2(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots", "LENGTH_source"])
 def forward_loop2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64,
-    LENGTH_source: tl.int64, live, input_7_ptr, scores_0_ptr, saved_exp_0_ptr, input_2_ptr,
-    output_1_ptr, context_0_ptr, saved_sum_0_ptr, output_2_ptr, saved_context_0_ptr,
-    BLOCK4: tl.constexpr, BLOCK5: tl.constexpr, BLOCK6: tl.constexpr, BLOCK7: tl.constexpr,
-    DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, slots, LENGTH_source: tl.int64, live, input_7_ptr, scores_0_ptr,
+    saved_exp_0_ptr, input_2_ptr, output_1_ptr, context_0_ptr, saved_sum_0_ptr, output_2_ptr,
+    saved_context_0_ptr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr, BLOCK6: tl.constexpr,
+    BLOCK7: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -409,11 +408,11 @@ def forward_loop2_kernel(
 def forward_loop3_vectors(
     tile, weight_4_ptr, BLOCK8: tl.constexpr, H: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns8, inside8 = lib.tile_columns(tile, H, 1, BLOCK8)
-    ih_bias_0 = tl.load(weight_4_ptr + direction * (3 * H) + columns8, inside8, 0)
-    ih_bias_1 = tl.load(weight_4_ptr + direction * (3 * H) + columns8 + H, inside8, 0)
-    ih_bias_2 = tl.load(weight_4_ptr + direction * (3 * H) + columns8 + (2 * H), inside8, 0)
+    ih_bias_0 = tl.load(weight_4_ptr + direction.to(tl.int64) * (3 * H) + columns8, inside8, 0)
+    ih_bias_1 = tl.load(weight_4_ptr + direction.to(tl.int64) * (3 * H) + columns8 + H, inside8, 0)
+    ih_bias_2 = tl.load(weight_4_ptr + direction.to(tl.int64) * (3 * H) + columns8 + (2 * H), inside8, 0)
     return (ih_bias_0, ih_bias_1, ih_bias_2)
 
 
@@ -422,16 +421,16 @@ def forward_loop3_early(
     start, end, first, tile, matmul_1_ptr, live, BLOCK8: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
     columns8, inside8 = lib.tile_columns(tile, H, 1, BLOCK8)
     mask8 = present & inside8
-    matmul_0 = tl.load(matmul_1_ptr + row * (3 * H) + columns8, mask8, 0)
-    matmul_2 = tl.load(matmul_1_ptr + row * (3 * H) + columns8 + H, mask8, 0)
-    matmul_4 = tl.load(matmul_1_ptr + row * (3 * H) + columns8 + (2 * H), mask8, 0)
+    matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * (3 * H) + columns8, mask8, 0)
+    matmul_2 = tl.load(matmul_1_ptr + row.to(tl.int64) * (3 * H) + columns8 + H, mask8, 0)
+    matmul_4 = tl.load(matmul_1_ptr + row.to(tl.int64) * (3 * H) + columns8 + (2 * H), mask8, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (matmul_0, matmul_2, matmul_4, running)
 
@@ -445,8 +444,8 @@ def forward_loop3_work(
     PARTS0: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
     ROWS: tl.constexpr, SLAB2: tl.constexpr, SPLIT2: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -454,18 +453,18 @@ def forward_loop3_work(
     mask8 = present & inside8
     (ih_bias_0, ih_bias_1, ih_bias_2) = vectors3
     (matmul_0, matmul_2, matmul_4, running) = early3
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns8, mask8, 0).to(FLOAT)
-    matmul_6 = matmul_0_part1 if PIPELINED and PARTS0 == 1 else lib.load_parts(matmul_0_ptr + this_copy * (DIM_attention_size + 2 * H) + columns8 + DIM_attention_size, mask8, 2 * slots * directions * (DIM_attention_size + 2 * H), PARTS0).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns8, mask8, 0).to(FLOAT)
+    matmul_6 = matmul_0_part1 if PIPELINED and PARTS0 == 1 else lib.load_parts(matmul_0_ptr + this_copy.to(tl.int64) * (DIM_attention_size + 2 * H) + columns8 + DIM_attention_size, mask8, (2 * slots * directions).to(tl.int64) * (DIM_attention_size + 2 * H), PARTS0).to(FLOAT)
     if LIBRARY:
-        product2gate0 = tl.load(held2 + (slot * directions + direction) * (3 * H) + columns8 + 0, mask8, 0).to(FLOAT)
-        product2gate1 = tl.load(held2 + (slot * directions + direction) * (3 * H) + columns8 + H, mask8, 0).to(FLOAT)
-        product2gate2 = tl.load(held2 + (slot * directions + direction) * (3 * H) + columns8 + (2 * H), mask8, 0).to(FLOAT)
+        product2gate0 = tl.load(held2 + (slot * directions + direction).to(tl.int64) * (3 * H) + columns8 + 0, mask8, 0).to(FLOAT)
+        product2gate1 = tl.load(held2 + (slot * directions + direction).to(tl.int64) * (3 * H) + columns8 + H, mask8, 0).to(FLOAT)
+        product2gate2 = tl.load(held2 + (slot * directions + direction).to(tl.int64) * (3 * H) + columns8 + (2 * H), mask8, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product2 = lib.multiply_segments((context_0_part0,), held2, PRECISION, FLOAT)
         else:
             product2 = lib.multiply(
-                context_0_ptr + this_copy * DIM_memory_size, weight2, held2, tile, True,
+                context_0_ptr + this_copy.to(tl.int64) * DIM_memory_size, weight2, held2, tile, True,
                 H, 1, 3, 4, DIM_memory_size, 1, BLOCK8, SLAB2, SPLIT2, PRECISION, AHEAD2, False, FLOAT,
             )
         product2a, product2b = lib.halves(product2)
@@ -484,25 +483,25 @@ def forward_loop3_work(
     matmul_1 = product2gate0
     add_0 = matmul_0 + matmul_1
     add_1 = add_0 + ih_bias_0
-    tl.store(add_0_ptr + this_copy * (3 * H) + columns8, tl.where(alive, add_1, 0), mask8)
+    tl.store(add_0_ptr + this_copy.to(tl.int64) * (3 * H) + columns8, tl.where(alive, add_1, 0), mask8)
     matmul_3 = product2gate1
     add_2 = matmul_2 + matmul_3
     add_3 = add_2 + ih_bias_1
     add_0_part1 = tl.where(mask8 & alive, add_3, 0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(add_0_ptr + this_copy * (3 * H) + columns8 + H, tl.where(alive, add_3, 0), mask8)
+        tl.store(add_0_ptr + this_copy.to(tl.int64) * (3 * H) + columns8 + H, tl.where(alive, add_3, 0), mask8)
     matmul_5 = product2gate2
     add_4 = matmul_4 + matmul_5
     add_5 = add_4 + ih_bias_2
     add_0_part2 = tl.where(mask8 & alive, add_5, 0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(add_0_ptr + this_copy * (3 * H) + columns8 + (2 * H), tl.where(alive, add_5, 0), mask8)
+        tl.store(add_0_ptr + this_copy.to(tl.int64) * (3 * H) + columns8 + (2 * H), tl.where(alive, add_5, 0), mask8)
     add_6 = add_1 + matmul_6
     sigmoid_0 = lib.sigmoid(add_6)
     mul_0 = sigmoid_0 * h_0
     mul_0_part0 = tl.where(mask8 & alive, mul_0.to(mul_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     if not (ALONE and RESIDENT):
-        tl.store(mul_0_ptr + this_copy * H + columns8, tl.where(alive, mul_0, 0), mask8)
+        tl.store(mul_0_ptr + this_copy.to(tl.int64) * H + columns8, tl.where(alive, mul_0, 0), mask8)
     return (alive, h_0, sigmoid_0), add_0_part1, add_0_part2, mul_0_part0
 
 
@@ -511,8 +510,8 @@ def forward_loop3_keep(
     start, end, first, tile, kept3, saved_h_0_ptr, saved_sigmoid_0_ptr, BLOCK8: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -520,9 +519,9 @@ def forward_loop3_keep(
     mask8 = present & inside8
     (alive, h_0, sigmoid_0) = kept3
     if saved_h_0_ptr is not None:
-        tl.store(saved_h_0_ptr + row * H + columns8, tl.where(alive, h_0, 0), mask8)
+        tl.store(saved_h_0_ptr + row.to(tl.int64) * H + columns8, tl.where(alive, h_0, 0), mask8)
     if saved_sigmoid_0_ptr is not None:
-        tl.store(saved_sigmoid_0_ptr + row * H + columns8, tl.where(alive, sigmoid_0, 0), mask8)
+        tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns8, tl.where(alive, sigmoid_0, 0), mask8)
 
 
 @triton.jit
@@ -552,12 +551,12 @@ def forward_loop3(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop3_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held2, slots: tl.int64,
-    weight_4_ptr, matmul_1_ptr, live, state_0_ptr, matmul_0_ptr, context_0_ptr, weight2, add_0_ptr,
-    mul_0_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr, AHEAD2: tl.constexpr, BLOCK8: tl.constexpr,
-    DIM_attention_size: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PARTS0: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, SLAB2: tl.constexpr, SPLIT2: tl.constexpr, TILES3: tl.constexpr,
+    wave, first, count, share, held2, slots, weight_4_ptr, matmul_1_ptr, live, state_0_ptr,
+    matmul_0_ptr, context_0_ptr, weight2, add_0_ptr, mul_0_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr,
+    AHEAD2: tl.constexpr, BLOCK8: tl.constexpr, DIM_attention_size: tl.constexpr,
+    DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PARTS0: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB2: tl.constexpr,
+    SPLIT2: tl.constexpr, TILES3: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -577,8 +576,8 @@ def forward_loop4_early(
     start, end, first, tile, input_5_ptr, input_6_ptr, live, BLOCK9: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -586,7 +585,7 @@ def forward_loop4_early(
     columns9, inside9 = lib.tile_columns(tile, H, 1, BLOCK9)
     mask9 = present & inside9
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_5_ptr is None else tl.load(input_5_ptr + row, present, 0))
-    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_6_ptr is None else tl.load(input_6_ptr + sequence * H + columns9, mask9, 0))
+    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_6_ptr is None else tl.load(input_6_ptr + sequence.to(tl.int64) * H + columns9, mask9, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (reset_0, reset_state_0, running)
 
@@ -600,8 +599,8 @@ def forward_loop4_work(
     LIBRARY: tl.constexpr, PARTS0: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
     RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB3: tl.constexpr, SPLIT3: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -609,18 +608,18 @@ def forward_loop4_work(
     columns9, inside9 = lib.tile_columns(tile, H, 1, BLOCK9)
     mask9 = present & inside9
     (reset_0, reset_state_0, running) = early4
-    add_0 = add_0_part2 if PIPELINED else tl.load(add_0_ptr + this_copy * (3 * H) + columns9 + (2 * H), mask9, 0).to(FLOAT)
-    add_2 = add_0_part1 if PIPELINED else tl.load(add_0_ptr + this_copy * (3 * H) + columns9 + H, mask9, 0).to(FLOAT)
-    matmul_1 = matmul_0_part2 if PIPELINED and PARTS0 == 1 else lib.load_parts(matmul_0_ptr + this_copy * (DIM_attention_size + 2 * H) + columns9 + (DIM_attention_size + H), mask9, 2 * slots * directions * (DIM_attention_size + 2 * H), PARTS0).to(FLOAT)
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns9, mask9, 0).to(FLOAT)
+    add_0 = add_0_part2 if PIPELINED else tl.load(add_0_ptr + this_copy.to(tl.int64) * (3 * H) + columns9 + (2 * H), mask9, 0).to(FLOAT)
+    add_2 = add_0_part1 if PIPELINED else tl.load(add_0_ptr + this_copy.to(tl.int64) * (3 * H) + columns9 + H, mask9, 0).to(FLOAT)
+    matmul_1 = matmul_0_part2 if PIPELINED and PARTS0 == 1 else lib.load_parts(matmul_0_ptr + this_copy.to(tl.int64) * (DIM_attention_size + 2 * H) + columns9 + (DIM_attention_size + H), mask9, (2 * slots * directions).to(tl.int64) * (DIM_attention_size + 2 * H), PARTS0).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns9, mask9, 0).to(FLOAT)
     if LIBRARY:
-        product3gate0 = tl.load(held3 + (slot * directions + direction) * H + columns9 + 0, mask9, 0).to(FLOAT)
+        product3gate0 = tl.load(held3 + (slot * directions + direction).to(tl.int64) * H + columns9 + 0, mask9, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product3 = lib.multiply_segments((mul_0_part0,), held3, PRECISION, FLOAT)
         else:
             product3 = lib.multiply(
-                mul_0_ptr + this_copy * H, weight3, held3, tile, True,
+                mul_0_ptr + this_copy.to(tl.int64) * H, weight3, held3, tile, True,
                 H, 1, 1, 1, H, 1, BLOCK9, SLAB3, SPLIT3, PRECISION, AHEAD3, False, FLOAT,
             )
         product3gate0 = product3
@@ -640,10 +639,10 @@ def forward_loop4_work(
     where_0 = tl.where(reset_0 != 0, reset_state_0, h_1)
     state_0_operand_part0_next = tl.where(mask9 & alive, where_0.to(state_0_operand_ptr.dtype.element_ty).to(FLOAT), state_0_operand_part0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     if not (ALONE and RESIDENT):
-        tl.store(state_0_operand_ptr + other_copy * H + columns9, where_0, mask9 & alive)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns9, where_0, mask9 & alive)
     state_0_part0_next = tl.where(mask9 & alive, where_0, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_0_ptr + other_copy * H + columns9, where_0, mask9 & alive)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns9, where_0, mask9 & alive)
     return (alive, new_0, update_0, h_1), state_0_part0_next, state_0_operand_part0_next
 
 
@@ -652,8 +651,8 @@ def forward_loop4_keep(
     start, end, first, tile, kept4, saved_new_0_ptr, saved_update_0_ptr, output_0_ptr,
     BLOCK9: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -661,10 +660,10 @@ def forward_loop4_keep(
     mask9 = present & inside9
     (alive, new_0, update_0, h_1) = kept4
     if saved_new_0_ptr is not None:
-        tl.store(saved_new_0_ptr + row * H + columns9, tl.where(alive, new_0, 0), mask9)
+        tl.store(saved_new_0_ptr + row.to(tl.int64) * H + columns9, tl.where(alive, new_0, 0), mask9)
     if saved_update_0_ptr is not None:
-        tl.store(saved_update_0_ptr + row * H + columns9, tl.where(alive, update_0, 0), mask9)
-    tl.store(output_0_ptr + row * H + columns9, tl.where(alive, h_1, 0), mask9)
+        tl.store(saved_update_0_ptr + row.to(tl.int64) * H + columns9, tl.where(alive, update_0, 0), mask9)
+    tl.store(output_0_ptr + row.to(tl.int64) * H + columns9, tl.where(alive, h_1, 0), mask9)
 
 
 @triton.jit
@@ -673,15 +672,15 @@ def forward_loop4_recall(
     BLOCK9: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns9, inside9 = lib.tile_columns(tile, H, 1, BLOCK9)
     mask9 = present & inside9
-    state_0_part0 = tl.load(state_0_ptr + this_copy * H + columns9, mask9, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy * H + columns9, mask9, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns9, mask9, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns9, mask9, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     return state_0_part0, state_0_operand_part0
 
 
@@ -691,8 +690,8 @@ def forward_loop4_leave(
     state_0_operand_ptr, ALONE: tl.constexpr, BLOCK9: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -700,11 +699,11 @@ def forward_loop4_leave(
     columns9, inside9 = lib.tile_columns(tile, H, 1, BLOCK9)
     mask9 = present & inside9
     if PIPELINED:
-        tl.store(state_0_ptr + this_copy * H + columns9, state_0_part0, mask9)
-        tl.store(state_0_ptr + other_copy * H + columns9, state_0_part0, mask9)
+        tl.store(state_0_ptr + this_copy.to(tl.int64) * H + columns9, state_0_part0, mask9)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns9, state_0_part0, mask9)
     if ALONE and RESIDENT:
-        tl.store(state_0_operand_ptr + this_copy * H + columns9, state_0_operand_part0, mask9)
-        tl.store(state_0_operand_ptr + other_copy * H + columns9, state_0_operand_part0, mask9)
+        tl.store(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns9, state_0_operand_part0, mask9)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns9, state_0_operand_part0, mask9)
 
 
 @triton.jit
@@ -734,12 +733,12 @@ def forward_loop4(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop4_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held3, slots: tl.int64,
-    input_5_ptr, input_6_ptr, live, add_0_ptr, matmul_0_ptr, state_0_ptr, mul_0_ptr, weight3,
-    state_0_operand_ptr, saved_new_0_ptr, saved_update_0_ptr, output_0_ptr, AHEAD3: tl.constexpr,
-    BLOCK9: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    LIBRARY: tl.constexpr, PARTS0: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
-    SLAB3: tl.constexpr, SPLIT3: tl.constexpr, TILES4: tl.constexpr,
+    wave, first, count, share, held3, slots, input_5_ptr, input_6_ptr, live, add_0_ptr, matmul_0_ptr,
+    state_0_ptr, mul_0_ptr, weight3, state_0_operand_ptr, saved_new_0_ptr, saved_update_0_ptr,
+    output_0_ptr, AHEAD3: tl.constexpr, BLOCK9: tl.constexpr, DIM_attention_size: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS0: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB3: tl.constexpr, SPLIT3: tl.constexpr,
+    TILES4: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -753,23 +752,22 @@ def forward_loop4_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots", "LENGTH_source"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64,
-    LENGTH_source: tl.int64, live, state_0_operand_ptr, weight0, weight1, matmul_0_ptr, weight_1_ptr,
-    input_7_ptr, input_1_ptr, scores_0_ptr, saved_reshape_0_ptr, saved_exp_0_ptr, input_2_ptr,
-    output_1_ptr, context_0_ptr, saved_sum_0_ptr, output_2_ptr, saved_context_0_ptr, weight_4_ptr,
-    matmul_1_ptr, state_0_ptr, weight2, add_0_ptr, mul_0_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr,
-    input_5_ptr, input_6_ptr, weight3, saved_new_0_ptr, saved_update_0_ptr, output_0_ptr,
-    AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr, AHEAD3: tl.constexpr,
-    ALONE: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
-    BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr, BLOCK6: tl.constexpr,
-    BLOCK7: tl.constexpr, BLOCK8: tl.constexpr, BLOCK9: tl.constexpr, DIM_attention_size: tl.constexpr,
-    DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
-    PARTS0: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
-    RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr,
-    SLAB2: tl.constexpr, SLAB3: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr,
-    SPLIT2: tl.constexpr, SPLIT3: tl.constexpr, TILES0: tl.constexpr, TILES3: tl.constexpr,
-    TILES4: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, LENGTH_source: tl.int64, live, state_0_operand_ptr, weight0, weight1, matmul_0_ptr,
+    weight_1_ptr, input_7_ptr, input_1_ptr, scores_0_ptr, saved_reshape_0_ptr, saved_exp_0_ptr,
+    input_2_ptr, output_1_ptr, context_0_ptr, saved_sum_0_ptr, output_2_ptr, saved_context_0_ptr,
+    weight_4_ptr, matmul_1_ptr, state_0_ptr, weight2, add_0_ptr, mul_0_ptr, saved_h_0_ptr,
+    saved_sigmoid_0_ptr, input_5_ptr, input_6_ptr, weight3, saved_new_0_ptr, saved_update_0_ptr,
+    output_0_ptr, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr,
+    AHEAD3: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr,
+    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr,
+    BLOCK6: tl.constexpr, BLOCK7: tl.constexpr, BLOCK8: tl.constexpr, BLOCK9: tl.constexpr,
+    DIM_attention_size: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, LIBRARY: tl.constexpr, PARTS0: tl.constexpr, PINNED: tl.constexpr,
+    PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SLAB1: tl.constexpr, SLAB2: tl.constexpr, SLAB3: tl.constexpr,
+    SPLIT0: tl.constexpr, SPLIT1: tl.constexpr, SPLIT2: tl.constexpr, SPLIT3: tl.constexpr,
+    TILES0: tl.constexpr, TILES3: tl.constexpr, TILES4: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     held0 = lib.hold(weight0, DIM_attention_size, 1, 1, 1, H, PARTS0, BLOCK0, SLAB0, SPLIT0, PRECISION, 1 if ALONE else 0) if RESIDENT else None
     held1 = lib.hold(weight1, H, 1, 2, 2, H, PARTS0, BLOCK1, SLAB1, SPLIT1, PRECISION, 1 if ALONE else 0) if RESIDENT else None
@@ -781,27 +779,27 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
-            early0 = forward_loop0_early(start, next_end, next_first, live, FLOAT, ROWS)
             vectors1 = forward_loop1_vectors(
                 start, tile, whole_end, weight_1_ptr, BLOCK2, DIM_attention_size, WHOLE_ROWS,
             )
+            vectors3 = forward_loop3_vectors(tile, weight_4_ptr, BLOCK8, H)
+            state_0_part0, state_0_operand_part0 = forward_loop4_recall(
+                start, whole_end, wave, tile, slots, state_0_ptr, state_0_operand_ptr, ALONE, BLOCK9, FLOAT, H,
+                PIPELINED, RESIDENT, ROWS,
+            )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
+            early0 = forward_loop0_early(start, next_end, next_first, live, FLOAT, ROWS)
             early1 = forward_loop1_early(
                 start, tile, next_end, next_first, live, input_7_ptr, FLOAT, WHOLE_ROWS,
             )
             early2 = forward_loop2_early(
                 start, tile, next_end, next_first, live, input_7_ptr, FLOAT, WHOLE_ROWS,
             )
-            vectors3 = forward_loop3_vectors(tile, weight_4_ptr, BLOCK8, H)
             early3 = forward_loop3_early(
                 start, next_end, next_first, tile, matmul_1_ptr, live, BLOCK8, FLOAT, H, ROWS,
-            )
-            state_0_part0, state_0_operand_part0 = forward_loop4_recall(
-                start, whole_end, wave, tile, slots, state_0_ptr, state_0_operand_ptr, ALONE, BLOCK9, FLOAT, H,
-                PIPELINED, RESIDENT, ROWS,
             )
             early4 = forward_loop4_early(
                 start, next_end, next_first, tile, input_5_ptr, input_6_ptr, live, BLOCK9, FLOAT, H, ROWS,
@@ -946,8 +944,8 @@ def backward_before0(
 ):
     start = begin
     for tile in tl.range(tl.program_id(0), lib.tiles(end - begin, WHOLE_ROWS), tl.num_programs(0), disable_licm=True):
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-        slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+        direction, directions = tl.program_id(2), tl.num_programs(2)
+        slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
         present = slot < end
         row = (first + slot) * directions + direction
         sequence = lib.slot_of(first + slot, present, dense_rows, ragged, slots) * directions + direction
@@ -960,10 +958,10 @@ def backward_before0(
         saved_sum_0 = tl.load(saved_sum_0_ptr + row, present, 0)
         unused_0 = (tl.zeros((1, 1), FLOAT) if input_3_ptr is None else tl.load(input_3_ptr + row, present, 0))
         unused_1 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + row, present, 0))
-        saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * H + columns1, mask1, 0)
-        h_0 = tl.load(saved_h_0_ptr + row * H + columns1, mask1, 0)
-        context_0 = tl.load(saved_context_0_ptr + row * DIM_memory_size + columns2, mask2, 0)
-        x_0 = tl.load(input_0_ptr + row * D + columns3, mask3, 0)
+        saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns1, mask1, 0)
+        h_0 = tl.load(saved_h_0_ptr + row.to(tl.int64) * H + columns1, mask1, 0)
+        context_0 = tl.load(saved_context_0_ptr + row.to(tl.int64) * DIM_memory_size + columns2, mask2, 0)
+        x_0 = tl.load(input_0_ptr + row.to(tl.int64) * D + columns3, mask3, 0)
         running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
         own0 = tl.load(input_7_ptr + sequence, present, 0)
         alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
@@ -986,27 +984,26 @@ def backward_before0(
             columns_block0 = tl.zeros((1, 1), tl.int32) + columns0
             inside_block0 = tl.full((1, 1), 1, tl.int1) & inside0
             mask_block0 = present & inside_block0
-            saved_exp_0 = tl.load(saved_exp_0_ptr + row * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
+            saved_exp_0 = tl.load(saved_exp_0_ptr + row.to(tl.int64) * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
             weights_0 = saved_exp_0 * div_0
             where_0 = tl.where(unused_0 != 0, const_1, weights_0)
             if where_3_ptr is not None:
-                tl.store(where_3_ptr + row * LENGTH_source + columns_block0, tl.where(alive, where_0, 0), mask_block0)
+                tl.store(where_3_ptr + row.to(tl.int64) * LENGTH_source + columns_block0, tl.where(alive, where_0, 0), mask_block0)
         tl.store(div_0_ptr + row, tl.where(alive, div_0, 0), present)
         mul_0 = saved_sigmoid_0 * h_0
         where_1 = tl.where(unused_1 != 0, const_1, mul_0)
-        tl.store(where_0_ptr + row * H + columns1, tl.where(alive, where_1, 0), mask1)
+        tl.store(where_0_ptr + row.to(tl.int64) * H + columns1, tl.where(alive, where_1, 0), mask1)
         where_2 = tl.where(unused_1 != 0, const_1, context_0)
-        tl.store(where_1_ptr + row * DIM_memory_size + columns2, tl.where(alive, where_2, 0), mask2)
+        tl.store(where_1_ptr + row.to(tl.int64) * DIM_memory_size + columns2, tl.where(alive, where_2, 0), mask2)
         where_3 = tl.where(unused_1 != 0, const_1, x_0)
-        tl.store(where_2_ptr + row * D + columns3, tl.where(alive, where_3, 0), mask3)
+        tl.store(where_2_ptr + row.to(tl.int64) * D + columns3, tl.where(alive, where_3, 0), mask3)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots", "ragged", "LENGTH_source"])
 def backward_before0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64,
-    ragged: tl.int64, LENGTH_source: tl.int64, dense_rows, saved_sum_0_ptr, input_3_ptr, input_4_ptr,
-    saved_sigmoid_0_ptr, saved_h_0_ptr, saved_context_0_ptr, input_0_ptr, live, input_7_ptr,
-    saved_exp_0_ptr, where_3_ptr, div_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr,
+    wave, first, count, share, slots, ragged, LENGTH_source: tl.int64, dense_rows, saved_sum_0_ptr,
+    input_3_ptr, input_4_ptr, saved_sigmoid_0_ptr, saved_h_0_ptr, saved_context_0_ptr, input_0_ptr,
+    live, input_7_ptr, saved_exp_0_ptr, where_3_ptr, div_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr,
     BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr,
     D: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
@@ -1029,17 +1026,17 @@ def backward_loop1_early(
     saved_new_0_ptr, live, BLOCK4: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns4, inside4 = lib.tile_columns(tile, H, 1, BLOCK4)
     mask4 = present & inside4
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_5_ptr is None else tl.load(input_5_ptr + row, present, 0))
-    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns4, mask4, 0))
+    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns4, mask4, 0))
     unused_0 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + row, present, 0))
-    update_0 = tl.load(saved_update_0_ptr + row * H + columns4, mask4, 0)
-    new_0 = tl.load(saved_new_0_ptr + row * H + columns4, mask4, 0)
+    update_0 = tl.load(saved_update_0_ptr + row.to(tl.int64) * H + columns4, mask4, 0)
+    new_0 = tl.load(saved_new_0_ptr + row.to(tl.int64) * H + columns4, mask4, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (reset_0, d_output_0, unused_0, update_0, new_0, running)
 
@@ -1051,8 +1048,8 @@ def backward_loop1_work(
     BLOCK4: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS6: tl.constexpr,
     PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -1060,8 +1057,8 @@ def backward_loop1_work(
     columns4, inside4 = lib.tile_columns(tile, H, 1, BLOCK4)
     mask4 = present & inside4
     (reset_0, d_output_0, unused_0, update_0, new_0, running) = early1
-    d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS6 == 1 else lib.load_parts(d_state0_0_ptr + other_copy * H + columns4, mask4, 2 * slots * directions * H, PARTS6).to(FLOAT)
-    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy * H + columns4, mask4, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS6 == 1 else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns4, mask4, (2 * slots * directions).to(tl.int64) * H, PARTS6).to(FLOAT)
+    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns4, mask4, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     reset_0 = tl.zeros((1, 1), FLOAT) if input_5_ptr is None else reset_0.to(FLOAT)
     d_output_0 = tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else d_output_0.to(FLOAT)
@@ -1075,7 +1072,7 @@ def backward_loop1_work(
     d_h_0 = d_output_0 + where_1
     d_h_0_part0 = tl.where(mask4 & alive, d_h_0, 0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_h_0_ptr + this_copy * H + columns4, tl.where(alive, d_h_0, 0), mask4)
+        tl.store(d_h_0_ptr + this_copy.to(tl.int64) * H + columns4, tl.where(alive, d_h_0, 0), mask4)
     d_new_0 = d_h_0 * update_0
     const_1 = tl.full((1, 1), 1.0, FLOAT)
     mul_0 = new_0 * new_0
@@ -1083,7 +1080,7 @@ def backward_loop1_work(
     mul_1 = d_new_0 * sub_0
     where_2 = tl.where(unused_0 != 0, const_0, mul_1)
     where_5_part0 = tl.where(mask4 & alive, where_2.to(where_5_ptr.dtype.element_ty).to(FLOAT), 0) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    tl.store(where_5_ptr + row * H + columns4, tl.where(alive, where_2, 0), mask4)
+    tl.store(where_5_ptr + row.to(tl.int64) * H + columns4, tl.where(alive, where_2, 0), mask4)
     return (alive, where_0), d_h_0_part0, where_5_part0
 
 
@@ -1092,15 +1089,15 @@ def backward_loop1_keep(
     start, end, first, tile, kept1, where_4_ptr, BLOCK4: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns4, inside4 = lib.tile_columns(tile, H, 1, BLOCK4)
     mask4 = present & inside4
     (alive, where_0) = kept1
     if where_4_ptr is not None:
-        tl.store(where_4_ptr + row * H + columns4, tl.where(alive, where_0, 0), mask4)
+        tl.store(where_4_ptr + row.to(tl.int64) * H + columns4, tl.where(alive, where_0, 0), mask4)
 
 
 @triton.jit
@@ -1128,10 +1125,10 @@ def backward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, input_5_ptr,
-    d_output_0_ptr, input_4_ptr, saved_update_0_ptr, saved_new_0_ptr, live, d_state0_0_ptr,
-    d_state0_1_ptr, d_h_0_ptr, where_5_ptr, where_4_ptr, BLOCK4: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PARTS6: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, slots, input_5_ptr, d_output_0_ptr, input_4_ptr, saved_update_0_ptr,
+    saved_new_0_ptr, live, d_state0_0_ptr, d_state0_1_ptr, d_h_0_ptr, where_5_ptr, where_4_ptr,
+    BLOCK4: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS6: tl.constexpr,
+    ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1151,18 +1148,18 @@ def backward_loop2_early(
     saved_update_0_ptr, live, BLOCK5: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
     columns5, inside5 = lib.tile_columns(tile, H, 1, BLOCK5)
     mask5 = present & inside5
     unused_0 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + row, present, 0))
-    h_0 = tl.load(saved_h_0_ptr + row * H + columns5, mask5, 0)
-    saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * H + columns5, mask5, 0)
-    new_0 = tl.load(saved_new_0_ptr + row * H + columns5, mask5, 0)
-    update_0 = tl.load(saved_update_0_ptr + row * H + columns5, mask5, 0)
+    h_0 = tl.load(saved_h_0_ptr + row.to(tl.int64) * H + columns5, mask5, 0)
+    saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns5, mask5, 0)
+    new_0 = tl.load(saved_new_0_ptr + row.to(tl.int64) * H + columns5, mask5, 0)
+    update_0 = tl.load(saved_update_0_ptr + row.to(tl.int64) * H + columns5, mask5, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (unused_0, h_0, saved_sigmoid_0, new_0, update_0, running)
 
@@ -1175,8 +1172,8 @@ def backward_loop2_work(
     H: tl.constexpr, LIBRARY: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
     RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -1184,16 +1181,16 @@ def backward_loop2_work(
     columns5, inside5 = lib.tile_columns(tile, H, 1, BLOCK5)
     mask5 = present & inside5
     (unused_0, h_0, saved_sigmoid_0, new_0, update_0, running) = early2
-    d_h_0 = d_h_0_part0 if PIPELINED else tl.load(d_h_0_ptr + this_copy * H + columns5, mask5, 0).to(FLOAT)
-    where_1 = where_5_part0 if PIPELINED else tl.load(where_5_ptr + row * H + columns5, mask5, 0).to(FLOAT)
+    d_h_0 = d_h_0_part0 if PIPELINED else tl.load(d_h_0_ptr + this_copy.to(tl.int64) * H + columns5, mask5, 0).to(FLOAT)
+    where_1 = where_5_part0 if PIPELINED else tl.load(where_5_ptr + row.to(tl.int64) * H + columns5, mask5, 0).to(FLOAT)
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * H + columns5 + 0, mask5, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * H + columns5 + 0, mask5, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((where_5_part0,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                where_5_ptr + row * H, weight0, held0, tile, True,
+                where_5_ptr + row.to(tl.int64) * H, weight0, held0, tile, True,
                 H, 1, 1, 1, H, 1, BLOCK5, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0gate0 = product0
@@ -1212,7 +1209,7 @@ def backward_loop2_work(
     mul_2 = mul_1 * saved_sigmoid_0
     d_reset_h_0 = tl.where(unused_0 != 0, const_0, mul_2)
     concat_0_part0 = tl.where(mask5 & alive, d_reset_h_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT or ALONE else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (3 * H) + columns5, tl.where(alive, d_reset_h_0, 0), mask5)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns5, tl.where(alive, d_reset_h_0, 0), mask5)
     mul_3 = d_h_0 * new_0
     mul_4 = d_h_0 * h_0
     where_0 = tl.where(unused_0 != 0, const_0, mul_4)
@@ -1223,9 +1220,9 @@ def backward_loop2_work(
     mul_6 = mul_5 * update_0
     d_update_h_0 = tl.where(unused_0 != 0, const_0, mul_6)
     concat_0_part1 = tl.where(mask5 & alive, d_update_h_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT or ALONE else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (3 * H) + columns5 + H, tl.where(alive, d_update_h_0, 0), mask5)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns5 + H, tl.where(alive, d_update_h_0, 0), mask5)
     concat_0_part2 = tl.where(mask5 & alive, where_1.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (3 * H) + columns5 + (2 * H), tl.where(alive, where_1, 0), mask5)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns5 + (2 * H), tl.where(alive, where_1, 0), mask5)
     mul_7 = d_h_0 * sub_1
     where_2 = tl.where(unused_0 != 0, const_0, mul_7)
     mul_8 = matmul_0 * saved_sigmoid_0
@@ -1233,7 +1230,7 @@ def backward_loop2_work(
     add_0 = where_2 + where_3
     d_state0_1_part0_next = tl.where(mask5 & alive, add_0, d_state0_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_1_ptr + this_copy * H + columns5, add_0, mask5 & alive)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns5, add_0, mask5 & alive)
     return d_state0_1_part0_next, concat_0_part0, concat_0_part1, concat_0_part2
 
 
@@ -1242,14 +1239,14 @@ def backward_loop2_recall(
     start, end, wave, tile, slots, d_state0_1_ptr, BLOCK5: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns5, inside5 = lib.tile_columns(tile, H, 1, BLOCK5)
     mask5 = present & inside5
-    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy * H + columns5, mask5, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns5, mask5, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_1_part0
 
 
@@ -1258,8 +1255,8 @@ def backward_loop2_leave(
     start, end, wave, tile, d_state0_1_part0, slots, d_state0_1_ptr, BLOCK5: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -1267,8 +1264,8 @@ def backward_loop2_leave(
     columns5, inside5 = lib.tile_columns(tile, H, 1, BLOCK5)
     mask5 = present & inside5
     if PIPELINED:
-        tl.store(d_state0_1_ptr + this_copy * H + columns5, d_state0_1_part0, mask5)
-        tl.store(d_state0_1_ptr + other_copy * H + columns5, d_state0_1_part0, mask5)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns5, d_state0_1_part0, mask5)
+        tl.store(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns5, d_state0_1_part0, mask5)
 
 
 @triton.jit
@@ -1295,12 +1292,11 @@ def backward_loop2(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64,
-    input_4_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr, saved_new_0_ptr, saved_update_0_ptr, live,
-    d_h_0_ptr, where_5_ptr, weight0, concat_0_ptr, d_state0_1_ptr, AHEAD0: tl.constexpr,
-    BLOCK5: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
-    TILES2: tl.constexpr,
+    wave, first, count, share, held0, slots, input_4_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr,
+    saved_new_0_ptr, saved_update_0_ptr, live, d_h_0_ptr, where_5_ptr, weight0, concat_0_ptr,
+    d_state0_1_ptr, AHEAD0: tl.constexpr, BLOCK5: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SPLIT0: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1317,7 +1313,7 @@ def backward_loop2_kernel(
 def backward_loop3_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -1332,8 +1328,8 @@ def backward_loop3_work(
     LIBRARY: tl.constexpr, PARTS3: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
     ROWS: tl.constexpr, SLAB1: tl.constexpr, SPLIT1: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -1342,18 +1338,18 @@ def backward_loop3_work(
     mask6 = present & inside6
     (running,) = early3
     if LIBRARY:
-        product1gate0 = tl.load(held1 + (slot * directions + direction) * DIM_memory_size + columns6 + 0, mask6, 0).to(FLOAT)
+        product1gate0 = tl.load(held1 + (slot * directions + direction).to(tl.int64) * DIM_memory_size + columns6 + 0, mask6, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product1 = lib.multiply_segments((concat_0_part0, concat_0_part1, concat_0_part2,), held1, PRECISION, FLOAT)
         else:
             product1 = lib.multiply(
-                concat_0_ptr + row * (3 * H), weight1, held1, tile, True,
+                concat_0_ptr + row.to(tl.int64) * (3 * H), weight1, held1, tile, True,
                 DIM_memory_size, 1, 1, 1, 3 * H, PARTS3, BLOCK6, SLAB1, SPLIT1, PRECISION, AHEAD1, False, FLOAT,
             )
         product1gate0 = product1
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
-    tl.store(matmul_1_ptr + (this_copy + tile % PARTS3 * 2 * slots * directions) * DIM_memory_size + columns6, tl.where(alive, product1gate0, 0), mask6)
+    tl.store(matmul_1_ptr + (this_copy + tile % PARTS3 * 2 * slots * directions).to(tl.int64) * DIM_memory_size + columns6, tl.where(alive, product1gate0, 0), mask6)
 
 
 @triton.jit
@@ -1376,11 +1372,10 @@ def backward_loop3(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop3_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held1, slots: tl.int64, live,
-    concat_0_ptr, weight1, matmul_1_ptr, AHEAD1: tl.constexpr, BLOCK6: tl.constexpr,
-    DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
-    PARTS3: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB1: tl.constexpr,
-    SPLIT1: tl.constexpr, TILES3: tl.constexpr,
+    wave, first, count, share, held1, slots, live, concat_0_ptr, weight1, matmul_1_ptr,
+    AHEAD1: tl.constexpr, BLOCK6: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, LIBRARY: tl.constexpr, PARTS3: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, SLAB1: tl.constexpr, SPLIT1: tl.constexpr, TILES3: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1396,8 +1391,8 @@ def backward_loop4_early(
     start, tile, end, first, input_3_ptr, d_output_2_ptr, input_4_ptr, live, input_7_ptr,
     BLOCK7: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
@@ -1409,7 +1404,7 @@ def backward_loop4_early(
     inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside7[:, None, :]
     mask_block1 = (present)[:, :, None] & inside_block1
     input_0 = (tl.zeros((1, 1, 1), FLOAT) if input_3_ptr is None else tl.load((input_3_ptr + row)[:, :, None] + columns_block0, mask_block0, 0))
-    d_output_0 = (tl.zeros((1, 1, 1), FLOAT) if d_output_2_ptr is None else tl.load((d_output_2_ptr + row * DIM_memory_size)[:, :, None] + columns_block1, mask_block1, 0))
+    d_output_0 = (tl.zeros((1, 1, 1), FLOAT) if d_output_2_ptr is None else tl.load((d_output_2_ptr + row.to(tl.int64) * DIM_memory_size)[:, :, None] + columns_block1, mask_block1, 0))
     input_1 = (tl.zeros((1, 1, 1), FLOAT) if input_4_ptr is None else tl.load((input_4_ptr + row)[:, :, None] + columns_block0, mask_block0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     own0 = tl.load(input_7_ptr + sequence, present, 0)
@@ -1422,8 +1417,8 @@ def backward_loop4_work(
     d_output_2_ptr, input_4_ptr, input_2_ptr, sum_0_ptr, BLOCK7: tl.constexpr, BLOCK8: tl.constexpr,
     DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, PARTS3: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     sequence = slot * directions + direction
@@ -1432,7 +1427,7 @@ def backward_loop4_work(
     inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside7[:, None, :]
     mask_block1 = (present)[:, :, None] & inside_block1
     (input_0, d_output_0, input_1, running, own0) = early4
-    matmul_0 = lib.load_parts((matmul_1_ptr + this_copy * DIM_memory_size)[:, :, None] + columns_block1, mask_block1, 2 * slots * directions * DIM_memory_size, PARTS3).to(FLOAT)
+    matmul_0 = lib.load_parts((matmul_1_ptr + this_copy.to(tl.int64) * DIM_memory_size)[:, :, None] + columns_block1, mask_block1, (2 * slots * directions).to(tl.int64) * DIM_memory_size, PARTS3).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     input_0 = tl.zeros((1, 1, 1), FLOAT) if input_3_ptr is None else input_0.to(FLOAT)
     d_output_0 = tl.zeros((1, 1, 1), FLOAT) if d_output_2_ptr is None else d_output_0.to(FLOAT)
@@ -1453,11 +1448,11 @@ def backward_loop4_work(
         columns_block3 = tl.zeros((1, 1, 1), tl.int32) + columns8[:, :, None]
         inside_block3 = tl.full((1, 1, 1), 1, tl.int1) & inside8[:, :, None]
         mask_block3 = (present)[:, :, None] & inside_block3
-        input_2 = tl.load((input_2_ptr + sequence * (LENGTH_source * DIM_memory_size))[:, :, None] + columns_block2, mask_block2, 0).to(FLOAT)
+        input_2 = tl.load((input_2_ptr + sequence.to(tl.int64) * (LENGTH_source * DIM_memory_size))[:, :, None] + columns_block2, mask_block2, 0).to(FLOAT)
         mul_0 = d_context_0 * input_2
         where_1 = tl.where(input_0 != 0, const_1, mul_0)
         sum_0 = lib.row_sum(where_1, inside7[:, None, :], 2)
-        tl.store((sum_0_ptr + this_copy * LENGTH_source)[:, :, None] + columns_block3, tl.where((alive)[:, :, None], sum_0, 0), mask_block3)
+        tl.store((sum_0_ptr + this_copy.to(tl.int64) * LENGTH_source)[:, :, None] + columns_block3, tl.where((alive)[:, :, None], sum_0, 0), mask_block3)
     where_2 = tl.where(input_0 != 0, const_1, d_context_0)
     where_3 = tl.sum(where_2, 1)
     return (alive, where_3)
@@ -1468,15 +1463,15 @@ def backward_loop4_keep(
     start, tile, end, first, kept4, reshape_0_ptr, BLOCK7: tl.constexpr, DIM_memory_size: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns7, inside7 = lib.tile_columns(0, DIM_memory_size, 1, BLOCK7)
     mask7 = present & inside7
     (alive, where_3) = kept4
     if reshape_0_ptr is not None:
-        tl.store(reshape_0_ptr + row * DIM_memory_size + columns7, tl.where(alive, where_3, 0), mask7)
+        tl.store(reshape_0_ptr + row.to(tl.int64) * DIM_memory_size + columns7, tl.where(alive, where_3, 0), mask7)
 
 
 @triton.jit
@@ -1504,10 +1499,10 @@ def backward_loop4(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots", "LENGTH_source"])
 def backward_loop4_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64,
-    LENGTH_source: tl.int64, input_3_ptr, d_output_2_ptr, input_4_ptr, live, input_7_ptr, matmul_1_ptr,
-    input_2_ptr, sum_0_ptr, reshape_0_ptr, BLOCK7: tl.constexpr, BLOCK8: tl.constexpr,
-    DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, PARTS3: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, slots, LENGTH_source: tl.int64, input_3_ptr, d_output_2_ptr, input_4_ptr,
+    live, input_7_ptr, matmul_1_ptr, input_2_ptr, sum_0_ptr, reshape_0_ptr, BLOCK7: tl.constexpr,
+    BLOCK8: tl.constexpr, DIM_memory_size: tl.constexpr, FLOAT: tl.constexpr, PARTS3: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1527,11 +1522,11 @@ def backward_loop5_vectors(
     start, tile, end, weight_1_ptr, BLOCK10: tl.constexpr, DIM_attention_size: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns10, inside10 = lib.tile_columns(0, DIM_attention_size, 1, BLOCK10)
     columns_block1 = tl.zeros((1, 1, 1), tl.int32) + columns10[:, None, :]
     inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside10[:, None, :]
-    weight_0 = tl.load(weight_1_ptr + direction * DIM_attention_size + columns_block1, inside_block1 & (start + tile * WHOLE_ROWS < end), 0)
+    weight_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * DIM_attention_size + columns_block1, inside_block1 & (start + tile * WHOLE_ROWS < end), 0)
     return (weight_0,)
 
 
@@ -1541,8 +1536,8 @@ def backward_loop5_early(
     BLOCK10: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
@@ -1552,7 +1547,7 @@ def backward_loop5_early(
     mask_block1 = (present)[:, :, None] & inside_block1
     div_0 = tl.load(div_0_ptr + row, present, 0)
     saved_sum_0 = tl.load(saved_sum_0_ptr + row, present, 0)
-    saved_reshape_0 = tl.load((saved_reshape_0_ptr + row * DIM_attention_size)[:, :, None] + columns_block1, mask_block1, 0)
+    saved_reshape_0 = tl.load((saved_reshape_0_ptr + row.to(tl.int64) * DIM_attention_size)[:, :, None] + columns_block1, mask_block1, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     own0 = tl.load(input_7_ptr + sequence, present, 0)
     return (div_0, saved_sum_0, saved_reshape_0, running, own0)
@@ -1566,8 +1561,8 @@ def backward_loop5_work(
     BLOCK12: tl.constexpr, BLOCK9: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -1578,8 +1573,8 @@ def backward_loop5_work(
     mask12 = present & inside12
     (weight_0,) = vectors5
     (div_0, saved_sum_0, saved_reshape_0, running, own0) = early5
-    d_reset_h_0 = concat_0_part0 if ALONE else tl.load(concat_0_ptr + row * (3 * H) + columns12, mask12, 0).to(FLOAT)
-    d_update_h_0 = concat_0_part1 if ALONE else tl.load(concat_0_ptr + row * (3 * H) + columns12 + H, mask12, 0).to(FLOAT)
+    d_reset_h_0 = concat_0_part0 if ALONE else tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns12, mask12, 0).to(FLOAT)
+    d_update_h_0 = concat_0_part1 if ALONE else tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns12 + H, mask12, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     div_0 = div_0.to(FLOAT)
     saved_sum_0 = saved_sum_0.to(FLOAT)
@@ -1595,9 +1590,9 @@ def backward_loop5_work(
         columns_block0 = tl.zeros((1, 1), tl.int32) + columns9
         inside_block0 = tl.full((1, 1), 1, tl.int1) & inside9
         mask_block0 = present & inside_block0
-        d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row * LENGTH_source + columns_block0, mask_block0, 0)).to(FLOAT)
-        sum_0 = tl.load(sum_0_ptr + this_copy * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
-        saved_exp_0 = tl.load(saved_exp_0_ptr + row * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
+        d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row.to(tl.int64) * LENGTH_source + columns_block0, mask_block0, 0)).to(FLOAT)
+        sum_0 = tl.load(sum_0_ptr + this_copy.to(tl.int64) * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
+        saved_exp_0 = tl.load(saved_exp_0_ptr + row.to(tl.int64) * LENGTH_source + columns_block0, mask_block0, 0).to(FLOAT)
         d_weights_0 = d_output_0 + sum_0
         weights_0 = saved_exp_0 * div_0
         mul_0 = d_weights_0 * weights_0
@@ -1621,12 +1616,12 @@ def backward_loop5_work(
         columns_block3 = tl.zeros((1, 1, 1), tl.int32) + columns11[:, :, None] * DIM_attention_size + columns10[:, None, :]
         inside_block3 = tl.full((1, 1, 1), 1, tl.int1) & inside11[:, :, None] & inside10[:, None, :]
         mask_block3 = (present)[:, :, None] & inside_block3
-        d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row * LENGTH_source + columns_block2, mask_block2, 0)).to(FLOAT)
-        sum_3 = tl.load(sum_0_ptr + this_copy * LENGTH_source + columns_block2, mask_block2, 0).to(FLOAT)
-        saved_exp_1 = tl.load(saved_exp_0_ptr + row * LENGTH_source + columns_block2, mask_block2, 0).to(FLOAT)
-        input_0 = tl.load((input_1_ptr + sequence * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block3, mask_block3, 0).to(FLOAT)
+        d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row.to(tl.int64) * LENGTH_source + columns_block2, mask_block2, 0)).to(FLOAT)
+        sum_3 = tl.load(sum_0_ptr + this_copy.to(tl.int64) * LENGTH_source + columns_block2, mask_block2, 0).to(FLOAT)
+        saved_exp_1 = tl.load(saved_exp_0_ptr + row.to(tl.int64) * LENGTH_source + columns_block2, mask_block2, 0).to(FLOAT)
+        input_0 = tl.load((input_1_ptr + sequence.to(tl.int64) * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block3, mask_block3, 0).to(FLOAT)
         if d_input_1_ptr is not None:
-            sum0 = tl.load((d_input_1_ptr + sequence * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block3, mask_block3 & (alive)[:, :, None], 0)
+            sum0 = tl.load((d_input_1_ptr + sequence.to(tl.int64) * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block3, mask_block3 & (alive)[:, :, None], 0)
         d_weights_1 = d_output_1 + sum_3
         mul_1 = d_weights_1 * div_0
         add_0 = mul_1 + neg_0
@@ -1642,15 +1637,15 @@ def backward_loop5_work(
         sub_0 = const_1 - mul_4
         mul_6 = mul_5 * sub_0
         if d_input_1_ptr is not None:
-            tl.store((d_input_1_ptr + sequence * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block3, sum0 + mul_6, mask_block3 & (alive)[:, :, None])
+            tl.store((d_input_1_ptr + sequence.to(tl.int64) * (LENGTH_source * DIM_attention_size))[:, :, None] + columns_block3, sum0 + mul_6, mask_block3 & (alive)[:, :, None])
         sum_6 = lib.row_sum(mul_6, inside11[:, :, None], 1)
         sum_7 += sum_6
     sum_5 = sum_5.to(FLOAT)
     sum_7 = sum_7.to(FLOAT)
     sum_8 = tl.sum(sum_7, 1)
-    tl.store(concat_1_ptr + row * (DIM_attention_size + 2 * H) + columns10, tl.where(alive, sum_8, 0), mask10)
-    tl.store(concat_1_ptr + row * (DIM_attention_size + 2 * H) + columns12 + DIM_attention_size, tl.where(alive, d_reset_h_0, 0), mask12)
-    tl.store(concat_1_ptr + row * (DIM_attention_size + 2 * H) + columns12 + (DIM_attention_size + H), tl.where(alive, d_update_h_0, 0), mask12)
+    tl.store(concat_1_ptr + row.to(tl.int64) * (DIM_attention_size + 2 * H) + columns10, tl.where(alive, sum_8, 0), mask10)
+    tl.store(concat_1_ptr + row.to(tl.int64) * (DIM_attention_size + 2 * H) + columns12 + DIM_attention_size, tl.where(alive, d_reset_h_0, 0), mask12)
+    tl.store(concat_1_ptr + row.to(tl.int64) * (DIM_attention_size + 2 * H) + columns12 + (DIM_attention_size + H), tl.where(alive, d_update_h_0, 0), mask12)
     return (alive, sum_5)
 
 
@@ -1659,8 +1654,8 @@ def backward_loop5_keep(
     start, tile, end, first, kept5, sum_1_ptr, BLOCK10: tl.constexpr, DIM_attention_size: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns10, inside10 = lib.tile_columns(0, DIM_attention_size, 1, BLOCK10)
@@ -1668,7 +1663,7 @@ def backward_loop5_keep(
     inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside10[:, None, :]
     mask_block1 = (present)[:, :, None] & inside_block1
     (alive, sum_5) = kept5
-    tl.store((sum_1_ptr + row * DIM_attention_size)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_5, 0), mask_block1)
+    tl.store((sum_1_ptr + row.to(tl.int64) * DIM_attention_size)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_5, 0), mask_block1)
 
 
 @triton.jit
@@ -1700,12 +1695,11 @@ def backward_loop5(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots", "LENGTH_source"])
 def backward_loop5_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64,
-    LENGTH_source: tl.int64, weight_1_ptr, div_0_ptr, saved_sum_0_ptr, saved_reshape_0_ptr, live,
-    input_7_ptr, concat_0_ptr, d_output_1_ptr, sum_0_ptr, saved_exp_0_ptr, input_1_ptr, d_input_1_ptr,
-    concat_1_ptr, sum_1_ptr, BLOCK10: tl.constexpr, BLOCK11: tl.constexpr, BLOCK12: tl.constexpr,
-    BLOCK9: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, slots, LENGTH_source: tl.int64, weight_1_ptr, div_0_ptr, saved_sum_0_ptr,
+    saved_reshape_0_ptr, live, input_7_ptr, concat_0_ptr, d_output_1_ptr, sum_0_ptr, saved_exp_0_ptr,
+    input_1_ptr, d_input_1_ptr, concat_1_ptr, sum_1_ptr, BLOCK10: tl.constexpr, BLOCK11: tl.constexpr,
+    BLOCK12: tl.constexpr, BLOCK9: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1722,7 +1716,7 @@ def backward_loop5_kernel(
 def backward_loop6_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -1737,8 +1731,8 @@ def backward_loop6_work(
     PIPELINED: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB2: tl.constexpr,
     SPLIT2: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -1747,17 +1741,17 @@ def backward_loop6_work(
     mask13 = present & inside13
     (running,) = early6
     if LIBRARY:
-        product2gate0 = tl.load(held2 + (slot * directions + direction) * H + columns13 + 0, mask13, 0).to(FLOAT)
+        product2gate0 = tl.load(held2 + (slot * directions + direction).to(tl.int64) * H + columns13 + 0, mask13, 0).to(FLOAT)
     else:
         product2 = lib.multiply(
-            concat_1_ptr + row * (DIM_attention_size + 2 * H), weight2, held2, tile, True,
+            concat_1_ptr + row.to(tl.int64) * (DIM_attention_size + 2 * H), weight2, held2, tile, True,
             H, 1, 1, 1, DIM_attention_size + 2 * H, PARTS6, BLOCK13, SLAB2, SPLIT2, PRECISION, AHEAD2, False, FLOAT,
         )
         product2gate0 = product2
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     d_state0_0_part0_next = tl.where(mask13 & alive, product2gate0, d_state0_0_part0) if PIPELINED and PARTS6 == 1 else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED and PARTS6 == 1):
-        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS6 * 2 * slots * directions) * H + columns13, product2gate0, mask13 & alive)
+        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS6 * 2 * slots * directions).to(tl.int64) * H + columns13, product2gate0, mask13 & alive)
     return d_state0_0_part0_next
 
 
@@ -1766,14 +1760,14 @@ def backward_loop6_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, BLOCK13: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PARTS6: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns13, inside13 = lib.tile_columns(tile // PARTS6, H, 1, BLOCK13)
     mask13 = present & inside13
-    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy * H + columns13, mask13, 0).to(FLOAT) if PIPELINED and PARTS6 == 1 else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns13, mask13, 0).to(FLOAT) if PIPELINED and PARTS6 == 1 else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
@@ -1782,8 +1776,8 @@ def backward_loop6_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK13: tl.constexpr,
     H: tl.constexpr, PARTS6: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -1791,8 +1785,8 @@ def backward_loop6_leave(
     columns13, inside13 = lib.tile_columns(tile // PARTS6, H, 1, BLOCK13)
     mask13 = present & inside13
     if PIPELINED and PARTS6 == 1:
-        tl.store(d_state0_0_ptr + this_copy * H + columns13, d_state0_0_part0, mask13)
-        tl.store(d_state0_0_ptr + other_copy * H + columns13, d_state0_0_part0, mask13)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns13, d_state0_0_part0, mask13)
+        tl.store(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns13, d_state0_0_part0, mask13)
 
 
 @triton.jit
@@ -1815,11 +1809,10 @@ def backward_loop6(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop6_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held2, slots: tl.int64, live,
-    concat_1_ptr, weight2, d_state0_0_ptr, AHEAD2: tl.constexpr, BLOCK13: tl.constexpr,
-    DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
-    PARTS6: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB2: tl.constexpr,
-    SPLIT2: tl.constexpr, TILES6: tl.constexpr,
+    wave, first, count, share, held2, slots, live, concat_1_ptr, weight2, d_state0_0_ptr,
+    AHEAD2: tl.constexpr, BLOCK13: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, LIBRARY: tl.constexpr, PARTS6: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, SLAB2: tl.constexpr, SPLIT2: tl.constexpr, TILES6: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1844,8 +1837,8 @@ def backward_after7(
     total2 = tl.zeros((WHOLE_ROWS, BLOCK14), FLOAT)
     total3 = tl.zeros((WHOLE_ROWS, 1, BLOCK16), FLOAT)
     for tile in tl.range(tl.program_id(0), lib.tiles(end - begin, WHOLE_ROWS), tl.num_programs(0), disable_licm=True):
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-        slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+        direction, directions = tl.program_id(2), tl.num_programs(2)
+        slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
         present = slot < end
         row = (first + slot) * directions + direction
         columns14, inside14 = lib.tile_columns(0, H, 1, BLOCK14)
@@ -1856,12 +1849,12 @@ def backward_after7(
         columns_block0 = tl.zeros((1, 1, 1), tl.int32) + columns16[:, None, :]
         inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & inside16[:, None, :]
         mask_block0 = (present)[:, :, None] & inside_block0
-        concat_0 = tl.load(concat_0_ptr + row * (3 * H) + columns14, mask14, 0)
-        concat_1 = tl.load(concat_0_ptr + row * (3 * H) + columns14 + H, mask14, 0)
-        concat_2 = tl.load(concat_0_ptr + row * (3 * H) + columns14 + (2 * H), mask14, 0)
+        concat_0 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns14, mask14, 0)
+        concat_1 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns14 + H, mask14, 0)
+        concat_2 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns14 + (2 * H), mask14, 0)
         unused_0 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + row, present, 0))
-        matmul_0 = tl.load(matmul_2_ptr + row * D + columns15, mask15, 0)
-        sum_0 = tl.load((sum_1_ptr + row * DIM_attention_size)[:, :, None] + columns_block0, mask_block0, 0)
+        matmul_0 = tl.load(matmul_2_ptr + row.to(tl.int64) * D + columns15, mask15, 0)
+        sum_0 = tl.load((sum_1_ptr + row.to(tl.int64) * DIM_attention_size)[:, :, None] + columns_block0, mask_block0, 0)
         running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
         alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
         concat_0 = concat_0.to(FLOAT)
@@ -1876,29 +1869,29 @@ def backward_after7(
         const_0 = tl.full((1, 1), 0.0, FLOAT)
         where_0 = tl.where(unused_0 != 0, const_0, matmul_0)
         if d_input_0_ptr is not None:
-            tl.store(d_input_0_ptr + row * D + columns15, tl.where(alive, where_0, 0), mask15)
+            tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns15, tl.where(alive, where_0, 0), mask15)
         total3 += tl.where((present & alive)[:, :, None], sum_0, 0)
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns14, inside14 = lib.tile_columns(0, H, 1, BLOCK14)
     columns16, inside16 = lib.tile_columns(0, DIM_attention_size, 1, BLOCK16)
     columns_block0 = tl.zeros((1, 1, 1), tl.int32) + columns16[:, None, :]
     inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & inside16[:, None, :]
     if d_weight_4_ptr is not None:
-        lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns14, total0, inside14)
+        lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns14, total0, inside14)
     if d_weight_4_ptr is not None:
-        lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns14 + H, total1, inside14)
+        lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns14 + H, total1, inside14)
     if d_weight_4_ptr is not None:
-        lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns14 + (2 * H), total2, inside14)
+        lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns14 + (2 * H), total2, inside14)
     if d_weight_1_ptr is not None:
-        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * DIM_attention_size + columns_block0, total3, inside_block0)
+        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_attention_size + columns_block0, total3, inside_block0)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after7_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, concat_0_ptr, input_4_ptr,
-    matmul_2_ptr, sum_1_ptr, live, d_input_0_ptr, d_weight_4_ptr, d_weight_1_ptr, BLOCK14: tl.constexpr,
-    BLOCK15: tl.constexpr, BLOCK16: tl.constexpr, D: tl.constexpr, DIM_attention_size: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, concat_0_ptr, input_4_ptr, matmul_2_ptr, sum_1_ptr, live, d_input_0_ptr,
+    d_weight_4_ptr, d_weight_1_ptr, BLOCK14: tl.constexpr, BLOCK15: tl.constexpr, BLOCK16: tl.constexpr,
+    D: tl.constexpr, DIM_attention_size: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1911,9 +1904,8 @@ def backward_after7_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots", "LENGTH_source"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64,
-    LENGTH_source: tl.int64, input_5_ptr, d_output_0_ptr, input_4_ptr, saved_update_0_ptr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, LENGTH_source: tl.int64, input_5_ptr, d_output_0_ptr, input_4_ptr, saved_update_0_ptr,
     saved_new_0_ptr, live, d_state0_0_ptr, d_state0_1_ptr, d_h_0_ptr, where_5_ptr, where_4_ptr,
     saved_h_0_ptr, saved_sigmoid_0_ptr, weight0, concat_0_ptr, weight1, matmul_1_ptr, input_3_ptr,
     d_output_2_ptr, input_7_ptr, input_2_ptr, sum_0_ptr, reshape_0_ptr, weight_1_ptr, div_0_ptr,
@@ -1938,16 +1930,22 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
+            d_state0_1_part0 = backward_loop2_recall(
+                start, whole_end, wave, tile, slots, d_state0_1_ptr, BLOCK5, FLOAT, H, PIPELINED, ROWS,
+            )
+            vectors5 = backward_loop5_vectors(
+                start, tile, whole_end, weight_1_ptr, BLOCK10, DIM_attention_size, WHOLE_ROWS,
+            )
+            d_state0_0_part0 = backward_loop6_recall(
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK13, FLOAT, H, PARTS6, PIPELINED, ROWS,
+            )
             next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
             next_end = tl.minimum(whole_end, next_count)
             early1 = backward_loop1_early(
                 start, next_end, next_first, tile, input_5_ptr, d_output_0_ptr, input_4_ptr, saved_update_0_ptr,
                 saved_new_0_ptr, live, BLOCK4, FLOAT, H, ROWS,
-            )
-            d_state0_1_part0 = backward_loop2_recall(
-                start, whole_end, wave, tile, slots, d_state0_1_ptr, BLOCK5, FLOAT, H, PIPELINED, ROWS,
             )
             early2 = backward_loop2_early(
                 start, next_end, next_first, tile, input_4_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr, saved_new_0_ptr,
@@ -1958,15 +1956,9 @@ def backward_persistent(
                 start, tile, next_end, next_first, input_3_ptr, d_output_2_ptr, input_4_ptr, live, input_7_ptr,
                 BLOCK7, DIM_memory_size, FLOAT, WHOLE_ROWS,
             )
-            vectors5 = backward_loop5_vectors(
-                start, tile, whole_end, weight_1_ptr, BLOCK10, DIM_attention_size, WHOLE_ROWS,
-            )
             early5 = backward_loop5_early(
                 start, tile, next_end, next_first, div_0_ptr, saved_sum_0_ptr, saved_reshape_0_ptr, live,
                 input_7_ptr, BLOCK10, DIM_attention_size, FLOAT, WHOLE_ROWS,
-            )
-            d_state0_0_part0 = backward_loop6_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK13, FLOAT, H, PARTS6, PIPELINED, ROWS,
             )
             early6 = backward_loop6_early(start, next_end, next_first, live, FLOAT, ROWS)
             for done in tl.range(waves, disable_licm=True):
@@ -2167,6 +2159,8 @@ def backend(cell):
                 spans=(SizedSpan(0, DIM_attention_size, 1), SizedSpan(1, H, 1)),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(0, DIM_attention_size, 1), gates=1, depth=H, start=0,
@@ -2185,6 +2179,8 @@ def backend(cell):
                 spans=(SizedSpan(2, DIM_attention_size, 1),),
                 segments=(DIM_attention_size, DIM_attention_size, DIM_attention_size, DIM_attention_size),
                 vectors=(DIM_attention_size,),
+                loads=1,
+                statements=10,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -2201,6 +2197,8 @@ def backend(cell):
                 spans=(SizedSpan(7, DIM_memory_size, 1),),
                 segments=(DIM_memory_size, DIM_memory_size, DIM_memory_size, DIM_memory_size),
                 vectors=(),
+                loads=0,
+                statements=29,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -2218,6 +2216,8 @@ def backend(cell):
                 spans=(SizedSpan(8, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(H, H, H),
+                loads=8,
+                statements=26,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(2, SizedSpan(8, H, 1), gates=4, depth=DIM_memory_size, start=0, stop=3 * H,
@@ -2233,6 +2233,8 @@ def backend(cell):
                 spans=(SizedSpan(9, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=7,
+                statements=22,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(3, SizedSpan(9, H, 1), gates=1, depth=H, start=0, stop=H,
@@ -2313,6 +2315,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1), SizedSpan(2, DIM_memory_size, 1), SizedSpan(3, D, 1)),
                 segments=(H, H, H, DIM_memory_size, DIM_memory_size, D, D),
                 vectors=(),
+                loads=7,
+                statements=23,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -2331,6 +2335,8 @@ def backend(cell):
                 spans=(SizedSpan(4, H, 1),),
                 segments=(H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=7,
+                statements=21,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -2344,6 +2350,8 @@ def backend(cell):
                 spans=(SizedSpan(5, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=8,
+                statements=33,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(5, H, 1), gates=1, depth=H, start=0, stop=H,
@@ -2359,6 +2367,8 @@ def backend(cell):
                 spans=(SizedSpan(6, DIM_memory_size, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(1, SizedSpan(6, DIM_memory_size, 1), gates=1, depth=3 * H, start=0,
@@ -2374,6 +2384,8 @@ def backend(cell):
                 spans=(SizedSpan(7, DIM_memory_size, 1),),
                 segments=(DIM_memory_size, DIM_memory_size, DIM_memory_size, DIM_memory_size),
                 vectors=(),
+                loads=4,
+                statements=17,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -2391,6 +2403,8 @@ def backend(cell):
                 segments=(DIM_attention_size, DIM_attention_size, DIM_attention_size, DIM_attention_size,
                     DIM_attention_size, DIM_attention_size, H, H, H, H),
                 vectors=(DIM_attention_size,),
+                loads=5,
+                statements=46,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -2408,6 +2422,8 @@ def backend(cell):
                 spans=(SizedSpan(13, H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(2, SizedSpan(13, H, 1), gates=1, depth=DIM_attention_size + 2 * H, start=0, stop=H,
@@ -2426,6 +2442,8 @@ def backend(cell):
                 spans=(SizedSpan(14, H, 1), SizedSpan(15, D, 1), SizedSpan(16, DIM_attention_size, 1)),
                 segments=(H, H, H, H, H, H, D, D, DIM_attention_size, DIM_attention_size),
                 vectors=(),
+                loads=6,
+                statements=13,
                 whole_rows=True,
                 edges=False,
                 dots=(),

@@ -30,8 +30,8 @@ def forward_before0(
 ):
     for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
@@ -45,14 +45,14 @@ def forward_before0(
             columns_block1 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
             inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
             mask_block1 = (present)[:, :, None] & inside_block1
-            elapsed_bias_0 = tl.load(weight_2_ptr + direction * DIM_heads + columns2, inside2, 0)
-            matmul_0 = tl.load(matmul_0_ptr + row * H + columns0, mask0, 0)
-            matmul_1 = tl.load((matmul_0_ptr + row * H)[:, :, None] + columns_block0, mask_block0, 0)
-            matmul_2 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns0, mask0, 0)
-            matmul_3 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block0, mask_block0, 0)
-            matmul_4 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns0 + H, mask0, 0)
-            matmul_5 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns2 + (2 * H), mask2, 0)
-            matmul_6 = tl.load(matmul_1_ptr + row * (2 * DIM_heads + 2 * H) + columns2 + (DIM_heads + 2 * H), mask2, 0)
+            elapsed_bias_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * DIM_heads + columns2, inside2, 0)
+            matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+            matmul_1 = tl.load((matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block0, mask_block0, 0)
+            matmul_2 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns0, mask0, 0)
+            matmul_3 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block0, mask_block0, 0)
+            matmul_4 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns0 + H, mask0, 0)
+            matmul_5 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2 + (2 * H), mask2, 0)
+            matmul_6 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2 + (DIM_heads + 2 * H), mask2, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             matmul_0 = matmul_0.to(FLOAT)
@@ -64,23 +64,23 @@ def forward_before0(
             elapsed_bias_0 = elapsed_bias_0.to(FLOAT)
             matmul_6 = matmul_6.to(FLOAT)
             if saved_matmul_0_ptr is not None:
-                tl.store(saved_matmul_0_ptr + row * H + columns0, tl.where(alive, matmul_0, 0), mask0 & (tile == 0))
+                tl.store(saved_matmul_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_0, 0), mask0 & (tile == 0))
             sigmoid_0 = lib.sigmoid(matmul_1)
             mul_0 = sigmoid_0 * matmul_1
-            tl.store((mul_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_0, 0), mask_block0)
+            tl.store((mul_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_0, 0), mask_block0)
             mul_1 = mul_0 * mul_0
             sum_0 = lib.row_sum(mul_1, inside1[:, None, :], 2)
             if saved_slice_0_ptr is not None:
-                tl.store(saved_slice_0_ptr + row * H + columns0, tl.where(alive, matmul_2, 0), mask0 & (tile == 0))
+                tl.store(saved_slice_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_2, 0), mask0 & (tile == 0))
             sigmoid_1 = lib.sigmoid(matmul_3)
             mul_2 = sigmoid_1 * matmul_3
-            tl.store((mul_1_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_2, 0), mask_block0)
+            tl.store((mul_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_2, 0), mask_block0)
             mul_3 = mul_2 * mul_2
             sum_1 = lib.row_sum(mul_3, inside1[:, None, :], 2)
             if saved_slice_1_ptr is not None:
-                tl.store(saved_slice_1_ptr + row * H + columns0, tl.where(alive, matmul_4, 0), mask0 & (tile == 0))
+                tl.store(saved_slice_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_4, 0), mask0 & (tile == 0))
             if saved_sum_0_ptr is not None:
-                tl.store((saved_sum_0_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_0, 0), mask_block1)
+                tl.store((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_0, 0), mask_block1)
             const_0 = tl.full((1, 1), 1.0, FLOAT)
             const_1 = tl.full((1, 1), 1e-12, FLOAT)
             const_2 = tl.full((1, 1), 0.0, FLOAT)
@@ -95,9 +95,9 @@ def forward_before0(
             maximum_0 = lib.maximum(where_1, const_5)
             where_2 = tl.where(le_0 != 0, where_1, maximum_0)
             div_0 = lib.divide(const_4, where_2)
-            tl.store((div_0_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_0, 0), mask_block1)
+            tl.store((div_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_0, 0), mask_block1)
             if saved_sum_1_ptr is not None:
-                tl.store((saved_sum_1_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_1, 0), mask_block1)
+                tl.store((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_1, 0), mask_block1)
             eq_1 = (sum_1 == const_3).to(FLOAT)
             where_3 = tl.where(eq_1 != 0, const_4, sum_1)
             sqrt_1 = lib.sqrt(where_3)
@@ -106,22 +106,22 @@ def forward_before0(
             maximum_1 = lib.maximum(where_4, const_5)
             where_5 = tl.where(le_1 != 0, where_4, maximum_1)
             div_1 = lib.divide(const_4, where_5)
-            tl.store((div_1_ptr + row * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_1, 0), mask_block1)
+            tl.store((div_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_1, 0), mask_block1)
             add_0 = matmul_5 + elapsed_bias_0
             if saved_add_0_ptr is not None:
-                tl.store(saved_add_0_ptr + row * DIM_heads + columns2, tl.where(alive, add_0, 0), mask2 & (tile == 0))
+                tl.store(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns2, tl.where(alive, add_0, 0), mask2 & (tile == 0))
             sigmoid_2 = lib.sigmoid(matmul_6)
             if saved_sigmoid_0_ptr is not None:
-                tl.store(saved_sigmoid_0_ptr + row * DIM_heads + columns2, tl.where(alive, sigmoid_2, 0), mask2 & (tile == 0))
+                tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns2, tl.where(alive, sigmoid_2, 0), mask2 & (tile == 0))
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def forward_before0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_2_ptr, matmul_0_ptr,
-    matmul_1_ptr, live, saved_matmul_0_ptr, mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr,
-    saved_sum_0_ptr, div_0_ptr, saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr,
-    BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, weight_2_ptr, matmul_0_ptr, matmul_1_ptr, live, saved_matmul_0_ptr,
+    mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr, saved_sum_0_ptr, div_0_ptr,
+    saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -145,11 +145,11 @@ def forward_before0_kernel(
 def forward_loop1_vectors(
     tile, weight_3_ptr, weight_2_ptr, DIM_heads: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
     inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    weight_0 = tl.load(weight_3_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
-    weight_1 = tl.load(weight_2_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
+    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block3, inside_block3, 0)
+    weight_1 = tl.load(weight_2_ptr + direction.to(tl.int64) * DIM_heads + columns_block3, inside_block3, 0)
     return (weight_0, weight_1)
 
 
@@ -159,8 +159,8 @@ def forward_loop1_early(
     input_3_ptr, live, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
@@ -180,15 +180,15 @@ def forward_loop1_early(
     columns_block5 = tl.zeros((1, 1, 1, 1), tl.int32)
     inside_block5 = tl.full((1, 1, 1, 1), 1, tl.int1)
     mask_block5 = (present)[:, :, None, None] & inside_block5
-    matmul_0 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block1 + H, mask_block1, 0)
-    mul_0 = tl.load((mul_1_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
-    div_0 = tl.load((div_1_ptr + row * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
-    matmul_1 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None, None] + columns_block3 + (2 * H), mask_block3, 0)
-    matmul_2 = tl.load((matmul_1_ptr + row * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block2 + (DIM_heads + 2 * H), mask_block2, 0)
-    mul_7 = tl.load((mul_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
-    div_1 = tl.load((div_0_ptr + row * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
+    matmul_0 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block1 + H, mask_block1, 0)
+    mul_0 = tl.load((mul_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
+    div_0 = tl.load((div_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
+    matmul_1 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None, None] + columns_block3 + (2 * H), mask_block3, 0)
+    matmul_2 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block2 + (DIM_heads + 2 * H), mask_block2, 0)
+    mul_7 = tl.load((mul_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
+    div_1 = tl.load((div_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
     input_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block5, mask_block5, 0))
-    input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_3_ptr is None else tl.load((input_3_ptr + sequence * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0))
+    input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_3_ptr is None else tl.load((input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (matmul_0, mul_0, div_0, matmul_1, matmul_2, mul_7, div_1, input_0, input_1, running)
 
@@ -199,8 +199,8 @@ def forward_loop1_work(
     input_3_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -210,7 +210,7 @@ def forward_loop1_work(
     mask_block0 = (present)[:, :, None, None] & inside_block0
     (weight_0, weight_1) = vectors1
     (matmul_0, mul_0, div_0, matmul_1, matmul_2, mul_7, div_1, input_0, input_1, running) = early1
-    s_0 = state_0_part0 if PIPELINED else tl.load((state_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0).to(FLOAT)
+    s_0 = state_0_part0 if PIPELINED else tl.load((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     matmul_0 = matmul_0.to(FLOAT)
     mul_0 = mul_0.to(FLOAT)
@@ -256,7 +256,7 @@ def forward_loop1_work(
     where_0 = tl.where(input_0 != 0, input_1, s_1)
     state_0_part0_next = tl.where(mask_block0 & (alive)[:, :, None, None], where_0, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store((state_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, where_0, mask_block0 & (alive)[:, :, None, None])
+        tl.store((state_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, where_0, mask_block0 & (alive)[:, :, None, None])
     return (alive, s_0, sub_0, s_1, sum_2), state_0_part0_next
 
 
@@ -265,8 +265,8 @@ def forward_loop1_keep(
     start, end, first, tile, kept1, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr,
     BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
@@ -281,12 +281,12 @@ def forward_loop1_keep(
     mask_block4 = (present)[:, :, None, None] & inside_block4
     (alive, s_0, sub_0, s_1, sum_2) = kept1
     if saved_s_0_ptr is not None:
-        tl.store((saved_s_0_ptr + row * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, tl.where((alive)[:, :, None, None], s_0, 0), mask_block0)
+        tl.store((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, tl.where((alive)[:, :, None, None], s_0, 0), mask_block0)
     if saved_sub_0_ptr is not None:
-        tl.store((saved_sub_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sub_0, 0), mask_block1)
+        tl.store((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sub_0, 0), mask_block1)
     if output_1_ptr is not None:
-        tl.store((output_1_ptr + row * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, tl.where((alive)[:, :, None, None], s_1, 0), mask_block0)
-    tl.store((output_0_ptr + row * H)[:, :, None, None] + columns_block4, tl.where((alive)[:, :, None, None], sum_2, 0), mask_block4)
+        tl.store((output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, tl.where((alive)[:, :, None, None], s_1, 0), mask_block0)
+    tl.store((output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block4, tl.where((alive)[:, :, None, None], sum_2, 0), mask_block4)
 
 
 @triton.jit
@@ -294,15 +294,15 @@ def forward_loop1_recall(
     start, end, wave, tile, slots, state_0_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
     columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns3[:, None, None, :]
     inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
-    state_0_part0 = tl.load((state_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return state_0_part0
 
 
@@ -311,8 +311,8 @@ def forward_loop1_leave(
     start, end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK3: tl.constexpr,
     DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -321,8 +321,8 @@ def forward_loop1_leave(
     inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
     if PIPELINED:
-        tl.store((state_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, state_0_part0, mask_block0)
-        tl.store((state_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, state_0_part0, mask_block0)
+        tl.store((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, state_0_part0, mask_block0)
+        tl.store((state_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, state_0_part0, mask_block0)
 
 
 @triton.jit
@@ -351,11 +351,10 @@ def forward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_3_ptr,
-    weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr,
-    live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr,
-    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
-    TILES1: tl.constexpr,
+    wave, first, count, share, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
+    mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
+    output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -366,15 +365,34 @@ def forward_loop1_kernel(
     )
 
 
+@triton.jit
+def forward_prefetch(
+    start, whole_end, tile, wave, left, starts, origin, slots, ragged, matmul_1_ptr, mul_1_ptr,
+    div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PREFETCH: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
+    firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, +1, PREFETCH)
+    coming = ()
+    for turn in tl.static_range(PREFETCH):
+        first, end = firsts[turn], tl.minimum(whole_end, counts[turn])
+        early1 = forward_loop1_early(
+            start, end, first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
+            input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
+        )
+        coming = coming + ((first, end, early1),)
+    return coming
+
+
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_3_ptr,
-    weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr,
-    live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, ALONE: tl.constexpr,
-    BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PINNED: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
-    TILES1: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
+    input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr,
+    output_0_ptr, ALONE: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
+    PREFETCH: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -382,40 +400,39 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
             state_0_part0 = forward_loop1_recall(
                 start, whole_end, wave, tile, slots, state_0_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
             )
-            early1 = forward_loop1_early(
-                start, next_end, next_first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
-                input_2_ptr, input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
+            coming = forward_prefetch(
+                start, whole_end, tile, wave, waves, starts, origin, slots, ragged, matmul_1_ptr, mul_1_ptr,
+                div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H,
+                PREFETCH, ROWS,
             )
-            for done in tl.range(waves, disable_licm=True):
-                first, end = next_first, next_end
-                next_first, next_count = lib.wave_rows(starts, wave + 1, done + 1 < waves, origin, ragged, slots)
-                next_end = tl.minimum(whole_end, next_count)
-                arrived1 = early1  # with no product to hide behind, loads run a wave ahead
-                early1 = forward_loop1_early(
-                    start, next_end, next_first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
-                    input_2_ptr, input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
+            for done in tl.range(0, waves, PREFETCH, disable_licm=True):
+                arrived = coming
+                coming = forward_prefetch(
+                    start, whole_end, tile, wave + PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
+                    matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3,
+                    DIM_heads, FLOAT, H, PREFETCH, ROWS,
                 )
-                kept1, state_0_part0_next = forward_loop1_work(
-                    start, end, wave, tile, vectors1, arrived1, state_0_part0, slots, state_0_ptr, live, input_2_ptr,
-                    input_3_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
-                )
-                goal = lib.arrive(None, goal, False, not (PIPELINED))
-                forward_loop1_keep(
-                    start, end, first, tile, kept1, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, BLOCK3,
-                    DIM_heads, H, ROWS,
-                )
-                if not PINNED:
-                    vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
-                state_0_part0 = state_0_part0_next
-                wave += 1
+                for turn in tl.static_range(PREFETCH):
+                    first, end, early1 = arrived[turn]
+                    kept1, state_0_part0_next = forward_loop1_work(
+                        start, end, wave, tile, vectors1, early1, state_0_part0, slots, state_0_ptr, live, input_2_ptr,
+                        input_3_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
+                    )
+                    goal = lib.arrive(None, goal, False, not (PIPELINED))
+                    forward_loop1_keep(
+                        start, end, first, tile, kept1, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, BLOCK3,
+                        DIM_heads, H, ROWS,
+                    )
+                    if not PINNED:
+                        vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
+                    state_0_part0 = state_0_part0_next
+                    wave += 1
             forward_loop1_leave(
                 start, whole_end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK3, DIM_heads, H, PIPELINED,
                 ROWS,
@@ -446,28 +463,27 @@ def backward_before0(
 ):
     for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns0, inside0 = lib.tile_columns(tile, D, 1, BLOCK0)
             mask0 = present & inside0
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            x_0 = tl.load(input_0_ptr + row * D + columns0, mask0, 0)
+            x_0 = tl.load(input_0_ptr + row.to(tl.int64) * D + columns0, mask0, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
             x_0 = x_0.to(FLOAT)
             const_0 = tl.full((1, 1), 0.0, FLOAT)
             where_0 = tl.where(unused_0 != 0, const_0, x_0)
-            tl.store(where_0_ptr + row * D + columns0, tl.where(alive, where_0, 0), mask0)
+            tl.store(where_0_ptr + row.to(tl.int64) * D + columns0, tl.where(alive, where_0, 0), mask0)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_before0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, input_1_ptr, input_0_ptr, live,
-    where_0_ptr, BLOCK0: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
-    TILES0: tl.constexpr,
+    wave, first, count, share, input_1_ptr, input_0_ptr, live, where_0_ptr, BLOCK0: tl.constexpr,
+    D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -487,10 +503,10 @@ def backward_before0_kernel(
 def backward_loop1_vectors(
     tile, weight_3_ptr, DIM_heads: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
     inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    weight_0 = tl.load(weight_3_ptr + direction * DIM_heads + columns_block3, inside_block3, 0)
+    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block3, inside_block3, 0)
     return (weight_0,)
 
 
@@ -501,8 +517,8 @@ def backward_loop1_early(
     saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1: tl.constexpr,
     DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
@@ -529,17 +545,17 @@ def backward_loop1_early(
     mask_block6 = (present)[:, :, None] & inside_block6
     input_0 = (tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None] + columns_block0, mask_block0, 0))
     input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
-    d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row * H)[:, :, None, None] + columns_block2, mask_block2, 0))
-    saved_add_0 = tl.load((saved_add_0_ptr + row * DIM_heads)[:, :, None, None] + columns_block3, mask_block3, 0)
-    s_0 = tl.load((saved_s_0_ptr + row * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0)
-    saved_slice_0 = tl.load((saved_slice_0_ptr + row * H)[:, :, None] + columns_block5, mask_block5, 0)
-    saved_sum_0 = tl.load((saved_sum_1_ptr + row * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    rate_0 = tl.load((saved_sigmoid_0_ptr + row * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    saved_sub_0 = tl.load((saved_sub_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, mask_block5, 0)
-    saved_sum_1 = tl.load((saved_sum_0_ptr + row * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row * H)[:, :, None] + columns_block5, mask_block5, 0)
+    d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block2, mask_block2, 0))
+    saved_add_0 = tl.load((saved_add_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3, mask_block3, 0)
+    s_0 = tl.load((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0)
+    saved_slice_0 = tl.load((saved_slice_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5, mask_block5, 0)
+    saved_sum_0 = tl.load((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
+    rate_0 = tl.load((saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
+    saved_sub_0 = tl.load((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, mask_block5, 0)
+    saved_sum_1 = tl.load((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
+    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5, mask_block5, 0)
     input_2 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
-    d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0))
+    d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
@@ -554,8 +570,8 @@ def backward_loop1_work(
     DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -569,7 +585,7 @@ def backward_loop1_work(
         input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
         saved_sum_1, saved_matmul_0, input_2, d_output_1, running,
     ) = early1
-    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     input_0 = tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else input_0.to(FLOAT)
     input_1 = tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else input_1.to(FLOAT)
@@ -586,7 +602,7 @@ def backward_loop1_work(
     input_2 = tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else input_2.to(FLOAT)
     d_output_1 = tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else d_output_1.to(FLOAT)
     if d_input_3_ptr is not None:
-        sum0 = tl.load((d_input_3_ptr + sequence * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4 & (alive)[:, :, None, None], 0)
+        sum0 = tl.load((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4 & (alive)[:, :, None, None], 0)
     const_0 = tl.full((1, 1), 0.0, FLOAT)
     const_1 = tl.full((1, 1), 20.0, FLOAT)
     const_2 = const_1[:, None, None, :]
@@ -660,7 +676,7 @@ def backward_loop1_work(
     add_1 = add_0 + where_13
     where_14 = tl.where(input_2 != 0, d_state0_0, const_8)
     if d_input_3_ptr is not None:
-        tl.store((d_input_3_ptr + sequence * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, sum0 + where_14, mask_block4 & (alive)[:, :, None, None])
+        tl.store((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, sum0 + where_14, mask_block4 & (alive)[:, :, None, None])
     where_15 = tl.where(input_2 != 0, const_8, d_state0_0)
     add_2 = where_15 + d_output_1
     mul_13 = d_output_0 * q_1
@@ -688,7 +704,7 @@ def backward_loop1_work(
     d_keep_0 = lib.row_sum(sum_6, inside1[:, None, :, None], 2)
     d_state0_0_part0_next = tl.where(mask_block4 & (alive)[:, :, None, None], d_s_1, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store((d_state0_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_s_1, mask_block4 & (alive)[:, :, None, None])
+        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_s_1, mask_block4 & (alive)[:, :, None, None])
     mul_20 = d_k_0 * div_0
     mul_21 = d_k_0 * k_0
     sum_7 = lib.row_sum(mul_21, inside1[:, None, :], 2)
@@ -711,8 +727,8 @@ def backward_loop1_keep(
     sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -730,14 +746,14 @@ def backward_loop1_keep(
     inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None]
     mask_block7 = (present)[:, :, None, None] & inside_block7
     (alive, add_1, sum_4, d_v_0, d_rate_0, sum_5, sum_6, d_keep_0, add_6) = kept1
-    tl.store((add_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_1, 0), mask_block5)
-    tl.store((sum_0_ptr + this_copy * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
-    tl.store((d_v_0_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], d_v_0, 0), mask_block5)
-    tl.store((d_rate_0_ptr + row * DIM_heads)[:, :, None] + columns_block6, tl.where((alive)[:, :, None], d_rate_0, 0), mask_block6)
-    tl.store((sum_1_ptr + this_copy * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
-    tl.store((sum_2_ptr + this_copy * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
-    tl.store((d_keep_0_ptr + row * DIM_heads)[:, :, None, None] + columns_block3, tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block3)
-    tl.store((add_2_ptr + row * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_6, 0), mask_block5)
+    tl.store((add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_1, 0), mask_block5)
+    tl.store((sum_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
+    tl.store((d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], d_v_0, 0), mask_block5)
+    tl.store((d_rate_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, tl.where((alive)[:, :, None], d_rate_0, 0), mask_block6)
+    tl.store((sum_1_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
+    tl.store((sum_2_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
+    tl.store((d_keep_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3, tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block3)
+    tl.store((add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_6, 0), mask_block5)
 
 
 @triton.jit
@@ -745,15 +761,15 @@ def backward_loop1_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
     columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
     inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
-    d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
@@ -762,8 +778,8 @@ def backward_loop1_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1: tl.constexpr,
     DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -772,8 +788,8 @@ def backward_loop1_leave(
     inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
     if PIPELINED:
-        tl.store((d_state0_0_ptr + this_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
-        tl.store((d_state0_0_ptr + other_copy * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
+        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
+        tl.store((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
 
 
 @triton.jit
@@ -806,12 +822,12 @@ def backward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_3_ptr,
-    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
-    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
-    d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
+    saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
+    saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
+    d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
+    add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -840,26 +856,26 @@ def backward_after2(
         total0 = tl.zeros((ROWS, BLOCK3), FLOAT)
         total1 = tl.zeros((ROWS, BLOCK3), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
             columns3, inside3 = lib.tile_columns(tile, DIM_heads, 1, BLOCK3)
             mask3 = present & inside3
-            weight_0 = tl.load(weight_3_ptr + direction * DIM_heads + columns3, inside3, 0)
+            weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns3, inside3, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            add_0 = tl.load(add_0_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row * H + columns2, mask2, 0)
-            d_keep_0 = tl.load(d_keep_0_ptr + row * DIM_heads + columns3, mask3, 0)
-            saved_add_0 = tl.load(saved_add_0_ptr + row * DIM_heads + columns3, mask3, 0)
-            add_3 = tl.load(add_2_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_slice_0 = tl.load(saved_slice_0_ptr + row * H + columns2, mask2, 0)
-            d_v_0 = tl.load(d_v_0_ptr + row * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_slice_1 = tl.load(saved_slice_1_ptr + row * H + columns2, mask2, 0)
-            d_rate_0 = tl.load(d_rate_0_ptr + row * DIM_heads + columns3, mask3, 0)
-            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * DIM_heads + columns3, mask3, 0)
+            add_0 = tl.load(add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
+            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+            d_keep_0 = tl.load(d_keep_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
+            saved_add_0 = tl.load(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
+            add_3 = tl.load(add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
+            saved_slice_0 = tl.load(saved_slice_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+            d_v_0 = tl.load(d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
+            saved_slice_1 = tl.load(saved_slice_1_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+            d_rate_0 = tl.load(d_rate_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
+            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
@@ -885,7 +901,7 @@ def backward_after2(
             mul_3 = mul_2 * sigmoid_0
             where_1 = tl.where(unused_0 != 0, const_0, mul_3)
             add_1 = where_0 + where_1
-            tl.store(add_1_ptr + row * H + columns2, tl.where(alive, add_1, 0), mask2)
+            tl.store(add_1_ptr + row.to(tl.int64) * H + columns2, tl.where(alive, add_1, 0), mask2)
             const_2 = tl.full((1, 1), 20.0, FLOAT)
             lt_0 = (const_2 < saved_add_0).to(FLOAT)
             softplus_0 = lib.softplus(saved_add_0)
@@ -909,7 +925,7 @@ def backward_after2(
             mul_10 = mul_9 * sub_1
             mul_11 = mul_10 * sigmoid_2
             add_4 = mul_8 + mul_11
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns2, tl.where(alive, add_4, 0), mask2)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2, tl.where(alive, add_4, 0), mask2)
             sigmoid_3 = lib.sigmoid(saved_slice_1)
             mul_12 = d_v_0 * sigmoid_3
             mul_13 = d_v_0 * saved_slice_1
@@ -917,27 +933,27 @@ def backward_after2(
             mul_14 = mul_13 * sub_2
             mul_15 = mul_14 * sigmoid_3
             add_5 = mul_12 + mul_15
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns2 + H, tl.where(alive, add_5, 0), mask2)
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns3 + (2 * H), tl.where(alive, add_2, 0), mask3)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2 + H, tl.where(alive, add_5, 0), mask2)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3 + (2 * H), tl.where(alive, add_2, 0), mask3)
             sub_3 = const_1 - saved_sigmoid_0
             mul_16 = d_rate_0 * sub_3
             mul_17 = mul_16 * saved_sigmoid_0
-            tl.store(concat_0_ptr + row * (2 * DIM_heads + 2 * H) + columns3 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask3)
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask3)
+        direction, directions = tl.program_id(2), tl.num_programs(2)
         columns3, inside3 = lib.tile_columns(tile, DIM_heads, 1, BLOCK3)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * DIM_heads + columns3, total0, inside3)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns3, total0, inside3)
         if d_weight_2_ptr is not None:
-            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * DIM_heads + columns3, total1, inside3)
+            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns3, total1, inside3)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_3_ptr, input_1_ptr,
-    add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr, saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr,
-    d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr, saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr,
-    d_weight_3_ptr, d_weight_2_ptr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
+    wave, first, count, share, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
+    saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
+    saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr,
+    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -958,15 +974,15 @@ def backward_after3(
 ):
     for tile in tl.range(tl.program_id(0), TILES3, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns4, inside4 = lib.tile_columns(tile, D, 1, BLOCK4)
             mask4 = present & inside4
-            matmul_0 = tl.load(matmul_1_ptr + row * D + columns4, mask4, 0)
+            matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * D + columns4, mask4, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            matmul_1 = tl.load(matmul_0_ptr + row * D + columns4, mask4, 0)
+            matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * D + columns4, mask4, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             matmul_0 = matmul_0.to(FLOAT)
@@ -976,14 +992,14 @@ def backward_after3(
             where_0 = tl.where(unused_0 != 0, const_0, matmul_1)
             add_0 = matmul_0 + where_0
             if d_input_0_ptr is not None:
-                tl.store(d_input_0_ptr + row * D + columns4, tl.where(alive, add_0, 0), mask4)
+                tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns4, tl.where(alive, add_0, 0), mask4)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after3_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, matmul_1_ptr, input_1_ptr,
-    matmul_0_ptr, live, d_input_0_ptr, BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr,
-    ROWS: tl.constexpr, TILES3: tl.constexpr,
+    wave, first, count, share, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr,
+    BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    TILES3: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -993,16 +1009,38 @@ def backward_after3_kernel(
     )
 
 
+@triton.jit
+def backward_prefetch(
+    start, whole_end, tile, wave, left, starts, origin, slots, ragged, input_1_ptr, d_output_0_ptr,
+    saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr,
+    saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live,
+    BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PREFETCH: tl.constexpr, ROWS: tl.constexpr,
+):
+    """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
+    firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, -1, PREFETCH)
+    coming = ()
+    for turn in tl.static_range(PREFETCH):
+        first, end = firsts[turn], tl.minimum(whole_end, counts[turn])
+        early1 = backward_loop1_early(
+            start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
+            saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
+            saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
+        )
+        coming = coming + ((first, end, early1),)
+    return coming
+
+
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_3_ptr,
-    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
-    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
-    d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, ALONE: tl.constexpr, BLOCK1: tl.constexpr,
-    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr,
-    PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr,
+    saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr,
+    input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr,
+    d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, ALONE: tl.constexpr,
+    BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PINNED: tl.constexpr, PIPELINED: tl.constexpr, PREFETCH: tl.constexpr, RESIDENT: tl.constexpr,
+    ROWS: tl.constexpr, TILES1: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -1010,43 +1048,42 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
             d_state0_0_part0 = backward_loop1_recall(
                 start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED, ROWS,
             )
-            early1 = backward_loop1_early(
-                start, next_end, next_first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
-                saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
+            coming = backward_prefetch(
+                start, whole_end, tile, wave, waves, starts, origin, slots, ragged, input_1_ptr, d_output_0_ptr,
+                saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr,
+                saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1,
+                DIM_heads, FLOAT, H, PREFETCH, ROWS,
             )
-            for done in tl.range(waves, disable_licm=True):
-                first, end = next_first, next_end
-                next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
-                next_end = tl.minimum(whole_end, next_count)
-                arrived1 = early1  # with no product to hide behind, loads run a wave ahead
-                early1 = backward_loop1_early(
-                    start, next_end, next_first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
-                    saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                    saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
+            for done in tl.range(0, waves, PREFETCH, disable_licm=True):
+                arrived = coming
+                coming = backward_prefetch(
+                    start, whole_end, tile, wave - PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
+                    input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
+                    saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
+                    d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, PREFETCH, ROWS,
                 )
-                kept1, d_state0_0_part0_next = backward_loop1_work(
-                    start, end, wave, tile, vectors1, arrived1, d_state0_0_part0, slots, d_state0_0_ptr, live,
-                    input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, DIM_heads, FLOAT,
-                    H, PIPELINED, ROWS,
-                )
-                goal = lib.arrive(None, goal, False, not (False))
-                backward_loop1_keep(
-                    start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, DIM_heads, H, ROWS,
-                )
-                if not PINNED:
-                    vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
-                d_state0_0_part0 = d_state0_0_part0_next
-                wave -= 1
+                for turn in tl.static_range(PREFETCH):
+                    first, end, early1 = arrived[turn]
+                    kept1, d_state0_0_part0_next = backward_loop1_work(
+                        start, end, wave, tile, vectors1, early1, d_state0_0_part0, slots, d_state0_0_ptr, live,
+                        input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, DIM_heads, FLOAT,
+                        H, PIPELINED, ROWS,
+                    )
+                    goal = lib.arrive(None, goal, False, not (False))
+                    backward_loop1_keep(
+                        start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
+                        sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, DIM_heads, H, ROWS,
+                    )
+                    if not PINNED:
+                        vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
+                    d_state0_0_part0 = d_state0_0_part0_next
+                    wave -= 1
             backward_loop1_leave(
                 start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1, DIM_heads, H,
                 PIPELINED, ROWS,
@@ -1121,6 +1158,8 @@ def backend(cell):
                 segments=(H, H, (H // DIM_heads), (H // DIM_heads), H, H, (H // DIM_heads), (H // DIM_heads), H, H,
                     DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads),
                 vectors=(DIM_heads,),
+                loads=7,
+                statements=51,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1141,6 +1180,8 @@ def backend(cell):
                     DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads) * (H //
                     DIM_heads)),
                 vectors=(),
+                loads=10,
+                statements=48,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1208,6 +1249,8 @@ def backend(cell):
                 spans=(SizedSpan(0, D, 1),),
                 segments=(D, D),
                 vectors=(),
+                loads=2,
+                statements=5,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1227,6 +1270,8 @@ def backend(cell):
                     // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads), (H // DIM_heads), (H //
                     DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads)),
                 vectors=(),
+                loads=14,
+                statements=135,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1246,6 +1291,8 @@ def backend(cell):
                 segments=(H, H, H, DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads, H, H, H, H, H, H,
                     DIM_heads, DIM_heads, DIM_heads, DIM_heads),
                 vectors=(DIM_heads,),
+                loads=11,
+                statements=61,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1261,6 +1308,8 @@ def backend(cell):
                 spans=(SizedSpan(4, D, 1),),
                 segments=(D, D, D),
                 vectors=(),
+                loads=3,
+                statements=7,
                 whole_rows=False,
                 edges=False,
                 dots=(),

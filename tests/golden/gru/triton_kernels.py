@@ -26,14 +26,14 @@ lib = import_module(f"{_runtime.__name__}.triton.library")
 def forward_loop0_vectors(
     tile, weight_3_ptr, weight_1_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
-    hh_bias_0 = tl.load(weight_3_ptr + direction * (3 * H) + columns0 + (2 * H), inside0, 0)
-    ih_bias_0 = tl.load(weight_1_ptr + direction * (3 * H) + columns0 + H, inside0, 0)
-    hh_bias_1 = tl.load(weight_3_ptr + direction * (3 * H) + columns0 + H, inside0, 0)
-    ih_bias_1 = tl.load(weight_1_ptr + direction * (3 * H) + columns0, inside0, 0)
-    hh_bias_2 = tl.load(weight_3_ptr + direction * (3 * H) + columns0, inside0, 0)
-    ih_bias_2 = tl.load(weight_1_ptr + direction * (3 * H) + columns0 + (2 * H), inside0, 0)
+    hh_bias_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * (3 * H) + columns0 + (2 * H), inside0, 0)
+    ih_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * (3 * H) + columns0 + H, inside0, 0)
+    hh_bias_1 = tl.load(weight_3_ptr + direction.to(tl.int64) * (3 * H) + columns0 + H, inside0, 0)
+    ih_bias_1 = tl.load(weight_1_ptr + direction.to(tl.int64) * (3 * H) + columns0, inside0, 0)
+    hh_bias_2 = tl.load(weight_3_ptr + direction.to(tl.int64) * (3 * H) + columns0, inside0, 0)
+    ih_bias_2 = tl.load(weight_1_ptr + direction.to(tl.int64) * (3 * H) + columns0 + (2 * H), inside0, 0)
     return (hh_bias_0, ih_bias_0, hh_bias_1, ih_bias_1, hh_bias_2, ih_bias_2)
 
 
@@ -42,19 +42,19 @@ def forward_loop0_early(
     start, end, first, tile, matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    matmul_1 = tl.load(matmul_0_ptr + row * (3 * H) + columns0 + H, mask0, 0)
-    matmul_3 = tl.load(matmul_0_ptr + row * (3 * H) + columns0, mask0, 0)
-    matmul_5 = tl.load(matmul_0_ptr + row * (3 * H) + columns0 + (2 * H), mask0, 0)
+    matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * (3 * H) + columns0 + H, mask0, 0)
+    matmul_3 = tl.load(matmul_0_ptr + row.to(tl.int64) * (3 * H) + columns0, mask0, 0)
+    matmul_5 = tl.load(matmul_0_ptr + row.to(tl.int64) * (3 * H) + columns0 + (2 * H), mask0, 0)
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + sequence * H + columns0, mask0, 0))
+    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (matmul_1, matmul_3, matmul_5, reset_0, reset_state_0, running)
 
@@ -67,8 +67,8 @@ def forward_loop0_work(
     LIBRARY: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
     ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -77,17 +77,17 @@ def forward_loop0_work(
     mask0 = present & inside0
     (hh_bias_0, ih_bias_0, hh_bias_1, ih_bias_1, hh_bias_2, ih_bias_2) = vectors0
     (matmul_1, matmul_3, matmul_5, reset_0, reset_state_0, running) = early0
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * (3 * H) + columns0 + 0, mask0, 0).to(FLOAT)
-        product0gate1 = tl.load(held0 + (slot * directions + direction) * (3 * H) + columns0 + H, mask0, 0).to(FLOAT)
-        product0gate2 = tl.load(held0 + (slot * directions + direction) * (3 * H) + columns0 + (2 * H), mask0, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (3 * H) + columns0 + 0, mask0, 0).to(FLOAT)
+        product0gate1 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (3 * H) + columns0 + H, mask0, 0).to(FLOAT)
+        product0gate2 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (3 * H) + columns0 + (2 * H), mask0, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((state_0_operand_part0,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                state_0_operand_ptr + this_copy * H, weight0, held0, tile, True,
+                state_0_operand_ptr + this_copy.to(tl.int64) * H, weight0, held0, tile, True,
                 H, 1, 3, 4, H, 1, BLOCK0, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0a, product0b = lib.halves(product0)
@@ -132,10 +132,10 @@ def forward_loop0_work(
     where_0 = tl.where(reset_0 != 0, reset_state_0, h_1)
     state_0_operand_part0_next = tl.where(mask0 & alive, where_0.to(state_0_operand_ptr.dtype.element_ty).to(FLOAT), state_0_operand_part0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     if not (ALONE and RESIDENT):
-        tl.store(state_0_operand_ptr + other_copy * H + columns0, where_0, mask0 & alive)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns0, where_0, mask0 & alive)
     state_0_part0_next = tl.where(mask0 & alive, where_0, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_0_ptr + other_copy * H + columns0, where_0, mask0 & alive)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, where_0, mask0 & alive)
     return (alive, h_0, add_0, z_0, sigmoid_0, n_0, h_1), state_0_part0_next, state_0_operand_part0_next
 
 
@@ -144,8 +144,8 @@ def forward_loop0_keep(
     start, end, first, tile, kept0, saved_h_0_ptr, saved_n_h_0_ptr, saved_z_0_ptr, saved_sigmoid_0_ptr,
     saved_n_0_ptr, output_0_ptr, BLOCK0: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -153,16 +153,16 @@ def forward_loop0_keep(
     mask0 = present & inside0
     (alive, h_0, add_0, z_0, sigmoid_0, n_0, h_1) = kept0
     if saved_h_0_ptr is not None:
-        tl.store(saved_h_0_ptr + row * H + columns0, tl.where(alive, h_0, 0), mask0)
+        tl.store(saved_h_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_0, 0), mask0)
     if saved_n_h_0_ptr is not None:
-        tl.store(saved_n_h_0_ptr + row * H + columns0, tl.where(alive, add_0, 0), mask0)
+        tl.store(saved_n_h_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, add_0, 0), mask0)
     if saved_z_0_ptr is not None:
-        tl.store(saved_z_0_ptr + row * H + columns0, tl.where(alive, z_0, 0), mask0)
+        tl.store(saved_z_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, z_0, 0), mask0)
     if saved_sigmoid_0_ptr is not None:
-        tl.store(saved_sigmoid_0_ptr + row * H + columns0, tl.where(alive, sigmoid_0, 0), mask0)
+        tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, sigmoid_0, 0), mask0)
     if saved_n_0_ptr is not None:
-        tl.store(saved_n_0_ptr + row * H + columns0, tl.where(alive, n_0, 0), mask0)
-    tl.store(output_0_ptr + row * H + columns0, tl.where(alive, h_1, 0), mask0)
+        tl.store(saved_n_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, n_0, 0), mask0)
+    tl.store(output_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_1, 0), mask0)
 
 
 @triton.jit
@@ -171,15 +171,15 @@ def forward_loop0_recall(
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    state_0_part0 = tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     return state_0_part0, state_0_operand_part0
 
 
@@ -189,8 +189,8 @@ def forward_loop0_leave(
     state_0_operand_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -198,11 +198,11 @@ def forward_loop0_leave(
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(state_0_ptr + this_copy * H + columns0, state_0_part0, mask0)
-        tl.store(state_0_ptr + other_copy * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + this_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
     if ALONE and RESIDENT:
-        tl.store(state_0_operand_ptr + this_copy * H + columns0, state_0_operand_part0, mask0)
-        tl.store(state_0_operand_ptr + other_copy * H + columns0, state_0_operand_part0, mask0)
+        tl.store(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns0, state_0_operand_part0, mask0)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns0, state_0_operand_part0, mask0)
 
 
 @triton.jit
@@ -233,12 +233,12 @@ def forward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64,
-    weight_3_ptr, weight_1_ptr, matmul_0_ptr, input_1_ptr, input_2_ptr, live, state_0_ptr,
-    state_0_operand_ptr, weight0, saved_h_0_ptr, saved_n_h_0_ptr, saved_z_0_ptr, saved_sigmoid_0_ptr,
-    saved_n_0_ptr, output_0_ptr, AHEAD0: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
-    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, held0, slots, weight_3_ptr, weight_1_ptr, matmul_0_ptr, input_1_ptr,
+    input_2_ptr, live, state_0_ptr, state_0_operand_ptr, weight0, saved_h_0_ptr, saved_n_h_0_ptr,
+    saved_z_0_ptr, saved_sigmoid_0_ptr, saved_n_0_ptr, output_0_ptr, AHEAD0: tl.constexpr,
+    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
+    TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -252,14 +252,13 @@ def forward_loop0_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_3_ptr,
-    weight_1_ptr, matmul_0_ptr, input_1_ptr, input_2_ptr, live, state_0_ptr, state_0_operand_ptr,
-    weight0, saved_h_0_ptr, saved_n_h_0_ptr, saved_z_0_ptr, saved_sigmoid_0_ptr, saved_n_0_ptr,
-    output_0_ptr, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
-    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
-    SPLIT0: tl.constexpr, TILES0: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_3_ptr, weight_1_ptr, matmul_0_ptr, input_1_ptr, input_2_ptr, live, state_0_ptr,
+    state_0_operand_ptr, weight0, saved_h_0_ptr, saved_n_h_0_ptr, saved_z_0_ptr, saved_sigmoid_0_ptr,
+    saved_n_0_ptr, output_0_ptr, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PINNED: tl.constexpr,
+    PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES0: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 1, 3, 4, H, 1, BLOCK0, SLAB0, SPLIT0, PRECISION, 1 if ALONE else 0) if RESIDENT else None
     counter = lib.team_counter(counters, False) if counters is not None else None
@@ -268,15 +267,15 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = forward_loop0_vectors(tile, weight_3_ptr, weight_1_ptr, BLOCK0, H)
             state_0_part0, state_0_operand_part0 = forward_loop0_recall(
                 start, whole_end, wave, tile, slots, state_0_ptr, state_0_operand_ptr, ALONE, BLOCK0, FLOAT, H,
                 PIPELINED, RESIDENT, ROWS,
             )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = forward_loop0_early(
                 start, next_end, next_first, tile, matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0, FLOAT, H,
                 ROWS,
@@ -338,19 +337,19 @@ def backward_loop0_early(
     saved_sigmoid_0_ptr, saved_h_0_ptr, live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns0, mask0, 0))
-    z_0 = tl.load(saved_z_0_ptr + row * H + columns0, mask0, 0)
-    n_0 = tl.load(saved_n_0_ptr + row * H + columns0, mask0, 0)
-    n_h_0 = tl.load(saved_n_h_0_ptr + row * H + columns0, mask0, 0)
-    saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * H + columns0, mask0, 0)
-    h_0 = tl.load(saved_h_0_ptr + row * H + columns0, mask0, 0)
+    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+    z_0 = tl.load(saved_z_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    n_0 = tl.load(saved_n_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    n_h_0 = tl.load(saved_n_h_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    h_0 = tl.load(saved_h_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (reset_0, d_output_0, z_0, n_0, n_h_0, saved_sigmoid_0, h_0, running)
 
@@ -362,8 +361,8 @@ def backward_loop0_work(
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr,
     PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -371,8 +370,8 @@ def backward_loop0_work(
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     (reset_0, d_output_0, z_0, n_0, n_h_0, saved_sigmoid_0, h_0, running) = early0
-    d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS1 == 1 else lib.load_parts(d_state0_0_ptr + other_copy * H + columns0, mask0, 2 * slots * directions * H, PARTS1).to(FLOAT)
-    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS1 == 1 else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, (2 * slots * directions).to(tl.int64) * H, PARTS1).to(FLOAT)
+    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     reset_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else reset_0.to(FLOAT)
     d_output_0 = tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else d_output_0.to(FLOAT)
@@ -389,7 +388,7 @@ def backward_loop0_work(
     mul_0 = d_h_0 * z_0
     d_state0_1_part0_next = tl.where(mask0 & alive, mul_0, d_state0_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_1_ptr + this_copy * H + columns0, mul_0, mask0 & alive)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns0, mul_0, mask0 & alive)
     const_1 = tl.full((1, 1), 1.0, FLOAT)
     sub_0 = const_1 - z_0
     d_n_0 = d_h_0 * sub_0
@@ -401,7 +400,7 @@ def backward_loop0_work(
     mul_3 = mul_2 * sub_2
     d_r_h_0 = mul_3 * saved_sigmoid_0
     concat_0_part0 = tl.where(mask0 & alive, d_r_h_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (3 * H) + columns0, tl.where(alive, d_r_h_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns0, tl.where(alive, d_r_h_0, 0), mask0)
     mul_4 = d_h_0 * h_0
     mul_5 = d_h_0 * n_0
     neg_0 = mul_5 * -1
@@ -409,10 +408,10 @@ def backward_loop0_work(
     mul_6 = d_z_0 * sub_0
     d_z_h_0 = mul_6 * z_0
     concat_0_part1 = tl.where(mask0 & alive, d_z_h_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (3 * H) + columns0 + H, tl.where(alive, d_z_h_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns0 + H, tl.where(alive, d_z_h_0, 0), mask0)
     d_n_h_0 = d_n_x_0 * saved_sigmoid_0
     concat_0_part2 = tl.where(mask0 & alive, d_n_h_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (3 * H) + columns0 + (2 * H), tl.where(alive, d_n_h_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns0 + (2 * H), tl.where(alive, d_n_h_0, 0), mask0)
     return (alive, where_0, d_r_h_0, d_z_h_0, d_n_x_0), d_state0_1_part0_next, concat_0_part0, concat_0_part1, concat_0_part2
 
 
@@ -421,18 +420,18 @@ def backward_loop0_keep(
     start, end, first, tile, kept0, where_0_ptr, concat_1_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     (alive, where_0, d_r_h_0, d_z_h_0, d_n_x_0) = kept0
     if where_0_ptr is not None:
-        tl.store(where_0_ptr + row * H + columns0, tl.where(alive, where_0, 0), mask0)
-    tl.store(concat_1_ptr + row * (3 * H) + columns0, tl.where(alive, d_r_h_0, 0), mask0)
-    tl.store(concat_1_ptr + row * (3 * H) + columns0 + H, tl.where(alive, d_z_h_0, 0), mask0)
-    tl.store(concat_1_ptr + row * (3 * H) + columns0 + (2 * H), tl.where(alive, d_n_x_0, 0), mask0)
+        tl.store(where_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_0, 0), mask0)
+    tl.store(concat_1_ptr + row.to(tl.int64) * (3 * H) + columns0, tl.where(alive, d_r_h_0, 0), mask0)
+    tl.store(concat_1_ptr + row.to(tl.int64) * (3 * H) + columns0 + H, tl.where(alive, d_z_h_0, 0), mask0)
+    tl.store(concat_1_ptr + row.to(tl.int64) * (3 * H) + columns0 + (2 * H), tl.where(alive, d_n_x_0, 0), mask0)
 
 
 @triton.jit
@@ -440,13 +439,13 @@ def backward_loop0_recall(
     start, end, wave, tile, slots, d_state0_1_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_1_part0
 
 
@@ -455,16 +454,16 @@ def backward_loop0_leave(
     start, end, wave, tile, d_state0_1_part0, slots, d_state0_1_ptr, BLOCK0: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(d_state0_1_ptr + this_copy * H + columns0, d_state0_1_part0, mask0)
-        tl.store(d_state0_1_ptr + other_copy * H + columns0, d_state0_1_part0, mask0)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns0, d_state0_1_part0, mask0)
+        tl.store(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, d_state0_1_part0, mask0)
 
 
 @triton.jit
@@ -493,11 +492,10 @@ def backward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, input_1_ptr,
-    d_output_0_ptr, saved_z_0_ptr, saved_n_0_ptr, saved_n_h_0_ptr, saved_sigmoid_0_ptr, saved_h_0_ptr,
-    live, d_state0_0_ptr, d_state0_1_ptr, concat_0_ptr, where_0_ptr, concat_1_ptr, BLOCK0: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr, ROWS: tl.constexpr,
-    TILES0: tl.constexpr,
+    wave, first, count, share, slots, input_1_ptr, d_output_0_ptr, saved_z_0_ptr, saved_n_0_ptr,
+    saved_n_h_0_ptr, saved_sigmoid_0_ptr, saved_h_0_ptr, live, d_state0_0_ptr, d_state0_1_ptr,
+    concat_0_ptr, where_0_ptr, concat_1_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PARTS1: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -514,7 +512,7 @@ def backward_loop0_kernel(
 def backward_loop1_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -529,8 +527,8 @@ def backward_loop1_work(
     LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
     RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -539,20 +537,20 @@ def backward_loop1_work(
     mask1 = present & inside1
     (running,) = early1
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((concat_0_part0, concat_0_part1, concat_0_part2,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                concat_0_ptr + row * (3 * H), weight0, held0, tile, True,
+                concat_0_ptr + row.to(tl.int64) * (3 * H), weight0, held0, tile, True,
                 H, 1, 1, 1, 3 * H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0gate0 = product0
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     d_state0_0_part0_next = tl.where(mask1 & alive, product0gate0, d_state0_0_part0) if PIPELINED and PARTS1 == 1 else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED and PARTS1 == 1):
-        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions) * H + columns1, product0gate0, mask1 & alive)
+        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions).to(tl.int64) * H + columns1, product0gate0, mask1 & alive)
     return d_state0_0_part0_next
 
 
@@ -561,14 +559,14 @@ def backward_loop1_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns1, inside1 = lib.tile_columns(tile // PARTS1, H, 1, BLOCK1)
     mask1 = present & inside1
-    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if PIPELINED and PARTS1 == 1 else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if PIPELINED and PARTS1 == 1 else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
@@ -577,8 +575,8 @@ def backward_loop1_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1: tl.constexpr,
     H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -586,8 +584,8 @@ def backward_loop1_leave(
     columns1, inside1 = lib.tile_columns(tile // PARTS1, H, 1, BLOCK1)
     mask1 = present & inside1
     if PIPELINED and PARTS1 == 1:
-        tl.store(d_state0_0_ptr + this_copy * H + columns1, d_state0_0_part0, mask1)
-        tl.store(d_state0_0_ptr + other_copy * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
 
 
 @triton.jit
@@ -610,11 +608,10 @@ def backward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64, live,
-    concat_0_ptr, weight0, d_state0_0_ptr, AHEAD0: tl.constexpr, BLOCK1: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
-    TILES1: tl.constexpr,
+    wave, first, count, share, held0, slots, live, concat_0_ptr, weight0, d_state0_0_ptr,
+    AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -640,18 +637,18 @@ def backward_after2(
         total4 = tl.zeros((ROWS, BLOCK2), FLOAT)
         total5 = tl.zeros((ROWS, BLOCK2), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
-            concat_0 = tl.load(concat_0_ptr + row * (3 * H) + columns2, mask2, 0)
-            concat_1 = tl.load(concat_0_ptr + row * (3 * H) + columns2 + H, mask2, 0)
-            concat_2 = tl.load(concat_0_ptr + row * (3 * H) + columns2 + (2 * H), mask2, 0)
-            concat_3 = tl.load(concat_1_ptr + row * (3 * H) + columns2, mask2, 0)
-            concat_4 = tl.load(concat_1_ptr + row * (3 * H) + columns2 + H, mask2, 0)
-            concat_5 = tl.load(concat_1_ptr + row * (3 * H) + columns2 + (2 * H), mask2, 0)
+            concat_0 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns2, mask2, 0)
+            concat_1 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns2 + H, mask2, 0)
+            concat_2 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns2 + (2 * H), mask2, 0)
+            concat_3 = tl.load(concat_1_ptr + row.to(tl.int64) * (3 * H) + columns2, mask2, 0)
+            concat_4 = tl.load(concat_1_ptr + row.to(tl.int64) * (3 * H) + columns2 + H, mask2, 0)
+            concat_5 = tl.load(concat_1_ptr + row.to(tl.int64) * (3 * H) + columns2 + (2 * H), mask2, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             concat_0 = concat_0.to(FLOAT)
@@ -666,27 +663,27 @@ def backward_after2(
             total3 += tl.where(present & alive, concat_3, 0)
             total4 += tl.where(present & alive, concat_4, 0)
             total5 += tl.where(present & alive, concat_5, 0)
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+        direction, directions = tl.program_id(2), tl.num_programs(2)
         columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns2, total0, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns2, total0, inside2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns2 + H, total1, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns2 + H, total1, inside2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns2 + (2 * H), total2, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns2 + (2 * H), total2, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns2, total3, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns2, total3, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns2 + H, total4, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns2 + H, total4, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns2 + (2 * H), total5, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns2 + (2 * H), total5, inside2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, concat_0_ptr, concat_1_ptr, live,
-    d_weight_3_ptr, d_weight_1_ptr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES2: tl.constexpr,
+    wave, first, count, share, concat_0_ptr, concat_1_ptr, live, d_weight_3_ptr, d_weight_1_ptr,
+    BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -698,15 +695,14 @@ def backward_after2_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, input_1_ptr,
-    d_output_0_ptr, saved_z_0_ptr, saved_n_0_ptr, saved_n_h_0_ptr, saved_sigmoid_0_ptr, saved_h_0_ptr,
-    live, d_state0_0_ptr, d_state0_1_ptr, concat_0_ptr, where_0_ptr, concat_1_ptr, weight0,
-    AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr,
-    PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
-    ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES0: tl.constexpr,
-    TILES1: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, input_1_ptr, d_output_0_ptr, saved_z_0_ptr, saved_n_0_ptr, saved_n_h_0_ptr,
+    saved_sigmoid_0_ptr, saved_h_0_ptr, live, d_state0_0_ptr, d_state0_1_ptr, concat_0_ptr, where_0_ptr,
+    concat_1_ptr, weight0, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr,
+    BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PARTS1: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
+    RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
+    TILES0: tl.constexpr, TILES1: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 1, 1, 1, 3 * H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, 3 if ALONE else 0) if RESIDENT else None
     counter = lib.team_counter(counters, False) if counters is not None else None
@@ -715,19 +711,19 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             d_state0_1_part0 = backward_loop0_recall(
                 start, whole_end, wave, tile, slots, d_state0_1_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
             )
+            d_state0_0_part0 = backward_loop1_recall(
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, FLOAT, H, PARTS1, PIPELINED, ROWS,
+            )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = backward_loop0_early(
                 start, next_end, next_first, tile, input_1_ptr, d_output_0_ptr, saved_z_0_ptr, saved_n_0_ptr,
                 saved_n_h_0_ptr, saved_sigmoid_0_ptr, saved_h_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
-            )
-            d_state0_0_part0 = backward_loop1_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, FLOAT, H, PARTS1, PIPELINED, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
             for done in tl.range(waves, disable_licm=True):
@@ -834,6 +830,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(H, H, H, H, H, H),
+                loads=9,
+                statements=42,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(0, H, 1), gates=4, depth=H, start=0, stop=3 * H,
@@ -886,6 +884,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=9,
+                statements=40,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -899,6 +899,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(1, H, 1), gates=1, depth=3 * H, start=0, stop=H,
@@ -916,6 +918,8 @@ def backend(cell):
                 spans=(SizedSpan(2, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=6,
+                statements=12,
                 whole_rows=False,
                 edges=False,
                 dots=(),

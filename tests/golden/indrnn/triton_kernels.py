@@ -22,10 +22,10 @@ lib = import_module(f"{_runtime.__name__}.triton.library")
 def forward_loop0_vectors(
     tile, weight_1_ptr, weight_2_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
-    ih_bias_0 = tl.load(weight_1_ptr + direction * H + columns0, inside0, 0)
-    u_0 = tl.load(weight_2_ptr + direction * H + columns0, inside0, 0)
+    ih_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * H + columns0, inside0, 0)
+    u_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * H + columns0, inside0, 0)
     return (ih_bias_0, u_0)
 
 
@@ -34,16 +34,16 @@ def forward_loop0_early(
     start, end, first, tile, matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    matmul_0 = tl.load(matmul_0_ptr + row * H + columns0, mask0, 0)
+    matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + sequence * H + columns0, mask0, 0))
+    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (matmul_0, reset_0, reset_state_0, running)
 
@@ -54,8 +54,8 @@ def forward_loop0_work(
     input_2_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -63,7 +63,7 @@ def forward_loop0_work(
     mask0 = present & inside0
     (ih_bias_0, u_0) = vectors0
     (matmul_0, reset_0, reset_state_0, running) = early0
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     matmul_0 = matmul_0.to(FLOAT)
     ih_bias_0 = ih_bias_0.to(FLOAT)
@@ -79,7 +79,7 @@ def forward_loop0_work(
     where_0 = tl.where(reset_0 != 0, reset_state_0, h_1)
     state_0_part0_next = tl.where(mask0 & alive, where_0, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_0_ptr + other_copy * H + columns0, where_0, mask0 & alive)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, where_0, mask0 & alive)
     return (alive, h_0, le_0, h_1), state_0_part0_next
 
 
@@ -88,18 +88,18 @@ def forward_loop0_keep(
     start, end, first, tile, kept0, saved_h_0_ptr, saved_le_0_ptr, output_0_ptr, BLOCK0: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     (alive, h_0, le_0, h_1) = kept0
     if saved_h_0_ptr is not None:
-        tl.store(saved_h_0_ptr + row * H + columns0, tl.where(alive, h_0, 0), mask0)
+        tl.store(saved_h_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_0, 0), mask0)
     if saved_le_0_ptr is not None:
-        tl.store(saved_le_0_ptr + row * H + columns0, tl.where(alive, le_0, 0), mask0)
-    tl.store(output_0_ptr + row * H + columns0, tl.where(alive, h_1, 0), mask0)
+        tl.store(saved_le_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, le_0, 0), mask0)
+    tl.store(output_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_1, 0), mask0)
 
 
 @triton.jit
@@ -107,13 +107,13 @@ def forward_loop0_recall(
     start, end, wave, tile, slots, state_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    state_0_part0 = tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return state_0_part0
 
 
@@ -122,16 +122,16 @@ def forward_loop0_leave(
     start, end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(state_0_ptr + this_copy * H + columns0, state_0_part0, mask0)
-        tl.store(state_0_ptr + other_copy * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + this_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
 
 
 @triton.jit
@@ -158,10 +158,9 @@ def forward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_1_ptr,
-    weight_2_ptr, matmul_0_ptr, input_1_ptr, input_2_ptr, live, state_0_ptr, saved_h_0_ptr,
-    saved_le_0_ptr, output_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, slots, weight_1_ptr, weight_2_ptr, matmul_0_ptr, input_1_ptr,
+    input_2_ptr, live, state_0_ptr, saved_h_0_ptr, saved_le_0_ptr, output_0_ptr, BLOCK0: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -172,14 +171,31 @@ def forward_loop0_kernel(
     )
 
 
+@triton.jit
+def forward_prefetch(
+    start, whole_end, tile, wave, left, starts, origin, slots, ragged, matmul_0_ptr, input_1_ptr,
+    input_2_ptr, live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PREFETCH: tl.constexpr, ROWS: tl.constexpr,
+):
+    """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
+    firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, +1, PREFETCH)
+    coming = ()
+    for turn in tl.static_range(PREFETCH):
+        first, end = firsts[turn], tl.minimum(whole_end, counts[turn])
+        early0 = forward_loop0_early(
+            start, end, first, tile, matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0, FLOAT, H, ROWS,
+        )
+        coming = coming + ((first, end, early0),)
+    return coming
+
+
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_1_ptr,
-    weight_2_ptr, matmul_0_ptr, input_1_ptr, input_2_ptr, live, state_0_ptr, saved_h_0_ptr,
-    saved_le_0_ptr, output_0_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr,
-    ROWS: tl.constexpr, TILES0: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_1_ptr, weight_2_ptr, matmul_0_ptr, input_1_ptr, input_2_ptr, live, state_0_ptr,
+    saved_h_0_ptr, saved_le_0_ptr, output_0_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
+    PREFETCH: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -187,39 +203,36 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = forward_loop0_vectors(tile, weight_1_ptr, weight_2_ptr, BLOCK0, H)
             state_0_part0 = forward_loop0_recall(
                 start, whole_end, wave, tile, slots, state_0_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
             )
-            early0 = forward_loop0_early(
-                start, next_end, next_first, tile, matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0, FLOAT, H,
-                ROWS,
+            coming = forward_prefetch(
+                start, whole_end, tile, wave, waves, starts, origin, slots, ragged, matmul_0_ptr, input_1_ptr,
+                input_2_ptr, live, BLOCK0, FLOAT, H, PREFETCH, ROWS,
             )
-            for done in tl.range(waves, disable_licm=True):
-                first, end = next_first, next_end
-                next_first, next_count = lib.wave_rows(starts, wave + 1, done + 1 < waves, origin, ragged, slots)
-                next_end = tl.minimum(whole_end, next_count)
-                arrived0 = early0  # with no product to hide behind, loads run a wave ahead
-                early0 = forward_loop0_early(
-                    start, next_end, next_first, tile, matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0, FLOAT, H,
-                    ROWS,
+            for done in tl.range(0, waves, PREFETCH, disable_licm=True):
+                arrived = coming
+                coming = forward_prefetch(
+                    start, whole_end, tile, wave + PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
+                    matmul_0_ptr, input_1_ptr, input_2_ptr, live, BLOCK0, FLOAT, H, PREFETCH, ROWS,
                 )
-                kept0, state_0_part0_next = forward_loop0_work(
-                    start, end, wave, tile, vectors0, arrived0, state_0_part0, slots, state_0_ptr, live, input_1_ptr,
-                    input_2_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
-                )
-                goal = lib.arrive(None, goal, False, not (PIPELINED))
-                forward_loop0_keep(
-                    start, end, first, tile, kept0, saved_h_0_ptr, saved_le_0_ptr, output_0_ptr, BLOCK0, H, ROWS,
-                )
-                if not PINNED:
-                    vectors0 = forward_loop0_vectors(tile, weight_1_ptr, weight_2_ptr, BLOCK0, H)
-                state_0_part0 = state_0_part0_next
-                wave += 1
+                for turn in tl.static_range(PREFETCH):
+                    first, end, early0 = arrived[turn]
+                    kept0, state_0_part0_next = forward_loop0_work(
+                        start, end, wave, tile, vectors0, early0, state_0_part0, slots, state_0_ptr, live, input_1_ptr,
+                        input_2_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
+                    )
+                    goal = lib.arrive(None, goal, False, not (PIPELINED))
+                    forward_loop0_keep(
+                        start, end, first, tile, kept0, saved_h_0_ptr, saved_le_0_ptr, output_0_ptr, BLOCK0, H, ROWS,
+                    )
+                    if not PINNED:
+                        vectors0 = forward_loop0_vectors(tile, weight_1_ptr, weight_2_ptr, BLOCK0, H)
+                    state_0_part0 = state_0_part0_next
+                    wave += 1
             forward_loop0_leave(
                 start, whole_end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK0, H, PIPELINED, ROWS,
             )
@@ -246,9 +259,9 @@ def forward_persistent(
 def backward_loop0_vectors(
     tile, weight_2_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
-    u_0 = tl.load(weight_2_ptr + direction * H + columns0, inside0, 0)
+    u_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * H + columns0, inside0, 0)
     return (u_0,)
 
 
@@ -257,15 +270,15 @@ def backward_loop0_early(
     start, end, first, tile, input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, BLOCK0: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-    saved_le_0 = tl.load(saved_le_0_ptr + row * H + columns0, mask0, 0)
-    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns0, mask0, 0))
+    saved_le_0 = tl.load(saved_le_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (reset_0, saved_le_0, d_output_0, running)
 
@@ -276,8 +289,8 @@ def backward_loop0_work(
     input_1_ptr, d_output_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -285,7 +298,7 @@ def backward_loop0_work(
     mask0 = present & inside0
     (u_0,) = vectors0
     (reset_0, saved_le_0, d_output_0, running) = early0
-    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load(d_state0_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     reset_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else reset_0.to(FLOAT)
     saved_le_0 = saved_le_0.to(FLOAT)
@@ -299,7 +312,7 @@ def backward_loop0_work(
     mul_0 = where_2 * u_0
     d_state0_0_part0_next = tl.where(mask0 & alive, mul_0, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_0_ptr + this_copy * H + columns0, mul_0, mask0 & alive)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns0, mul_0, mask0 & alive)
     return (alive, where_0, where_2), d_state0_0_part0_next
 
 
@@ -308,16 +321,16 @@ def backward_loop0_keep(
     start, end, first, tile, kept0, where_0_ptr, where_1_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     (alive, where_0, where_2) = kept0
     if where_0_ptr is not None:
-        tl.store(where_0_ptr + row * H + columns0, tl.where(alive, where_0, 0), mask0)
-    tl.store(where_1_ptr + row * H + columns0, tl.where(alive, where_2, 0), mask0)
+        tl.store(where_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_0, 0), mask0)
+    tl.store(where_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_2, 0), mask0)
 
 
 @triton.jit
@@ -325,13 +338,13 @@ def backward_loop0_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
@@ -340,16 +353,16 @@ def backward_loop0_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK0: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(d_state0_0_ptr + this_copy * H + columns0, d_state0_0_part0, mask0)
-        tl.store(d_state0_0_ptr + other_copy * H + columns0, d_state0_0_part0, mask0)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns0, d_state0_0_part0, mask0)
+        tl.store(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, d_state0_0_part0, mask0)
 
 
 @triton.jit
@@ -375,10 +388,9 @@ def backward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_2_ptr,
-    input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, d_state0_0_ptr, where_0_ptr, where_1_ptr,
-    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
-    TILES0: tl.constexpr,
+    wave, first, count, share, slots, weight_2_ptr, input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live,
+    d_state0_0_ptr, where_0_ptr, where_1_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -399,14 +411,14 @@ def backward_after1(
         total0 = tl.zeros((ROWS, BLOCK1), FLOAT)
         total1 = tl.zeros((ROWS, BLOCK1), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns1, inside1 = lib.tile_columns(tile, H, 1, BLOCK1)
             mask1 = present & inside1
-            where_0 = tl.load(where_1_ptr + row * H + columns1, mask1, 0)
-            h_0 = tl.load(saved_h_0_ptr + row * H + columns1, mask1, 0)
+            where_0 = tl.load(where_1_ptr + row.to(tl.int64) * H + columns1, mask1, 0)
+            h_0 = tl.load(saved_h_0_ptr + row.to(tl.int64) * H + columns1, mask1, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             where_0 = where_0.to(FLOAT)
@@ -414,19 +426,19 @@ def backward_after1(
             total0 += tl.where(present & alive, where_0, 0)
             mul_0 = where_0 * h_0
             total1 += tl.where(present & alive, mul_0, 0)
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+        direction, directions = tl.program_id(2), tl.num_programs(2)
         columns1, inside1 = lib.tile_columns(tile, H, 1, BLOCK1)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * H + columns1, total0, inside1)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * H + columns1, total0, inside1)
         if d_weight_2_ptr is not None:
-            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * H + columns1, total1, inside1)
+            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * H + columns1, total1, inside1)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, where_1_ptr, saved_h_0_ptr, live,
-    d_weight_1_ptr, d_weight_2_ptr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, where_1_ptr, saved_h_0_ptr, live, d_weight_1_ptr, d_weight_2_ptr,
+    BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -436,14 +448,31 @@ def backward_after1_kernel(
     )
 
 
+@triton.jit
+def backward_prefetch(
+    start, whole_end, tile, wave, left, starts, origin, slots, ragged, input_1_ptr, saved_le_0_ptr,
+    d_output_0_ptr, live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PREFETCH: tl.constexpr, ROWS: tl.constexpr,
+):
+    """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
+    firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, -1, PREFETCH)
+    coming = ()
+    for turn in tl.static_range(PREFETCH):
+        first, end = firsts[turn], tl.minimum(whole_end, counts[turn])
+        early0 = backward_loop0_early(
+            start, end, first, tile, input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
+        )
+        coming = coming + ((first, end, early0),)
+    return coming
+
+
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_2_ptr,
-    input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, d_state0_0_ptr, where_0_ptr, where_1_ptr,
-    ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PINNED: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
-    TILES0: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_2_ptr, input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, d_state0_0_ptr, where_0_ptr,
+    where_1_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PINNED: tl.constexpr, PIPELINED: tl.constexpr, PREFETCH: tl.constexpr, RESIDENT: tl.constexpr,
+    ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -451,39 +480,36 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = backward_loop0_vectors(tile, weight_2_ptr, BLOCK0, H)
             d_state0_0_part0 = backward_loop0_recall(
                 start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
             )
-            early0 = backward_loop0_early(
-                start, next_end, next_first, tile, input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, BLOCK0, FLOAT,
-                H, ROWS,
+            coming = backward_prefetch(
+                start, whole_end, tile, wave, waves, starts, origin, slots, ragged, input_1_ptr, saved_le_0_ptr,
+                d_output_0_ptr, live, BLOCK0, FLOAT, H, PREFETCH, ROWS,
             )
-            for done in tl.range(waves, disable_licm=True):
-                first, end = next_first, next_end
-                next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
-                next_end = tl.minimum(whole_end, next_count)
-                arrived0 = early0  # with no product to hide behind, loads run a wave ahead
-                early0 = backward_loop0_early(
-                    start, next_end, next_first, tile, input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, BLOCK0, FLOAT,
-                    H, ROWS,
+            for done in tl.range(0, waves, PREFETCH, disable_licm=True):
+                arrived = coming
+                coming = backward_prefetch(
+                    start, whole_end, tile, wave - PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
+                    input_1_ptr, saved_le_0_ptr, d_output_0_ptr, live, BLOCK0, FLOAT, H, PREFETCH, ROWS,
                 )
-                kept0, d_state0_0_part0_next = backward_loop0_work(
-                    start, end, wave, tile, vectors0, arrived0, d_state0_0_part0, slots, d_state0_0_ptr, live,
-                    input_1_ptr, d_output_0_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
-                )
-                goal = lib.arrive(None, goal, False, not (PIPELINED))
-                backward_loop0_keep(
-                    start, end, first, tile, kept0, where_0_ptr, where_1_ptr, BLOCK0, H, ROWS,
-                )
-                if not PINNED:
-                    vectors0 = backward_loop0_vectors(tile, weight_2_ptr, BLOCK0, H)
-                d_state0_0_part0 = d_state0_0_part0_next
-                wave -= 1
+                for turn in tl.static_range(PREFETCH):
+                    first, end, early0 = arrived[turn]
+                    kept0, d_state0_0_part0_next = backward_loop0_work(
+                        start, end, wave, tile, vectors0, early0, d_state0_0_part0, slots, d_state0_0_ptr, live,
+                        input_1_ptr, d_output_0_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
+                    )
+                    goal = lib.arrive(None, goal, False, not (PIPELINED))
+                    backward_loop0_keep(
+                        start, end, first, tile, kept0, where_0_ptr, where_1_ptr, BLOCK0, H, ROWS,
+                    )
+                    if not PINNED:
+                        vectors0 = backward_loop0_vectors(tile, weight_2_ptr, BLOCK0, H)
+                    d_state0_0_part0 = d_state0_0_part0_next
+                    wave -= 1
             backward_loop0_leave(
                 start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK0, H, PIPELINED, ROWS,
             )
@@ -539,6 +565,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H),
                 vectors=(H, H),
+                loads=4,
+                statements=17,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -583,6 +611,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H),
                 vectors=(H,),
+                loads=4,
+                statements=14,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -598,6 +628,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1),),
                 segments=(H, H, H, H),
                 vectors=(),
+                loads=2,
+                statements=5,
                 whole_rows=False,
                 edges=False,
                 dots=(),

@@ -25,20 +25,20 @@ def forward_before0(
 ):
     start = begin
     for tile in tl.range(tl.program_id(0), lib.tiles(end - begin, WHOLE_ROWS), tl.num_programs(0), disable_licm=True):
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-        slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+        direction, directions = tl.program_id(2), tl.num_programs(2)
+        slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
         present = slot < end
         row = (first + slot) * directions + direction
         columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
         mask0 = present & inside0
-        ih_bias_0 = tl.load(weight_1_ptr + direction * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-        ih_bias_1 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-        ih_bias_2 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-        ih_bias_3 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-        matmul_0 = tl.load(matmul_0_ptr + row * (4 * H) + columns0, mask0, 0)
-        matmul_1 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + H, mask0, 0)
-        matmul_2 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + (2 * H), mask0, 0)
-        matmul_3 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + (3 * H), mask0, 0)
+        ih_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+        ih_bias_1 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+        ih_bias_2 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+        ih_bias_3 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+        matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0, mask0, 0)
+        matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, mask0, 0)
+        matmul_2 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), mask0, 0)
+        matmul_3 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), mask0, 0)
         running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
         alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
         matmul_0 = matmul_0.to(FLOAT)
@@ -95,9 +95,9 @@ def forward_before0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def forward_before0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_1_ptr, matmul_0_ptr, live,
-    div_0_ptr, div_1_ptr, rsqrt_0_ptr, saved_rsqrt_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, weight_1_ptr, matmul_0_ptr, live, div_0_ptr, div_1_ptr, rsqrt_0_ptr,
+    saved_rsqrt_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -112,7 +112,7 @@ def forward_before0_kernel(
 def forward_loop1_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -127,8 +127,8 @@ def forward_loop1_work(
     PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
     SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -136,18 +136,18 @@ def forward_loop1_work(
     mask1 = present & inside1
     (running,) = early1
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * (4 * H) + columns1 + 0, mask1, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (4 * H) + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((state_0_operand_part0,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                state_0_operand_ptr + this_copy * H, weight0, held0, tile, True,
+                state_0_operand_ptr + this_copy.to(tl.int64) * H, weight0, held0, tile, True,
                 4 * H, 1, 1, 1, H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0gate0 = product0
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
-    tl.store(matmul_1_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions) * (4 * H) + columns1, tl.where(alive, product0gate0, 0), mask1)
+    tl.store(matmul_1_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions).to(tl.int64) * (4 * H) + columns1, tl.where(alive, product0gate0, 0), mask1)
 
 
 @triton.jit
@@ -170,11 +170,10 @@ def forward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64, live,
-    state_0_operand_ptr, weight0, matmul_1_ptr, AHEAD0: tl.constexpr, BLOCK1: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
-    TILES1: tl.constexpr,
+    wave, first, count, share, held0, slots, live, state_0_operand_ptr, weight0, matmul_1_ptr,
+    AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -194,34 +193,34 @@ def forward_loop2_vectors(
     weight_7_ptr, weight_8_ptr, weight_9_ptr, BLOCK2: tl.constexpr, H: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
-    ih_bias_0 = tl.load(weight_1_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ih_bias_1 = tl.load(weight_1_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ih_bias_2 = tl.load(weight_1_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ih_bias_3 = tl.load(weight_1_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    hh_bias_0 = tl.load(weight_5_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    hh_bias_1 = tl.load(weight_5_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    hh_bias_2 = tl.load(weight_5_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    hh_bias_3 = tl.load(weight_5_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_0 = tl.load(weight_2_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_0 = tl.load(weight_3_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_0 = tl.load(weight_6_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_0 = tl.load(weight_7_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_1 = tl.load(weight_2_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_1 = tl.load(weight_3_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_1 = tl.load(weight_6_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_1 = tl.load(weight_7_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_2 = tl.load(weight_2_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_2 = tl.load(weight_3_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_2 = tl.load(weight_6_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_2 = tl.load(weight_7_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_3 = tl.load(weight_2_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_3 = tl.load(weight_3_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_3 = tl.load(weight_6_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_3 = tl.load(weight_7_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ho_weight_0 = tl.load(weight_8_ptr + direction * H + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ho_bias_0 = tl.load(weight_9_ptr + direction * H + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ih_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ih_bias_1 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ih_bias_2 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ih_bias_3 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    hh_bias_0 = tl.load(weight_5_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    hh_bias_1 = tl.load(weight_5_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    hh_bias_2 = tl.load(weight_5_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    hh_bias_3 = tl.load(weight_5_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_0 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_0 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_1 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_1 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_1 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_1 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_2 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_2 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_2 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_2 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_3 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_3 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_3 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_3 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ho_weight_0 = tl.load(weight_8_ptr + direction.to(tl.int64) * H + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ho_bias_0 = tl.load(weight_9_ptr + direction.to(tl.int64) * H + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
     return (
         ih_bias_0, ih_bias_1, ih_bias_2, ih_bias_3, hh_bias_0, hh_bias_1, hh_bias_2, hh_bias_3,
         ln_ih_weight_0, ln_ih_bias_0, ln_hh_weight_0, ln_hh_bias_0, ln_ih_weight_1, ln_ih_bias_1,
@@ -236,23 +235,23 @@ def forward_loop2_early(
     input_4_ptr, live, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
     columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
     mask2 = present & inside2
-    matmul_0 = tl.load(matmul_0_ptr + row * (4 * H) + columns2, mask2, 0)
+    matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns2, mask2, 0)
     div_0 = tl.load(div_0_ptr + row, present, 0)
     div_1 = tl.load(div_1_ptr + row, present, 0)
     rsqrt_0 = tl.load(rsqrt_0_ptr + row, present, 0)
-    matmul_1 = tl.load(matmul_0_ptr + row * (4 * H) + columns2 + H, mask2, 0)
-    matmul_2 = tl.load(matmul_0_ptr + row * (4 * H) + columns2 + (2 * H), mask2, 0)
-    matmul_3 = tl.load(matmul_0_ptr + row * (4 * H) + columns2 + (3 * H), mask2, 0)
+    matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, mask2, 0)
+    matmul_2 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, 0)
+    matmul_3 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, 0)
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + row, present, 0))
-    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_3_ptr is None else tl.load(input_3_ptr + sequence * H + columns2, mask2, 0))
-    reset_state_1 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + sequence * H + columns2, mask2, 0))
+    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_3_ptr is None else tl.load(input_3_ptr + sequence.to(tl.int64) * H + columns2, mask2, 0))
+    reset_state_1 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + sequence.to(tl.int64) * H + columns2, mask2, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         matmul_0, div_0, div_1, rsqrt_0, matmul_1, matmul_2, matmul_3, reset_0, reset_state_0,
@@ -268,8 +267,8 @@ def forward_loop2_work(
     H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
@@ -285,12 +284,12 @@ def forward_loop2_work(
         matmul_0, div_0, div_1, rsqrt_0, matmul_1, matmul_2, matmul_3, reset_0, reset_state_0,
         reset_state_1, running,
     ) = early2
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns2, mask2, 0).to(FLOAT)
-    c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy * H + columns2, mask2, 0).to(FLOAT)
-    matmul_4 = lib.load_parts(matmul_1_ptr + this_copy * (4 * H) + columns2, mask2, 2 * slots * directions * (4 * H), PARTS1).to(FLOAT)
-    matmul_5 = lib.load_parts(matmul_1_ptr + this_copy * (4 * H) + columns2 + H, mask2, 2 * slots * directions * (4 * H), PARTS1).to(FLOAT)
-    matmul_6 = lib.load_parts(matmul_1_ptr + this_copy * (4 * H) + columns2 + (2 * H), mask2, 2 * slots * directions * (4 * H), PARTS1).to(FLOAT)
-    matmul_7 = lib.load_parts(matmul_1_ptr + this_copy * (4 * H) + columns2 + (3 * H), mask2, 2 * slots * directions * (4 * H), PARTS1).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT)
+    c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT)
+    matmul_4 = lib.load_parts(matmul_1_ptr + this_copy.to(tl.int64) * (4 * H) + columns2, mask2, (2 * slots * directions).to(tl.int64) * (4 * H), PARTS1).to(FLOAT)
+    matmul_5 = lib.load_parts(matmul_1_ptr + this_copy.to(tl.int64) * (4 * H) + columns2 + H, mask2, (2 * slots * directions).to(tl.int64) * (4 * H), PARTS1).to(FLOAT)
+    matmul_6 = lib.load_parts(matmul_1_ptr + this_copy.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, (2 * slots * directions).to(tl.int64) * (4 * H), PARTS1).to(FLOAT)
+    matmul_7 = lib.load_parts(matmul_1_ptr + this_copy.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, (2 * slots * directions).to(tl.int64) * (4 * H), PARTS1).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     matmul_0 = matmul_0.to(FLOAT)
     ih_bias_0 = ih_bias_0.to(FLOAT)
@@ -441,14 +440,14 @@ def forward_loop2_work(
     where_2 = tl.where(reset_0 != 0, reset_state_0, h_1)
     state_0_operand_part0_next = tl.where(mask2 & alive, where_2.to(state_0_operand_ptr.dtype.element_ty).to(FLOAT), state_0_operand_part0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     if not (ALONE and RESIDENT):
-        tl.store(state_0_operand_ptr + other_copy * H + columns2, where_2, mask2 & alive)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns2, where_2, mask2 & alive)
     state_0_part0_next = tl.where(mask2 & alive, where_2, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_0_ptr + other_copy * H + columns2, where_2, mask2 & alive)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns2, where_2, mask2 & alive)
     where_3 = tl.where(reset_0 != 0, reset_state_1, c_1)
     state_1_part0_next = tl.where(mask2 & alive, where_3, state_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_1_ptr + other_copy * H + columns2, where_3, mask2 & alive)
+        tl.store(state_1_ptr + other_copy.to(tl.int64) * H + columns2, where_3, mask2 & alive)
     return (
         alive, h_0, c_0, mul_0, mul_1, mul_2, mul_3, rsqrt_1, mul_10, mul_11, mul_12, mul_13, c_1, div_5,
         div_6, rsqrt_2, h_1,
@@ -461,8 +460,8 @@ def forward_loop2_keep(
     saved_mul_1_ptr, output_1_ptr, saved_div_0_ptr, saved_div_1_ptr, saved_rsqrt_2_ptr, output_0_ptr,
     BLOCK2: tl.constexpr, H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
@@ -472,36 +471,36 @@ def forward_loop2_keep(
         div_6, rsqrt_2, h_1,
     ) = kept2
     if saved_h_0_ptr is not None:
-        tl.store(saved_h_0_ptr + row * H + columns2, tl.where(alive, h_0, 0), mask2)
+        tl.store(saved_h_0_ptr + row.to(tl.int64) * H + columns2, tl.where(alive, h_0, 0), mask2)
     if saved_c_0_ptr is not None:
-        tl.store(saved_c_0_ptr + row * H + columns2, tl.where(alive, c_0, 0), mask2)
+        tl.store(saved_c_0_ptr + row.to(tl.int64) * H + columns2, tl.where(alive, c_0, 0), mask2)
     if saved_mul_0_ptr is not None:
-        tl.store(saved_mul_0_ptr + row * (4 * H) + columns2, tl.where(alive, mul_0, 0), mask2)
+        tl.store(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2, tl.where(alive, mul_0, 0), mask2)
     if saved_mul_0_ptr is not None:
-        tl.store(saved_mul_0_ptr + row * (4 * H) + columns2 + H, tl.where(alive, mul_1, 0), mask2)
+        tl.store(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, tl.where(alive, mul_1, 0), mask2)
     if saved_mul_0_ptr is not None:
-        tl.store(saved_mul_0_ptr + row * (4 * H) + columns2 + (2 * H), tl.where(alive, mul_2, 0), mask2)
+        tl.store(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), tl.where(alive, mul_2, 0), mask2)
     if saved_mul_0_ptr is not None:
-        tl.store(saved_mul_0_ptr + row * (4 * H) + columns2 + (3 * H), tl.where(alive, mul_3, 0), mask2)
+        tl.store(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), tl.where(alive, mul_3, 0), mask2)
     if saved_rsqrt_1_ptr is not None:
         tl.store(saved_rsqrt_1_ptr + row, tl.where(alive, rsqrt_1, 0), present)
     if saved_mul_1_ptr is not None:
-        tl.store(saved_mul_1_ptr + row * (4 * H) + columns2, tl.where(alive, mul_10, 0), mask2)
+        tl.store(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2, tl.where(alive, mul_10, 0), mask2)
     if saved_mul_1_ptr is not None:
-        tl.store(saved_mul_1_ptr + row * (4 * H) + columns2 + H, tl.where(alive, mul_11, 0), mask2)
+        tl.store(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, tl.where(alive, mul_11, 0), mask2)
     if saved_mul_1_ptr is not None:
-        tl.store(saved_mul_1_ptr + row * (4 * H) + columns2 + (2 * H), tl.where(alive, mul_12, 0), mask2)
+        tl.store(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), tl.where(alive, mul_12, 0), mask2)
     if saved_mul_1_ptr is not None:
-        tl.store(saved_mul_1_ptr + row * (4 * H) + columns2 + (3 * H), tl.where(alive, mul_13, 0), mask2)
+        tl.store(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), tl.where(alive, mul_13, 0), mask2)
     if output_1_ptr is not None:
-        tl.store(output_1_ptr + row * H + columns2, tl.where(alive, c_1, 0), mask2)
+        tl.store(output_1_ptr + row.to(tl.int64) * H + columns2, tl.where(alive, c_1, 0), mask2)
     if saved_div_0_ptr is not None:
         tl.store(saved_div_0_ptr + row, tl.where(alive, div_5, 0), present)
     if saved_div_1_ptr is not None:
         tl.store(saved_div_1_ptr + row, tl.where(alive, div_6, 0), present)
     if saved_rsqrt_2_ptr is not None:
         tl.store(saved_rsqrt_2_ptr + row, tl.where(alive, rsqrt_2, 0), present)
-    tl.store(output_0_ptr + row * H + columns2, tl.where(alive, h_1, 0), mask2)
+    tl.store(output_0_ptr + row.to(tl.int64) * H + columns2, tl.where(alive, h_1, 0), mask2)
 
 
 @triton.jit
@@ -510,15 +509,15 @@ def forward_loop2_recall(
     BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     RESIDENT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
     mask2 = present & inside2
-    state_0_part0 = tl.load(state_0_ptr + this_copy * H + columns2, mask2, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_1_part0 = tl.load(state_1_ptr + this_copy * H + columns2, mask2, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy * H + columns2, mask2, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_1_part0 = tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     return state_0_part0, state_1_part0, state_0_operand_part0
 
 
@@ -528,22 +527,22 @@ def forward_loop2_leave(
     state_1_ptr, state_0_operand_ptr, ALONE: tl.constexpr, BLOCK2: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
     mask2 = present & inside2
     if PIPELINED:
-        tl.store(state_0_ptr + this_copy * H + columns2, state_0_part0, mask2)
-        tl.store(state_0_ptr + other_copy * H + columns2, state_0_part0, mask2)
+        tl.store(state_0_ptr + this_copy.to(tl.int64) * H + columns2, state_0_part0, mask2)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns2, state_0_part0, mask2)
     if PIPELINED:
-        tl.store(state_1_ptr + this_copy * H + columns2, state_1_part0, mask2)
-        tl.store(state_1_ptr + other_copy * H + columns2, state_1_part0, mask2)
+        tl.store(state_1_ptr + this_copy.to(tl.int64) * H + columns2, state_1_part0, mask2)
+        tl.store(state_1_ptr + other_copy.to(tl.int64) * H + columns2, state_1_part0, mask2)
     if ALONE and RESIDENT:
-        tl.store(state_0_operand_ptr + this_copy * H + columns2, state_0_operand_part0, mask2)
-        tl.store(state_0_operand_ptr + other_copy * H + columns2, state_0_operand_part0, mask2)
+        tl.store(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns2, state_0_operand_part0, mask2)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns2, state_0_operand_part0, mask2)
 
 
 @triton.jit
@@ -580,13 +579,13 @@ def forward_loop2(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_1_ptr,
-    weight_5_ptr, weight_2_ptr, weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr,
-    matmul_0_ptr, div_0_ptr, div_1_ptr, rsqrt_0_ptr, input_2_ptr, input_3_ptr, input_4_ptr, live,
-    state_0_ptr, state_1_ptr, matmul_1_ptr, state_0_operand_ptr, saved_h_0_ptr, saved_c_0_ptr,
-    saved_mul_0_ptr, saved_rsqrt_1_ptr, saved_mul_1_ptr, output_1_ptr, saved_div_0_ptr, saved_div_1_ptr,
-    saved_rsqrt_2_ptr, output_0_ptr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PARTS1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, slots, weight_1_ptr, weight_5_ptr, weight_2_ptr, weight_3_ptr,
+    weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr, matmul_0_ptr, div_0_ptr, div_1_ptr,
+    rsqrt_0_ptr, input_2_ptr, input_3_ptr, input_4_ptr, live, state_0_ptr, state_1_ptr, matmul_1_ptr,
+    state_0_operand_ptr, saved_h_0_ptr, saved_c_0_ptr, saved_mul_0_ptr, saved_rsqrt_1_ptr,
+    saved_mul_1_ptr, output_1_ptr, saved_div_0_ptr, saved_div_1_ptr, saved_rsqrt_2_ptr, output_0_ptr,
+    BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -602,17 +601,16 @@ def forward_loop2_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, live,
-    state_0_operand_ptr, weight0, matmul_1_ptr, weight_1_ptr, weight_5_ptr, weight_2_ptr, weight_3_ptr,
-    weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr, matmul_0_ptr, div_0_ptr, div_1_ptr,
-    rsqrt_0_ptr, input_2_ptr, input_3_ptr, input_4_ptr, state_0_ptr, state_1_ptr, saved_h_0_ptr,
-    saved_c_0_ptr, saved_mul_0_ptr, saved_rsqrt_1_ptr, saved_mul_1_ptr, output_1_ptr, saved_div_0_ptr,
-    saved_div_1_ptr, saved_rsqrt_2_ptr, output_0_ptr, AHEAD0: tl.constexpr, ALONE: tl.constexpr,
-    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
-    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
-    SPLIT0: tl.constexpr, TILES1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, live, state_0_operand_ptr, weight0, matmul_1_ptr, weight_1_ptr, weight_5_ptr, weight_2_ptr,
+    weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr, matmul_0_ptr, div_0_ptr,
+    div_1_ptr, rsqrt_0_ptr, input_2_ptr, input_3_ptr, input_4_ptr, state_0_ptr, state_1_ptr,
+    saved_h_0_ptr, saved_c_0_ptr, saved_mul_0_ptr, saved_rsqrt_1_ptr, saved_mul_1_ptr, output_1_ptr,
+    saved_div_0_ptr, saved_div_1_ptr, saved_rsqrt_2_ptr, output_0_ptr, AHEAD0: tl.constexpr,
+    ALONE: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PINNED: tl.constexpr,
+    PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     held0 = lib.hold(weight0, 4 * H, 1, 1, 1, H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, 1 if ALONE else 0) if RESIDENT else None
     counter = lib.team_counter(counters, False) if counters is not None else None
@@ -621,11 +619,8 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
-            early1 = forward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
             vectors2 = forward_loop2_vectors(
                 start, tile, whole_end, weight_1_ptr, weight_5_ptr, weight_2_ptr, weight_3_ptr, weight_6_ptr,
                 weight_7_ptr, weight_8_ptr, weight_9_ptr, BLOCK2, H, WHOLE_ROWS,
@@ -634,6 +629,9 @@ def forward_persistent(
                 start, tile, whole_end, wave, slots, state_0_ptr, state_1_ptr, state_0_operand_ptr, ALONE, BLOCK2,
                 FLOAT, H, PIPELINED, RESIDENT, WHOLE_ROWS,
             )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
+            early1 = forward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
             early2 = forward_loop2_early(
                 start, tile, next_end, next_first, matmul_0_ptr, div_0_ptr, div_1_ptr, rsqrt_0_ptr, input_2_ptr,
                 input_3_ptr, input_4_ptr, live, BLOCK2, FLOAT, H, WHOLE_ROWS,
@@ -715,26 +713,26 @@ def backward_loop0_vectors(
     start, tile, end, weight_2_ptr, weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr,
     weight_9_ptr, BLOCK0: tl.constexpr, H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
-    ln_ih_weight_0 = tl.load(weight_2_ptr + direction * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_0 = tl.load(weight_3_ptr + direction * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_0 = tl.load(weight_6_ptr + direction * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_0 = tl.load(weight_7_ptr + direction * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_1 = tl.load(weight_2_ptr + direction * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_1 = tl.load(weight_3_ptr + direction * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_1 = tl.load(weight_6_ptr + direction * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_1 = tl.load(weight_7_ptr + direction * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_2 = tl.load(weight_2_ptr + direction * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_2 = tl.load(weight_3_ptr + direction * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_2 = tl.load(weight_6_ptr + direction * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_2 = tl.load(weight_7_ptr + direction * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_weight_3 = tl.load(weight_2_ptr + direction * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ih_bias_3 = tl.load(weight_3_ptr + direction * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_weight_3 = tl.load(weight_6_ptr + direction * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_hh_bias_3 = tl.load(weight_7_ptr + direction * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ho_weight_0 = tl.load(weight_8_ptr + direction * H + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
-    ln_ho_bias_0 = tl.load(weight_9_ptr + direction * H + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_0 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_0 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_1 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_1 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_1 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_1 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_2 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_2 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_2 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_2 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_weight_3 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ih_bias_3 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_weight_3 = tl.load(weight_6_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_hh_bias_3 = tl.load(weight_7_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ho_weight_0 = tl.load(weight_8_ptr + direction.to(tl.int64) * H + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
+    ln_ho_bias_0 = tl.load(weight_9_ptr + direction.to(tl.int64) * H + columns0, inside0 & (start + tile * WHOLE_ROWS < end), 0)
     return (
         ln_ih_weight_0, ln_ih_bias_0, ln_hh_weight_0, ln_hh_bias_0, ln_ih_weight_1, ln_ih_bias_1,
         ln_hh_weight_1, ln_hh_bias_1, ln_ih_weight_2, ln_ih_bias_2, ln_hh_weight_2, ln_hh_bias_2,
@@ -749,28 +747,28 @@ def backward_loop0_early(
     saved_rsqrt_1_ptr, live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
     mask0 = present & inside0
-    saved_mul_0 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns0 + H, mask0, 0)
-    saved_mul_1 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns0 + H, mask0, 0)
-    c_0 = tl.load(saved_c_0_ptr + row * H + columns0, mask0, 0)
-    saved_mul_2 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns0, mask0, 0)
-    saved_mul_3 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns0, mask0, 0)
-    saved_mul_4 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns0 + (2 * H), mask0, 0)
-    saved_mul_5 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns0 + (2 * H), mask0, 0)
+    saved_mul_0 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, mask0, 0)
+    saved_mul_1 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, mask0, 0)
+    c_0 = tl.load(saved_c_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_mul_2 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns0, mask0, 0)
+    saved_mul_3 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0, mask0, 0)
+    saved_mul_4 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), mask0, 0)
+    saved_mul_5 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), mask0, 0)
     saved_div_0 = tl.load(saved_div_0_ptr + row, present, 0)
     saved_div_1 = tl.load(saved_div_1_ptr + row, present, 0)
     saved_rsqrt_0 = tl.load(saved_rsqrt_2_ptr + row, present, 0)
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + row, present, 0))
     unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns0, mask0, 0))
-    saved_mul_6 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns0 + (3 * H), mask0, 0)
-    saved_mul_7 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns0 + (3 * H), mask0, 0)
-    d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row * H + columns0, mask0, 0))
+    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+    saved_mul_6 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), mask0, 0)
+    saved_mul_7 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), mask0, 0)
+    d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
     saved_rsqrt_1 = tl.load(saved_rsqrt_1_ptr + row, present, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
@@ -787,8 +785,8 @@ def backward_loop0_work(
     mul_1_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     PARTS1: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -805,8 +803,8 @@ def backward_loop0_work(
         saved_div_1, saved_rsqrt_0, reset_0, unused_0, d_output_0, saved_mul_6, saved_mul_7, d_output_1,
         saved_rsqrt_1, running,
     ) = early0
-    d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state0_0 = d_state0_0_part0 if ALONE else lib.load_parts(d_state0_0_ptr + other_copy * H + columns0, mask0, 2 * slots * directions * H, PARTS1).to(FLOAT)
+    d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if ALONE else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, (2 * slots * directions).to(tl.int64) * H, PARTS1).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     saved_mul_0 = saved_mul_0.to(FLOAT)
     ln_ih_weight_0 = ln_ih_weight_0.to(FLOAT)
@@ -918,7 +916,7 @@ def backward_loop0_work(
     mul_26 = d_c_0 * sigmoid_0
     d_state1_0_part0_next = tl.where(mask0 & alive, mul_26, d_state1_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state1_0_ptr + this_copy * H + columns0, mul_26, mask0 & alive)
+        tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, mul_26, mask0 & alive)
     mul_27 = d_c_0 * c_0
     sub_8 = const_1 - sigmoid_0
     mul_28 = mul_27 * sub_8
@@ -947,25 +945,25 @@ def backward_loop0_work(
     sub_10 = sub_9 - mul_37
     mul_38 = sub_10 * saved_rsqrt_1
     mul_1_part0 = tl.where(mask0 & alive, mul_38.to(mul_1_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(mul_1_ptr + row * (4 * H) + columns0, tl.where(alive, mul_38, 0), mask0)
+    tl.store(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0, tl.where(alive, mul_38, 0), mask0)
     sub_11 = mul_30 - div_2
     mul_39 = saved_mul_1 * div_3
     sub_12 = sub_11 - mul_39
     mul_40 = sub_12 * saved_rsqrt_1
     mul_1_part1 = tl.where(mask0 & alive, mul_40.to(mul_1_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(mul_1_ptr + row * (4 * H) + columns0 + H, tl.where(alive, mul_40, 0), mask0)
+    tl.store(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, tl.where(alive, mul_40, 0), mask0)
     sub_13 = mul_31 - div_2
     mul_41 = saved_mul_5 * div_3
     sub_14 = sub_13 - mul_41
     mul_42 = sub_14 * saved_rsqrt_1
     mul_1_part2 = tl.where(mask0 & alive, mul_42.to(mul_1_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(mul_1_ptr + row * (4 * H) + columns0 + (2 * H), tl.where(alive, mul_42, 0), mask0)
+    tl.store(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), tl.where(alive, mul_42, 0), mask0)
     sub_15 = mul_32 - div_2
     mul_43 = saved_mul_7 * div_3
     sub_16 = sub_15 - mul_43
     mul_44 = sub_16 * saved_rsqrt_1
     mul_1_part3 = tl.where(mask0 & alive, mul_44.to(mul_1_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(mul_1_ptr + row * (4 * H) + columns0 + (3 * H), tl.where(alive, mul_44, 0), mask0)
+    tl.store(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), tl.where(alive, mul_44, 0), mask0)
     return (alive, mul_8, where_0, where_1, where_3, d_o_0, d_g_0, d_i_0, d_f_0), d_state1_0_part0_next, mul_1_part0, mul_1_part1, mul_1_part2, mul_1_part3
 
 
@@ -974,23 +972,23 @@ def backward_loop0_keep(
     start, tile, end, first, kept0, mul_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, d_o_0_ptr,
     d_g_0_ptr, d_i_0_ptr, d_f_0_ptr, BLOCK0: tl.constexpr, H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
     mask0 = present & inside0
     (alive, mul_8, where_0, where_1, where_3, d_o_0, d_g_0, d_i_0, d_f_0) = kept0
-    tl.store(mul_0_ptr + row * H + columns0, tl.where(alive, mul_8, 0), mask0)
+    tl.store(mul_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, mul_8, 0), mask0)
     if where_0_ptr is not None:
-        tl.store(where_0_ptr + row * H + columns0, tl.where(alive, where_0, 0), mask0)
+        tl.store(where_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_0, 0), mask0)
     if where_1_ptr is not None:
-        tl.store(where_1_ptr + row * H + columns0, tl.where(alive, where_1, 0), mask0)
-    tl.store(where_2_ptr + row * H + columns0, tl.where(alive, where_3, 0), mask0)
-    tl.store(d_o_0_ptr + row * H + columns0, tl.where(alive, d_o_0, 0), mask0)
-    tl.store(d_g_0_ptr + row * H + columns0, tl.where(alive, d_g_0, 0), mask0)
-    tl.store(d_i_0_ptr + row * H + columns0, tl.where(alive, d_i_0, 0), mask0)
-    tl.store(d_f_0_ptr + row * H + columns0, tl.where(alive, d_f_0, 0), mask0)
+        tl.store(where_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_1, 0), mask0)
+    tl.store(where_2_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_3, 0), mask0)
+    tl.store(d_o_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_o_0, 0), mask0)
+    tl.store(d_g_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_g_0, 0), mask0)
+    tl.store(d_i_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_i_0, 0), mask0)
+    tl.store(d_f_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_f_0, 0), mask0)
 
 
 @triton.jit
@@ -998,13 +996,13 @@ def backward_loop0_recall(
     start, tile, end, wave, slots, d_state1_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
     mask0 = present & inside0
-    d_state1_0_part0 = tl.load(d_state1_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state1_0_part0 = tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state1_0_part0
 
 
@@ -1013,16 +1011,16 @@ def backward_loop0_leave(
     start, tile, end, wave, d_state1_0_part0, slots, d_state1_0_ptr, BLOCK0: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(d_state1_0_ptr + this_copy * H + columns0, d_state1_0_part0, mask0)
-        tl.store(d_state1_0_ptr + other_copy * H + columns0, d_state1_0_part0, mask0)
+        tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, d_state1_0_part0, mask0)
+        tl.store(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, d_state1_0_part0, mask0)
 
 
 @triton.jit
@@ -1059,13 +1057,12 @@ def backward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_2_ptr,
-    weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr, saved_mul_0_ptr,
-    saved_mul_1_ptr, saved_c_0_ptr, saved_div_0_ptr, saved_div_1_ptr, saved_rsqrt_2_ptr, input_2_ptr,
-    input_1_ptr, d_output_0_ptr, d_output_1_ptr, saved_rsqrt_1_ptr, live, d_state1_0_ptr,
-    d_state0_0_ptr, mul_1_ptr, mul_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, d_o_0_ptr, d_g_0_ptr,
-    d_i_0_ptr, d_f_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PARTS1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, slots, weight_2_ptr, weight_3_ptr, weight_6_ptr, weight_7_ptr,
+    weight_8_ptr, weight_9_ptr, saved_mul_0_ptr, saved_mul_1_ptr, saved_c_0_ptr, saved_div_0_ptr,
+    saved_div_1_ptr, saved_rsqrt_2_ptr, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr,
+    saved_rsqrt_1_ptr, live, d_state1_0_ptr, d_state0_0_ptr, mul_1_ptr, mul_0_ptr, where_0_ptr,
+    where_1_ptr, where_2_ptr, d_o_0_ptr, d_g_0_ptr, d_i_0_ptr, d_f_0_ptr, BLOCK0: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1084,7 +1081,7 @@ def backward_loop0_kernel(
 def backward_loop1_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -1099,8 +1096,8 @@ def backward_loop1_work(
     LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
     ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -1109,20 +1106,20 @@ def backward_loop1_work(
     mask1 = present & inside1
     (running,) = early1
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((mul_1_part0, mul_1_part1, mul_1_part2, mul_1_part3,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                mul_1_ptr + row * (4 * H), weight0, held0, tile, True,
+                mul_1_ptr + row.to(tl.int64) * (4 * H), weight0, held0, tile, True,
                 H, 1, 1, 1, 4 * H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0gate0 = product0
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     d_state0_0_part0_next = tl.where(mask1 & alive, product0gate0, d_state0_0_part0) if ALONE else tl.zeros((1, 1), FLOAT)
     if not (ALONE):
-        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions) * H + columns1, product0gate0, mask1 & alive)
+        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions).to(tl.int64) * H + columns1, product0gate0, mask1 & alive)
     return d_state0_0_part0_next
 
 
@@ -1131,14 +1128,14 @@ def backward_loop1_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, ALONE: tl.constexpr, BLOCK1: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns1, inside1 = lib.tile_columns(tile // PARTS1, H, 1, BLOCK1)
     mask1 = present & inside1
-    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if ALONE else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if ALONE else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
@@ -1147,8 +1144,8 @@ def backward_loop1_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, ALONE: tl.constexpr,
     BLOCK1: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -1156,8 +1153,8 @@ def backward_loop1_leave(
     columns1, inside1 = lib.tile_columns(tile // PARTS1, H, 1, BLOCK1)
     mask1 = present & inside1
     if ALONE:
-        tl.store(d_state0_0_ptr + this_copy * H + columns1, d_state0_0_part0, mask1)
-        tl.store(d_state0_0_ptr + other_copy * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
 
 
 @triton.jit
@@ -1180,10 +1177,10 @@ def backward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64, live,
-    mul_1_ptr, weight0, d_state0_0_ptr, AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, held0, slots, live, mul_1_ptr, weight0, d_state0_0_ptr,
+    AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1232,35 +1229,35 @@ def backward_after2(
     total24 = tl.zeros((WHOLE_ROWS, BLOCK2), FLOAT)
     total25 = tl.zeros((WHOLE_ROWS, BLOCK2), FLOAT)
     for tile in tl.range(tl.program_id(0), lib.tiles(end - begin, WHOLE_ROWS), tl.num_programs(0), disable_licm=True):
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-        slot = tl.cast(start + tile * WHOLE_ROWS, tl.int64) + tl.arange(0, WHOLE_ROWS)[:, None]
+        direction, directions = tl.program_id(2), tl.num_programs(2)
+        slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
         present = slot < end
         row = (first + slot) * directions + direction
         columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
         mask2 = present & inside2
-        ln_ih_weight_0 = tl.load(weight_2_ptr + direction * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-        ln_ih_weight_1 = tl.load(weight_2_ptr + direction * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
-        ln_ih_weight_2 = tl.load(weight_2_ptr + direction * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-        ln_ih_weight_3 = tl.load(weight_2_ptr + direction * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
-        where_0 = tl.load(where_2_ptr + row * H + columns2, mask2, 0)
+        ln_ih_weight_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+        ln_ih_weight_1 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2 + H, inside2 & (start + tile * WHOLE_ROWS < end), 0)
+        ln_ih_weight_2 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (2 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+        ln_ih_weight_3 = tl.load(weight_2_ptr + direction.to(tl.int64) * (4 * H) + columns2 + (3 * H), inside2 & (start + tile * WHOLE_ROWS < end), 0)
+        where_0 = tl.load(where_2_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
         unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-        mul_0 = tl.load(mul_0_ptr + row * H + columns2, mask2, 0)
-        d_i_0 = tl.load(d_i_0_ptr + row * H + columns2, mask2, 0)
-        d_f_0 = tl.load(d_f_0_ptr + row * H + columns2, mask2, 0)
-        d_g_0 = tl.load(d_g_0_ptr + row * H + columns2, mask2, 0)
-        d_o_0 = tl.load(d_o_0_ptr + row * H + columns2, mask2, 0)
-        saved_mul_0 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns2, mask2, 0)
-        saved_mul_1 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns2 + H, mask2, 0)
-        saved_mul_2 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns2 + (2 * H), mask2, 0)
-        saved_mul_3 = tl.load(saved_mul_1_ptr + row * (4 * H) + columns2 + (3 * H), mask2, 0)
-        mul_6 = tl.load(mul_1_ptr + row * (4 * H) + columns2, mask2, 0)
-        mul_7 = tl.load(mul_1_ptr + row * (4 * H) + columns2 + H, mask2, 0)
-        mul_8 = tl.load(mul_1_ptr + row * (4 * H) + columns2 + (2 * H), mask2, 0)
-        mul_9 = tl.load(mul_1_ptr + row * (4 * H) + columns2 + (3 * H), mask2, 0)
-        saved_mul_4 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns2, mask2, 0)
-        saved_mul_5 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns2 + H, mask2, 0)
-        saved_mul_6 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns2 + (2 * H), mask2, 0)
-        saved_mul_7 = tl.load(saved_mul_0_ptr + row * (4 * H) + columns2 + (3 * H), mask2, 0)
+        mul_0 = tl.load(mul_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+        d_i_0 = tl.load(d_i_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+        d_f_0 = tl.load(d_f_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+        d_g_0 = tl.load(d_g_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+        d_o_0 = tl.load(d_o_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+        saved_mul_0 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2, mask2, 0)
+        saved_mul_1 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, mask2, 0)
+        saved_mul_2 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, 0)
+        saved_mul_3 = tl.load(saved_mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, 0)
+        mul_6 = tl.load(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2, mask2, 0)
+        mul_7 = tl.load(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, mask2, 0)
+        mul_8 = tl.load(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, 0)
+        mul_9 = tl.load(mul_1_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, 0)
+        saved_mul_4 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2, mask2, 0)
+        saved_mul_5 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, mask2, 0)
+        saved_mul_6 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, 0)
+        saved_mul_7 = tl.load(saved_mul_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, 0)
         saved_rsqrt_0 = tl.load(saved_rsqrt_0_ptr + row, present, 0)
         running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
         alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
@@ -1344,89 +1341,89 @@ def backward_after2(
         mul_22 = saved_mul_4 * div_1
         sub_1 = sub_0 - mul_22
         mul_23 = sub_1 * saved_rsqrt_0
-        tl.store(mul_2_ptr + row * (4 * H) + columns2, tl.where(alive, mul_23, 0), mask2)
+        tl.store(mul_2_ptr + row.to(tl.int64) * (4 * H) + columns2, tl.where(alive, mul_23, 0), mask2)
         sub_2 = mul_15 - div_0
         mul_24 = saved_mul_5 * div_1
         sub_3 = sub_2 - mul_24
         mul_25 = sub_3 * saved_rsqrt_0
-        tl.store(mul_2_ptr + row * (4 * H) + columns2 + H, tl.where(alive, mul_25, 0), mask2)
+        tl.store(mul_2_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, tl.where(alive, mul_25, 0), mask2)
         sub_4 = mul_16 - div_0
         mul_26 = saved_mul_6 * div_1
         sub_5 = sub_4 - mul_26
         mul_27 = sub_5 * saved_rsqrt_0
-        tl.store(mul_2_ptr + row * (4 * H) + columns2 + (2 * H), tl.where(alive, mul_27, 0), mask2)
+        tl.store(mul_2_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), tl.where(alive, mul_27, 0), mask2)
         sub_6 = mul_17 - div_0
         mul_28 = saved_mul_7 * div_1
         sub_7 = sub_6 - mul_28
         mul_29 = sub_7 * saved_rsqrt_0
-        tl.store(mul_2_ptr + row * (4 * H) + columns2 + (3 * H), tl.where(alive, mul_29, 0), mask2)
+        tl.store(mul_2_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), tl.where(alive, mul_29, 0), mask2)
         total22 += tl.where(present & alive, mul_23, 0)
         total23 += tl.where(present & alive, mul_25, 0)
         total24 += tl.where(present & alive, mul_27, 0)
         total25 += tl.where(present & alive, mul_29, 0)
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns2, inside2 = lib.tile_columns(0, H, 1, BLOCK2)
     if d_weight_9_ptr is not None:
-        lib.add_rows(d_weight_9_ptr + (direction + (tl.program_id(1)) * directions) * H + columns2, total0, inside2)
+        lib.add_rows(d_weight_9_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * H + columns2, total0, inside2)
     if d_weight_8_ptr is not None:
-        lib.add_rows(d_weight_8_ptr + (direction + (tl.program_id(1)) * directions) * H + columns2, total1, inside2)
+        lib.add_rows(d_weight_8_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * H + columns2, total1, inside2)
     if d_weight_7_ptr is not None:
-        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total2, inside2)
+        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total2, inside2)
     if d_weight_7_ptr is not None:
-        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total3, inside2)
+        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total3, inside2)
     if d_weight_7_ptr is not None:
-        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total4, inside2)
+        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total4, inside2)
     if d_weight_7_ptr is not None:
-        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total5, inside2)
+        lib.add_rows(d_weight_7_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total5, inside2)
     if d_weight_3_ptr is not None:
-        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total6, inside2)
+        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total6, inside2)
     if d_weight_3_ptr is not None:
-        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total7, inside2)
+        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total7, inside2)
     if d_weight_3_ptr is not None:
-        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total8, inside2)
+        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total8, inside2)
     if d_weight_3_ptr is not None:
-        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total9, inside2)
+        lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total9, inside2)
     if d_weight_6_ptr is not None:
-        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total10, inside2)
+        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total10, inside2)
     if d_weight_6_ptr is not None:
-        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total11, inside2)
+        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total11, inside2)
     if d_weight_6_ptr is not None:
-        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total12, inside2)
+        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total12, inside2)
     if d_weight_6_ptr is not None:
-        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total13, inside2)
+        lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total13, inside2)
     if d_weight_5_ptr is not None:
-        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total14, inside2)
+        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total14, inside2)
     if d_weight_5_ptr is not None:
-        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total15, inside2)
+        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total15, inside2)
     if d_weight_5_ptr is not None:
-        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total16, inside2)
+        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total16, inside2)
     if d_weight_5_ptr is not None:
-        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total17, inside2)
+        lib.add_rows(d_weight_5_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total17, inside2)
     if d_weight_2_ptr is not None:
-        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total18, inside2)
+        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total18, inside2)
     if d_weight_2_ptr is not None:
-        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total19, inside2)
+        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total19, inside2)
     if d_weight_2_ptr is not None:
-        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total20, inside2)
+        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total20, inside2)
     if d_weight_2_ptr is not None:
-        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total21, inside2)
+        lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total21, inside2)
     if d_weight_1_ptr is not None:
-        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total22, inside2)
+        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total22, inside2)
     if d_weight_1_ptr is not None:
-        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total23, inside2)
+        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total23, inside2)
     if d_weight_1_ptr is not None:
-        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total24, inside2)
+        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total24, inside2)
     if d_weight_1_ptr is not None:
-        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total25, inside2)
+        lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total25, inside2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, weight_2_ptr, where_2_ptr,
-    input_1_ptr, mul_0_ptr, d_i_0_ptr, d_f_0_ptr, d_g_0_ptr, d_o_0_ptr, saved_mul_1_ptr, mul_1_ptr,
-    saved_mul_0_ptr, saved_rsqrt_0_ptr, live, mul_2_ptr, d_weight_9_ptr, d_weight_8_ptr, d_weight_7_ptr,
-    d_weight_3_ptr, d_weight_6_ptr, d_weight_5_ptr, d_weight_2_ptr, d_weight_1_ptr,
-    BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    wave, first, count, share, weight_2_ptr, where_2_ptr, input_1_ptr, mul_0_ptr, d_i_0_ptr, d_f_0_ptr,
+    d_g_0_ptr, d_o_0_ptr, saved_mul_1_ptr, mul_1_ptr, saved_mul_0_ptr, saved_rsqrt_0_ptr, live,
+    mul_2_ptr, d_weight_9_ptr, d_weight_8_ptr, d_weight_7_ptr, d_weight_3_ptr, d_weight_6_ptr,
+    d_weight_5_ptr, d_weight_2_ptr, d_weight_1_ptr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -1440,17 +1437,16 @@ def backward_after2_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_2_ptr,
-    weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr, saved_mul_0_ptr,
-    saved_mul_1_ptr, saved_c_0_ptr, saved_div_0_ptr, saved_div_1_ptr, saved_rsqrt_2_ptr, input_2_ptr,
-    input_1_ptr, d_output_0_ptr, d_output_1_ptr, saved_rsqrt_1_ptr, live, d_state1_0_ptr,
-    d_state0_0_ptr, mul_1_ptr, mul_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, d_o_0_ptr, d_g_0_ptr,
-    d_i_0_ptr, d_f_0_ptr, weight0, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr,
-    BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
-    PARTS1: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
-    RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
-    TILES1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_2_ptr, weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr, weight_9_ptr,
+    saved_mul_0_ptr, saved_mul_1_ptr, saved_c_0_ptr, saved_div_0_ptr, saved_div_1_ptr,
+    saved_rsqrt_2_ptr, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr, saved_rsqrt_1_ptr,
+    live, d_state1_0_ptr, d_state0_0_ptr, mul_1_ptr, mul_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr,
+    d_o_0_ptr, d_g_0_ptr, d_i_0_ptr, d_f_0_ptr, weight0, AHEAD0: tl.constexpr, ALONE: tl.constexpr,
+    BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
+    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SPLIT0: tl.constexpr, TILES1: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 1, 1, 1, 4 * H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, 4 if ALONE else 0) if RESIDENT else None
     counter = lib.team_counter(counters, False) if counters is not None else None
@@ -1459,10 +1455,8 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = backward_loop0_vectors(
                 start, tile, whole_end, weight_2_ptr, weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr,
                 weight_9_ptr, BLOCK0, H, WHOLE_ROWS,
@@ -1470,13 +1464,15 @@ def backward_persistent(
             d_state1_0_part0 = backward_loop0_recall(
                 start, tile, whole_end, wave, slots, d_state1_0_ptr, BLOCK0, FLOAT, H, PIPELINED, WHOLE_ROWS,
             )
+            d_state0_0_part0 = backward_loop1_recall(
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, ALONE, BLOCK1, FLOAT, H, PARTS1, ROWS,
+            )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = backward_loop0_early(
                 start, tile, next_end, next_first, saved_mul_0_ptr, saved_mul_1_ptr, saved_c_0_ptr, saved_div_0_ptr,
                 saved_div_1_ptr, saved_rsqrt_2_ptr, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr,
                 saved_rsqrt_1_ptr, live, BLOCK0, FLOAT, H, WHOLE_ROWS,
-            )
-            d_state0_0_part0 = backward_loop1_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, ALONE, BLOCK1, FLOAT, H, PARTS1, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
             for done in tl.range(waves, disable_licm=True):
@@ -1606,6 +1602,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H, H),
                 vectors=(H, H, H, H),
+                loads=4,
+                statements=49,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -1621,6 +1619,8 @@ def backend(cell):
                 spans=(SizedSpan(1, 4 * H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(1, 4 * H, 1), gates=1, depth=H, start=0, stop=4 * H,
@@ -1639,6 +1639,8 @@ def backend(cell):
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H,
                     H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
+                loads=16,
+                statements=173,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -1717,6 +1719,8 @@ def backend(cell):
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H,
                     H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
+                loads=19,
+                statements=162,
                 whole_rows=True,
                 edges=False,
                 dots=(),
@@ -1730,6 +1734,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(1, H, 1), gates=1, depth=4 * H, start=0, stop=H,
@@ -1749,6 +1755,8 @@ def backend(cell):
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H,
                     H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(H, H, H, H),
+                loads=20,
+                statements=100,
                 whole_rows=True,
                 edges=False,
                 dots=(),

@@ -29,12 +29,12 @@ lib = import_module(f"{_runtime.__name__}.triton.library")
 def forward_loop0_vectors(
     tile, weight_1_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
-    ih_bias_0 = tl.load(weight_1_ptr + direction * (4 * H) + columns0, inside0, 0)
-    ih_bias_1 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + H, inside0, 0)
-    ih_bias_2 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + (2 * H), inside0, 0)
-    ih_bias_3 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + (3 * H), inside0, 0)
+    ih_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0, 0)
+    ih_bias_1 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0, 0)
+    ih_bias_2 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0, 0)
+    ih_bias_3 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0, 0)
     return (ih_bias_0, ih_bias_1, ih_bias_2, ih_bias_3)
 
 
@@ -43,23 +43,23 @@ def forward_loop0_early(
     start, end, first, tile, matmul_0_ptr, input_5_ptr, input_6_ptr, input_7_ptr, input_8_ptr,
     input_9_ptr, live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
-    matmul_0 = tl.load(matmul_0_ptr + row * (4 * H) + columns0, mask0, 0)
-    matmul_2 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + H, mask0, 0)
-    matmul_4 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + (2 * H), mask0, 0)
-    matmul_6 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + (3 * H), mask0, 0)
+    matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0, mask0, 0)
+    matmul_2 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, mask0, 0)
+    matmul_4 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), mask0, 0)
+    matmul_6 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), mask0, 0)
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_5_ptr is None else tl.load(input_5_ptr + row, present, 0))
-    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_6_ptr is None else tl.load(input_6_ptr + sequence * H + columns0, mask0, 0))
-    reset_state_1 = (tl.zeros((1, 1), FLOAT) if input_7_ptr is None else tl.load(input_7_ptr + sequence * H + columns0, mask0, 0))
-    reset_state_2 = (tl.zeros((1, 1), FLOAT) if input_8_ptr is None else tl.load(input_8_ptr + sequence * H + columns0, mask0, 0))
-    reset_state_3 = (tl.zeros((1, 1), FLOAT) if input_9_ptr is None else tl.load(input_9_ptr + sequence * H + columns0, mask0, 0))
+    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_6_ptr is None else tl.load(input_6_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
+    reset_state_1 = (tl.zeros((1, 1), FLOAT) if input_7_ptr is None else tl.load(input_7_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
+    reset_state_2 = (tl.zeros((1, 1), FLOAT) if input_8_ptr is None else tl.load(input_8_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
+    reset_state_3 = (tl.zeros((1, 1), FLOAT) if input_9_ptr is None else tl.load(input_9_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         matmul_0, matmul_2, matmul_4, matmul_6, reset_0, reset_state_0, reset_state_1, reset_state_2,
@@ -79,8 +79,8 @@ def forward_loop0_work(
     SLAB3: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr, SPLIT2: tl.constexpr,
     SPLIT3: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -92,39 +92,39 @@ def forward_loop0_work(
         matmul_0, matmul_2, matmul_4, matmul_6, reset_0, reset_state_0, reset_state_1, reset_state_2,
         reset_state_3, running,
     ) = early0
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
-    c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
-    n_0 = state_2_part0 if PIPELINED else tl.load(state_2_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
-    m_0 = state_3_part0 if PIPELINED else tl.load(state_3_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    n_0 = state_2_part0 if PIPELINED else tl.load(state_2_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    m_0 = state_3_part0 if PIPELINED else tl.load(state_3_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * H + columns0 + 0, mask0, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * H + columns0 + 0, mask0, 0).to(FLOAT)
     else:
         product0 = lib.multiply(
-            state_0_operand_ptr + this_copy * H, weight0, held0, tile, True,
+            state_0_operand_ptr + this_copy.to(tl.int64) * H, weight0, held0, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK0, SLAB0, SPLIT0, PRECISION, AHEAD0, True, FLOAT,
         )
         product0gate0 = product0
     if LIBRARY:
-        product1gate0 = tl.load(held1 + (slot * directions + direction) * H + columns0 + 0, mask0, 0).to(FLOAT)
+        product1gate0 = tl.load(held1 + (slot * directions + direction).to(tl.int64) * H + columns0 + 0, mask0, 0).to(FLOAT)
     else:
         product1 = lib.multiply(
-            state_0_operand_ptr + this_copy * H, weight1, held1, tile, True,
+            state_0_operand_ptr + this_copy.to(tl.int64) * H, weight1, held1, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK0, SLAB1, SPLIT1, PRECISION, AHEAD1, True, FLOAT,
         )
         product1gate0 = product1
     if LIBRARY:
-        product2gate0 = tl.load(held2 + (slot * directions + direction) * H + columns0 + 0, mask0, 0).to(FLOAT)
+        product2gate0 = tl.load(held2 + (slot * directions + direction).to(tl.int64) * H + columns0 + 0, mask0, 0).to(FLOAT)
     else:
         product2 = lib.multiply(
-            state_0_operand_ptr + this_copy * H, weight2, held2, tile, True,
+            state_0_operand_ptr + this_copy.to(tl.int64) * H, weight2, held2, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK0, SLAB2, SPLIT2, PRECISION, AHEAD2, True, FLOAT,
         )
         product2gate0 = product2
     if LIBRARY:
-        product3gate0 = tl.load(held3 + (slot * directions + direction) * H + columns0 + 0, mask0, 0).to(FLOAT)
+        product3gate0 = tl.load(held3 + (slot * directions + direction).to(tl.int64) * H + columns0 + 0, mask0, 0).to(FLOAT)
     else:
         product3 = lib.multiply(
-            state_0_operand_ptr + this_copy * H, weight3, held3, tile, True,
+            state_0_operand_ptr + this_copy.to(tl.int64) * H, weight3, held3, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK0, SLAB3, SPLIT3, PRECISION, AHEAD3, True, FLOAT,
         )
         product3gate0 = product3
@@ -173,22 +173,22 @@ def forward_loop0_work(
     mul_3 = sigmoid_0 * c_1
     h_1 = lib.divide(mul_3, n_1)
     where_0 = tl.where(reset_0 != 0, reset_state_0, h_1)
-    tl.store(state_0_operand_ptr + other_copy * H + columns0, where_0, mask0 & alive)
+    tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns0, where_0, mask0 & alive)
     state_0_part0_next = tl.where(mask0 & alive, where_0, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_0_ptr + other_copy * H + columns0, where_0, mask0 & alive)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, where_0, mask0 & alive)
     where_1 = tl.where(reset_0 != 0, reset_state_1, c_1)
     state_1_part0_next = tl.where(mask0 & alive, where_1, state_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_1_ptr + other_copy * H + columns0, where_1, mask0 & alive)
+        tl.store(state_1_ptr + other_copy.to(tl.int64) * H + columns0, where_1, mask0 & alive)
     where_2 = tl.where(reset_0 != 0, reset_state_2, n_1)
     state_2_part0_next = tl.where(mask0 & alive, where_2, state_2_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_2_ptr + other_copy * H + columns0, where_2, mask0 & alive)
+        tl.store(state_2_ptr + other_copy.to(tl.int64) * H + columns0, where_2, mask0 & alive)
     where_3 = tl.where(reset_0 != 0, reset_state_3, m_1)
     state_3_part0_next = tl.where(mask0 & alive, where_3, state_3_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_3_ptr + other_copy * H + columns0, where_3, mask0 & alive)
+        tl.store(state_3_ptr + other_copy.to(tl.int64) * H + columns0, where_3, mask0 & alive)
     return (alive, h_0, c_0, n_0, add_1, neg_0, kept_0, m_1, tanh_0, c_1, n_1, sigmoid_0, h_1), state_0_part0_next, state_1_part0_next, state_2_part0_next, state_3_part0_next
 
 
@@ -198,8 +198,8 @@ def forward_loop0_keep(
     saved_neg_0_ptr, saved_kept_0_ptr, output_3_ptr, saved_tanh_0_ptr, output_1_ptr, output_2_ptr,
     saved_sigmoid_0_ptr, output_0_ptr, BLOCK0: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -207,28 +207,28 @@ def forward_loop0_keep(
     mask0 = present & inside0
     (alive, h_0, c_0, n_0, add_1, neg_0, kept_0, m_1, tanh_0, c_1, n_1, sigmoid_0, h_1) = kept0
     if saved_h_0_ptr is not None:
-        tl.store(saved_h_0_ptr + row * H + columns0, tl.where(alive, h_0, 0), mask0)
+        tl.store(saved_h_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_0, 0), mask0)
     if saved_c_0_ptr is not None:
-        tl.store(saved_c_0_ptr + row * H + columns0, tl.where(alive, c_0, 0), mask0)
+        tl.store(saved_c_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, c_0, 0), mask0)
     if saved_n_0_ptr is not None:
-        tl.store(saved_n_0_ptr + row * H + columns0, tl.where(alive, n_0, 0), mask0)
+        tl.store(saved_n_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, n_0, 0), mask0)
     if saved_add_0_ptr is not None:
-        tl.store(saved_add_0_ptr + row * H + columns0, tl.where(alive, add_1, 0), mask0)
+        tl.store(saved_add_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, add_1, 0), mask0)
     if saved_neg_0_ptr is not None:
-        tl.store(saved_neg_0_ptr + row * H + columns0, tl.where(alive, neg_0, 0), mask0)
+        tl.store(saved_neg_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, neg_0, 0), mask0)
     if saved_kept_0_ptr is not None:
-        tl.store(saved_kept_0_ptr + row * H + columns0, tl.where(alive, kept_0, 0), mask0)
+        tl.store(saved_kept_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, kept_0, 0), mask0)
     if output_3_ptr is not None:
-        tl.store(output_3_ptr + row * H + columns0, tl.where(alive, m_1, 0), mask0)
+        tl.store(output_3_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, m_1, 0), mask0)
     if saved_tanh_0_ptr is not None:
-        tl.store(saved_tanh_0_ptr + row * H + columns0, tl.where(alive, tanh_0, 0), mask0)
+        tl.store(saved_tanh_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, tanh_0, 0), mask0)
     if output_1_ptr is not None:
-        tl.store(output_1_ptr + row * H + columns0, tl.where(alive, c_1, 0), mask0)
+        tl.store(output_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, c_1, 0), mask0)
     if output_2_ptr is not None:
-        tl.store(output_2_ptr + row * H + columns0, tl.where(alive, n_1, 0), mask0)
+        tl.store(output_2_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, n_1, 0), mask0)
     if saved_sigmoid_0_ptr is not None:
-        tl.store(saved_sigmoid_0_ptr + row * H + columns0, tl.where(alive, sigmoid_0, 0), mask0)
-    tl.store(output_0_ptr + row * H + columns0, tl.where(alive, h_1, 0), mask0)
+        tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, sigmoid_0, 0), mask0)
+    tl.store(output_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_1, 0), mask0)
 
 
 @triton.jit
@@ -237,17 +237,17 @@ def forward_loop0_recall(
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
-    state_0_part0 = tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_1_part0 = tl.load(state_1_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_2_part0 = tl.load(state_2_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_3_part0 = tl.load(state_3_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_1_part0 = tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_2_part0 = tl.load(state_2_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_3_part0 = tl.load(state_3_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return state_0_part0, state_1_part0, state_2_part0, state_3_part0
 
 
@@ -257,8 +257,8 @@ def forward_loop0_leave(
     state_0_ptr, state_1_ptr, state_2_ptr, state_3_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -266,17 +266,17 @@ def forward_loop0_leave(
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(state_0_ptr + this_copy * H + columns0, state_0_part0, mask0)
-        tl.store(state_0_ptr + other_copy * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + this_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
     if PIPELINED:
-        tl.store(state_1_ptr + this_copy * H + columns0, state_1_part0, mask0)
-        tl.store(state_1_ptr + other_copy * H + columns0, state_1_part0, mask0)
+        tl.store(state_1_ptr + this_copy.to(tl.int64) * H + columns0, state_1_part0, mask0)
+        tl.store(state_1_ptr + other_copy.to(tl.int64) * H + columns0, state_1_part0, mask0)
     if PIPELINED:
-        tl.store(state_2_ptr + this_copy * H + columns0, state_2_part0, mask0)
-        tl.store(state_2_ptr + other_copy * H + columns0, state_2_part0, mask0)
+        tl.store(state_2_ptr + this_copy.to(tl.int64) * H + columns0, state_2_part0, mask0)
+        tl.store(state_2_ptr + other_copy.to(tl.int64) * H + columns0, state_2_part0, mask0)
     if PIPELINED:
-        tl.store(state_3_ptr + this_copy * H + columns0, state_3_part0, mask0)
-        tl.store(state_3_ptr + other_copy * H + columns0, state_3_part0, mask0)
+        tl.store(state_3_ptr + this_copy.to(tl.int64) * H + columns0, state_3_part0, mask0)
+        tl.store(state_3_ptr + other_copy.to(tl.int64) * H + columns0, state_3_part0, mask0)
 
 
 @triton.jit
@@ -315,16 +315,16 @@ def forward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, held1, held2, held3,
-    slots: tl.int64, weight_1_ptr, matmul_0_ptr, input_5_ptr, input_6_ptr, input_7_ptr, input_8_ptr,
-    input_9_ptr, live, state_0_ptr, state_1_ptr, state_2_ptr, state_3_ptr, state_0_operand_ptr, weight0,
-    weight1, weight2, weight3, saved_h_0_ptr, saved_c_0_ptr, saved_n_0_ptr, saved_add_0_ptr,
-    saved_neg_0_ptr, saved_kept_0_ptr, output_3_ptr, saved_tanh_0_ptr, output_1_ptr, output_2_ptr,
-    saved_sigmoid_0_ptr, output_0_ptr, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr,
-    AHEAD3: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
-    SLAB1: tl.constexpr, SLAB2: tl.constexpr, SLAB3: tl.constexpr, SPLIT0: tl.constexpr,
-    SPLIT1: tl.constexpr, SPLIT2: tl.constexpr, SPLIT3: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, held0, held1, held2, held3, slots, weight_1_ptr, matmul_0_ptr,
+    input_5_ptr, input_6_ptr, input_7_ptr, input_8_ptr, input_9_ptr, live, state_0_ptr, state_1_ptr,
+    state_2_ptr, state_3_ptr, state_0_operand_ptr, weight0, weight1, weight2, weight3, saved_h_0_ptr,
+    saved_c_0_ptr, saved_n_0_ptr, saved_add_0_ptr, saved_neg_0_ptr, saved_kept_0_ptr, output_3_ptr,
+    saved_tanh_0_ptr, output_1_ptr, output_2_ptr, saved_sigmoid_0_ptr, output_0_ptr,
+    AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr, AHEAD3: tl.constexpr,
+    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr,
+    SLAB2: tl.constexpr, SLAB3: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr,
+    SPLIT2: tl.constexpr, SPLIT3: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -341,18 +341,17 @@ def forward_loop0_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_1_ptr,
-    matmul_0_ptr, input_5_ptr, input_6_ptr, input_7_ptr, input_8_ptr, input_9_ptr, live, state_0_ptr,
-    state_1_ptr, state_2_ptr, state_3_ptr, state_0_operand_ptr, weight0, weight1, weight2, weight3,
-    saved_h_0_ptr, saved_c_0_ptr, saved_n_0_ptr, saved_add_0_ptr, saved_neg_0_ptr, saved_kept_0_ptr,
-    output_3_ptr, saved_tanh_0_ptr, output_1_ptr, output_2_ptr, saved_sigmoid_0_ptr, output_0_ptr,
-    AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr, AHEAD3: tl.constexpr,
-    ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    LIBRARY: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
-    RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr,
-    SLAB2: tl.constexpr, SLAB3: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr,
-    SPLIT2: tl.constexpr, SPLIT3: tl.constexpr, TILES0: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_1_ptr, matmul_0_ptr, input_5_ptr, input_6_ptr, input_7_ptr, input_8_ptr, input_9_ptr,
+    live, state_0_ptr, state_1_ptr, state_2_ptr, state_3_ptr, state_0_operand_ptr, weight0, weight1,
+    weight2, weight3, saved_h_0_ptr, saved_c_0_ptr, saved_n_0_ptr, saved_add_0_ptr, saved_neg_0_ptr,
+    saved_kept_0_ptr, output_3_ptr, saved_tanh_0_ptr, output_1_ptr, output_2_ptr, saved_sigmoid_0_ptr,
+    output_0_ptr, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr,
+    AHEAD3: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, LIBRARY: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
+    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SLAB1: tl.constexpr, SLAB2: tl.constexpr, SLAB3: tl.constexpr, SPLIT0: tl.constexpr,
+    SPLIT1: tl.constexpr, SPLIT2: tl.constexpr, SPLIT3: tl.constexpr, TILES0: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 4, 1, 1, (H // 4), 1, BLOCK0, SLAB0, SPLIT0, PRECISION, 0) if RESIDENT else None
     held1 = lib.hold(weight1, H, 4, 1, 1, (H // 4), 1, BLOCK0, SLAB1, SPLIT1, PRECISION, 0) if RESIDENT else None
@@ -364,15 +363,15 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = forward_loop0_vectors(tile, weight_1_ptr, BLOCK0, H)
             state_0_part0, state_1_part0, state_2_part0, state_3_part0 = forward_loop0_recall(
                 start, whole_end, wave, tile, slots, state_0_ptr, state_1_ptr, state_2_ptr, state_3_ptr, BLOCK0,
                 FLOAT, H, PIPELINED, ROWS,
             )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = forward_loop0_early(
                 start, next_end, next_first, tile, matmul_0_ptr, input_5_ptr, input_6_ptr, input_7_ptr, input_8_ptr,
                 input_9_ptr, live, BLOCK0, FLOAT, H, ROWS,
@@ -448,29 +447,29 @@ def backward_loop0_early(
     saved_neg_0_ptr, live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
     unused_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + row, present, 0))
-    h_0 = tl.load(saved_h_0_ptr + row * H + columns0, mask0, 0)
+    h_0 = tl.load(saved_h_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
     unused_1 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_5_ptr is None else tl.load(input_5_ptr + row, present, 0))
-    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns0, mask0, 0))
-    kept_0 = tl.load(saved_kept_0_ptr + row * H + columns0, mask0, 0)
-    saved_add_0 = tl.load(saved_add_0_ptr + row * H + columns0, mask0, 0)
-    n_0 = tl.load(saved_n_0_ptr + row * H + columns0, mask0, 0)
-    c_0 = tl.load(saved_c_0_ptr + row * H + columns0, mask0, 0)
-    saved_tanh_0 = tl.load(saved_tanh_0_ptr + row * H + columns0, mask0, 0)
-    saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row * H + columns0, mask0, 0)
+    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+    kept_0 = tl.load(saved_kept_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_add_0 = tl.load(saved_add_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    n_0 = tl.load(saved_n_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    c_0 = tl.load(saved_c_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_tanh_0 = tl.load(saved_tanh_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
     unused_2 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + row, present, 0))
-    d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_2_ptr is None else tl.load(d_output_2_ptr + row * H + columns0, mask0, 0))
-    d_output_2 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row * H + columns0, mask0, 0))
+    d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_2_ptr is None else tl.load(d_output_2_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+    d_output_2 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
     unused_3 = (tl.zeros((1, 1), FLOAT) if input_3_ptr is None else tl.load(input_3_ptr + row, present, 0))
-    d_output_3 = (tl.zeros((1, 1), FLOAT) if d_output_3_ptr is None else tl.load(d_output_3_ptr + row * H + columns0, mask0, 0))
-    saved_neg_0 = tl.load(saved_neg_0_ptr + row * H + columns0, mask0, 0)
+    d_output_3 = (tl.zeros((1, 1), FLOAT) if d_output_3_ptr is None else tl.load(d_output_3_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+    saved_neg_0 = tl.load(saved_neg_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         unused_0, h_0, unused_1, reset_0, d_output_0, kept_0, saved_add_0, n_0, c_0, saved_tanh_0,
@@ -488,8 +487,8 @@ def backward_loop0_work(
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -500,13 +499,13 @@ def backward_loop0_work(
         unused_0, h_0, unused_1, reset_0, d_output_0, kept_0, saved_add_0, n_0, c_0, saved_tanh_0,
         saved_sigmoid_0, unused_2, d_output_1, d_output_2, unused_3, d_output_3, saved_neg_0, running,
     ) = early0
-    d_state3_0 = d_state3_0_part0 if PIPELINED else tl.load(d_state3_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state2_0 = d_state2_0_part0 if PIPELINED else tl.load(d_state2_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load(d_state0_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state0_2 = d_state0_2_part0 if PIPELINED else tl.load(d_state0_2_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state0_3 = d_state0_3_part0 if PIPELINED else tl.load(d_state0_3_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
+    d_state3_0 = d_state3_0_part0 if PIPELINED else tl.load(d_state3_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state2_0 = d_state2_0_part0 if PIPELINED else tl.load(d_state2_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_2 = d_state0_2_part0 if PIPELINED else tl.load(d_state0_2_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_3 = d_state0_3_part0 if PIPELINED else tl.load(d_state0_3_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     unused_0 = tl.zeros((1, 1), FLOAT) if input_2_ptr is None else unused_0.to(FLOAT)
     h_0 = h_0.to(FLOAT)
@@ -554,7 +553,7 @@ def backward_loop0_work(
     mul_4 = mul_3 * sub_2
     mul_5 = mul_4 * saved_sigmoid_0
     d_o_0 = tl.where(unused_0 != 0, const_0, mul_5)
-    tl.store(d_o_0_ptr + row * H + columns0, tl.where(alive, d_o_0, 0), mask0)
+    tl.store(d_o_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_o_0, 0), mask0)
     where_7 = tl.where(reset_0 != 0, const_0, d_state2_0)
     add_3 = d_output_1 + where_7
     mul_6 = saved_sigmoid_0 * c_1
@@ -568,7 +567,7 @@ def backward_loop0_work(
     where_9 = tl.where(unused_2 != 0, const_0, mul_8)
     d_state2_0_part0_next = tl.where(mask0 & alive, where_9, d_state2_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state2_0_ptr + this_copy * H + columns0, where_9, mask0 & alive)
+        tl.store(d_state2_0_ptr + this_copy.to(tl.int64) * H + columns0, where_9, mask0 & alive)
     where_10 = tl.where(reset_0 != 0, const_0, d_state1_0)
     add_4 = d_output_2 + where_10
     mul_9 = div_0 * saved_sigmoid_0
@@ -579,12 +578,12 @@ def backward_loop0_work(
     sub_3 = const_1 - mul_11
     mul_12 = mul_10 * sub_3
     d_z_0 = tl.where(unused_1 != 0, const_0, mul_12)
-    tl.store(d_z_0_ptr + row * H + columns0, tl.where(alive, d_z_0, 0), mask0)
+    tl.store(d_z_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_z_0, 0), mask0)
     mul_13 = d_c_0 * f_0
     where_12 = tl.where(unused_1 != 0, const_0, mul_13)
     d_state1_0_part0_next = tl.where(mask0 & alive, where_12, d_state1_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state1_0_ptr + this_copy * H + columns0, where_12, mask0 & alive)
+        tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, where_12, mask0 & alive)
     mul_14 = d_n_0 * n_0
     where_13 = tl.where(unused_2 != 0, const_0, mul_14)
     mul_15 = d_c_0 * c_0
@@ -612,16 +611,16 @@ def backward_loop0_work(
     d_kept_0 = where_15 + where_20
     d_state3_0_part0_next = tl.where(mask0 & alive, d_kept_0, d_state3_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state3_0_ptr + this_copy * H + columns0, d_kept_0, mask0 & alive)
+        tl.store(d_state3_0_ptr + this_copy.to(tl.int64) * H + columns0, d_kept_0, mask0 & alive)
     neg_3 = d_kept_0 * -1
     sigmoid_0 = lib.sigmoid(saved_neg_0)
     mul_20 = neg_3 * sigmoid_0
     neg_4 = mul_20 * -1
-    tl.store(neg_0_ptr + row * H + columns0, tl.where(alive, neg_4, 0), mask0)
+    tl.store(neg_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, neg_4, 0), mask0)
     lt_1 = (saved_add_0 < kept_0).to(FLOAT)
     where_21 = tl.where(lt_1 != 0, const_0, where_19)
     add_7 = where_18 + where_21
-    tl.store(add_0_ptr + row * H + columns0, tl.where(alive, add_7, 0), mask0)
+    tl.store(add_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, add_7, 0), mask0)
     return (alive, where_0, where_1, where_2, where_3, where_4, where_5, add_7, neg_4, d_z_0, d_o_0), d_state1_0_part0_next, d_state2_0_part0_next, d_state3_0_part0_next
 
 
@@ -630,27 +629,27 @@ def backward_loop0_keep(
     start, end, first, tile, kept0, where_0_ptr, where_1_ptr, where_2_ptr, where_3_ptr, where_4_ptr,
     where_5_ptr, concat_0_ptr, BLOCK0: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
     (alive, where_0, where_1, where_2, where_3, where_4, where_5, add_7, neg_4, d_z_0, d_o_0) = kept0
-    tl.store(where_0_ptr + row * H + columns0, tl.where(alive, where_0, 0), mask0)
-    tl.store(where_1_ptr + row * H + columns0, tl.where(alive, where_1, 0), mask0)
+    tl.store(where_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_0, 0), mask0)
+    tl.store(where_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_1, 0), mask0)
     if where_2_ptr is not None:
-        tl.store(where_2_ptr + row * H + columns0, tl.where(alive, where_2, 0), mask0)
+        tl.store(where_2_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_2, 0), mask0)
     if where_3_ptr is not None:
-        tl.store(where_3_ptr + row * H + columns0, tl.where(alive, where_3, 0), mask0)
+        tl.store(where_3_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_3, 0), mask0)
     if where_4_ptr is not None:
-        tl.store(where_4_ptr + row * H + columns0, tl.where(alive, where_4, 0), mask0)
+        tl.store(where_4_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_4, 0), mask0)
     if where_5_ptr is not None:
-        tl.store(where_5_ptr + row * H + columns0, tl.where(alive, where_5, 0), mask0)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0, tl.where(alive, add_7, 0), mask0)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0 + H, tl.where(alive, neg_4, 0), mask0)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0 + (2 * H), tl.where(alive, d_z_0, 0), mask0)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0 + (3 * H), tl.where(alive, d_o_0, 0), mask0)
+        tl.store(where_5_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_5, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0, tl.where(alive, add_7, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, tl.where(alive, neg_4, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), tl.where(alive, d_z_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), tl.where(alive, d_o_0, 0), mask0)
 
 
 @triton.jit
@@ -658,15 +657,15 @@ def backward_loop0_recall(
     start, end, wave, tile, slots, d_state1_0_ptr, d_state2_0_ptr, d_state3_0_ptr, BLOCK0: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
-    d_state1_0_part0 = tl.load(d_state1_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    d_state2_0_part0 = tl.load(d_state2_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    d_state3_0_part0 = tl.load(d_state3_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state1_0_part0 = tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state2_0_part0 = tl.load(d_state2_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state3_0_part0 = tl.load(d_state3_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state1_0_part0, d_state2_0_part0, d_state3_0_part0
 
 
@@ -676,22 +675,22 @@ def backward_loop0_leave(
     d_state2_0_ptr, d_state3_0_ptr, BLOCK0: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 4, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(d_state1_0_ptr + this_copy * H + columns0, d_state1_0_part0, mask0)
-        tl.store(d_state1_0_ptr + other_copy * H + columns0, d_state1_0_part0, mask0)
+        tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, d_state1_0_part0, mask0)
+        tl.store(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, d_state1_0_part0, mask0)
     if PIPELINED:
-        tl.store(d_state2_0_ptr + this_copy * H + columns0, d_state2_0_part0, mask0)
-        tl.store(d_state2_0_ptr + other_copy * H + columns0, d_state2_0_part0, mask0)
+        tl.store(d_state2_0_ptr + this_copy.to(tl.int64) * H + columns0, d_state2_0_part0, mask0)
+        tl.store(d_state2_0_ptr + other_copy.to(tl.int64) * H + columns0, d_state2_0_part0, mask0)
     if PIPELINED:
-        tl.store(d_state3_0_ptr + this_copy * H + columns0, d_state3_0_part0, mask0)
-        tl.store(d_state3_0_ptr + other_copy * H + columns0, d_state3_0_part0, mask0)
+        tl.store(d_state3_0_ptr + this_copy.to(tl.int64) * H + columns0, d_state3_0_part0, mask0)
+        tl.store(d_state3_0_ptr + other_copy.to(tl.int64) * H + columns0, d_state3_0_part0, mask0)
 
 
 @triton.jit
@@ -728,14 +727,14 @@ def backward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, input_2_ptr,
-    saved_h_0_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, saved_kept_0_ptr, saved_add_0_ptr,
-    saved_n_0_ptr, saved_c_0_ptr, saved_tanh_0_ptr, saved_sigmoid_0_ptr, input_4_ptr, d_output_2_ptr,
-    d_output_1_ptr, input_3_ptr, d_output_3_ptr, saved_neg_0_ptr, live, d_state3_0_ptr, d_state2_0_ptr,
-    d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr, d_o_0_ptr,
-    d_z_0_ptr, neg_0_ptr, add_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, where_3_ptr, where_4_ptr,
-    where_5_ptr, concat_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, slots, input_2_ptr, saved_h_0_ptr, input_1_ptr, input_5_ptr,
+    d_output_0_ptr, saved_kept_0_ptr, saved_add_0_ptr, saved_n_0_ptr, saved_c_0_ptr, saved_tanh_0_ptr,
+    saved_sigmoid_0_ptr, input_4_ptr, d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr,
+    saved_neg_0_ptr, live, d_state3_0_ptr, d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr,
+    d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr, d_o_0_ptr, d_z_0_ptr, neg_0_ptr, add_0_ptr,
+    where_0_ptr, where_1_ptr, where_2_ptr, where_3_ptr, where_4_ptr, where_5_ptr, concat_0_ptr,
+    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -755,7 +754,7 @@ def backward_loop0_kernel(
 def backward_loop1_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -773,8 +772,8 @@ def backward_loop1_work(
     SLAB0: tl.constexpr, SLAB1: tl.constexpr, SLAB2: tl.constexpr, SLAB3: tl.constexpr,
     SPLIT0: tl.constexpr, SPLIT1: tl.constexpr, SPLIT2: tl.constexpr, SPLIT3: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -783,50 +782,50 @@ def backward_loop1_work(
     mask1 = present & inside1
     (running,) = early1
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         product0 = lib.multiply(
-            d_o_0_ptr + row * H, weight0, held0, tile, True,
+            d_o_0_ptr + row.to(tl.int64) * H, weight0, held0, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, True, FLOAT,
         )
         product0gate0 = product0
     if LIBRARY:
-        product1gate0 = tl.load(held1 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product1gate0 = tl.load(held1 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         product1 = lib.multiply(
-            d_z_0_ptr + row * H, weight1, held1, tile, True,
+            d_z_0_ptr + row.to(tl.int64) * H, weight1, held1, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK1, SLAB1, SPLIT1, PRECISION, AHEAD1, True, FLOAT,
         )
         product1gate0 = product1
     if LIBRARY:
-        product2gate0 = tl.load(held2 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product2gate0 = tl.load(held2 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         product2 = lib.multiply(
-            neg_0_ptr + row * H, weight2, held2, tile, True,
+            neg_0_ptr + row.to(tl.int64) * H, weight2, held2, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK1, SLAB2, SPLIT2, PRECISION, AHEAD2, True, FLOAT,
         )
         product2gate0 = product2
     if LIBRARY:
-        product3gate0 = tl.load(held3 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product3gate0 = tl.load(held3 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         product3 = lib.multiply(
-            add_0_ptr + row * H, weight3, held3, tile, True,
+            add_0_ptr + row.to(tl.int64) * H, weight3, held3, tile, True,
             H, 4, 1, 1, (H // 4), 1, BLOCK1, SLAB3, SPLIT3, PRECISION, AHEAD3, True, FLOAT,
         )
         product3gate0 = product3
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     d_state0_0_part0_next = tl.where(mask1 & alive, product0gate0, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_0_ptr + this_copy * H + columns1, product0gate0, mask1 & alive)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns1, product0gate0, mask1 & alive)
     d_state0_1_part0_next = tl.where(mask1 & alive, product1gate0, d_state0_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_1_ptr + this_copy * H + columns1, product1gate0, mask1 & alive)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns1, product1gate0, mask1 & alive)
     d_state0_2_part0_next = tl.where(mask1 & alive, product2gate0, d_state0_2_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_2_ptr + this_copy * H + columns1, product2gate0, mask1 & alive)
+        tl.store(d_state0_2_ptr + this_copy.to(tl.int64) * H + columns1, product2gate0, mask1 & alive)
     d_state0_3_part0_next = tl.where(mask1 & alive, product3gate0, d_state0_3_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_3_ptr + this_copy * H + columns1, product3gate0, mask1 & alive)
+        tl.store(d_state0_3_ptr + this_copy.to(tl.int64) * H + columns1, product3gate0, mask1 & alive)
     return d_state0_0_part0_next, d_state0_1_part0_next, d_state0_2_part0_next, d_state0_3_part0_next
 
 
@@ -836,17 +835,17 @@ def backward_loop1_recall(
     BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns1, inside1 = lib.tile_columns(tile, H, 4, BLOCK1)
     mask1 = present & inside1
-    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    d_state0_2_part0 = tl.load(d_state0_2_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    d_state0_3_part0 = tl.load(d_state0_3_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_2_part0 = tl.load(d_state0_2_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_3_part0 = tl.load(d_state0_3_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0
 
 
@@ -856,8 +855,8 @@ def backward_loop1_leave(
     slots, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr, BLOCK1: tl.constexpr,
     H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -865,17 +864,17 @@ def backward_loop1_leave(
     columns1, inside1 = lib.tile_columns(tile, H, 4, BLOCK1)
     mask1 = present & inside1
     if PIPELINED:
-        tl.store(d_state0_0_ptr + this_copy * H + columns1, d_state0_0_part0, mask1)
-        tl.store(d_state0_0_ptr + other_copy * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
     if PIPELINED:
-        tl.store(d_state0_1_ptr + this_copy * H + columns1, d_state0_1_part0, mask1)
-        tl.store(d_state0_1_ptr + other_copy * H + columns1, d_state0_1_part0, mask1)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_1_part0, mask1)
+        tl.store(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_1_part0, mask1)
     if PIPELINED:
-        tl.store(d_state0_2_ptr + this_copy * H + columns1, d_state0_2_part0, mask1)
-        tl.store(d_state0_2_ptr + other_copy * H + columns1, d_state0_2_part0, mask1)
+        tl.store(d_state0_2_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_2_part0, mask1)
+        tl.store(d_state0_2_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_2_part0, mask1)
     if PIPELINED:
-        tl.store(d_state0_3_ptr + this_copy * H + columns1, d_state0_3_part0, mask1)
-        tl.store(d_state0_3_ptr + other_copy * H + columns1, d_state0_3_part0, mask1)
+        tl.store(d_state0_3_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_3_part0, mask1)
+        tl.store(d_state0_3_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_3_part0, mask1)
 
 
 @triton.jit
@@ -903,14 +902,13 @@ def backward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, held1, held2, held3,
-    slots: tl.int64, live, d_o_0_ptr, weight0, d_z_0_ptr, weight1, neg_0_ptr, weight2, add_0_ptr,
-    weight3, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr, AHEAD0: tl.constexpr,
-    AHEAD1: tl.constexpr, AHEAD2: tl.constexpr, AHEAD3: tl.constexpr, BLOCK1: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr, SLAB2: tl.constexpr,
-    SLAB3: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr, SPLIT2: tl.constexpr,
-    SPLIT3: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, held0, held1, held2, held3, slots, live, d_o_0_ptr, weight0, d_z_0_ptr,
+    weight1, neg_0_ptr, weight2, add_0_ptr, weight3, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr,
+    d_state0_3_ptr, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, AHEAD2: tl.constexpr,
+    AHEAD3: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SLAB1: tl.constexpr, SLAB2: tl.constexpr, SLAB3: tl.constexpr, SPLIT0: tl.constexpr,
+    SPLIT1: tl.constexpr, SPLIT2: tl.constexpr, SPLIT3: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -934,16 +932,16 @@ def backward_after2(
         total2 = tl.zeros((ROWS, BLOCK2), FLOAT)
         total3 = tl.zeros((ROWS, BLOCK2), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
-            concat_0 = tl.load(concat_0_ptr + row * (4 * H) + columns2, mask2, 0)
-            concat_1 = tl.load(concat_0_ptr + row * (4 * H) + columns2 + H, mask2, 0)
-            concat_2 = tl.load(concat_0_ptr + row * (4 * H) + columns2 + (2 * H), mask2, 0)
-            concat_3 = tl.load(concat_0_ptr + row * (4 * H) + columns2 + (3 * H), mask2, 0)
+            concat_0 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2, mask2, 0)
+            concat_1 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, mask2, 0)
+            concat_2 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, 0)
+            concat_3 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             concat_0 = concat_0.to(FLOAT)
@@ -954,23 +952,22 @@ def backward_after2(
             total1 += tl.where(present & alive, concat_1, 0)
             total2 += tl.where(present & alive, concat_2, 0)
             total3 += tl.where(present & alive, concat_3, 0)
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+        direction, directions = tl.program_id(2), tl.num_programs(2)
         columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total0, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total0, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total1, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total1, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total2, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total2, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total3, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total3, inside2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, concat_0_ptr, live,
-    d_weight_1_ptr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
-    TILES2: tl.constexpr,
+    wave, first, count, share, concat_0_ptr, live, d_weight_1_ptr, BLOCK2: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -981,14 +978,13 @@ def backward_after2_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, input_2_ptr,
-    saved_h_0_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, saved_kept_0_ptr, saved_add_0_ptr,
-    saved_n_0_ptr, saved_c_0_ptr, saved_tanh_0_ptr, saved_sigmoid_0_ptr, input_4_ptr, d_output_2_ptr,
-    d_output_1_ptr, input_3_ptr, d_output_3_ptr, saved_neg_0_ptr, live, d_state3_0_ptr, d_state2_0_ptr,
-    d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr, d_o_0_ptr,
-    d_z_0_ptr, neg_0_ptr, add_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, where_3_ptr, where_4_ptr,
-    where_5_ptr, concat_0_ptr, weight0, weight1, weight2, weight3, AHEAD0: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, input_2_ptr, saved_h_0_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, saved_kept_0_ptr,
+    saved_add_0_ptr, saved_n_0_ptr, saved_c_0_ptr, saved_tanh_0_ptr, saved_sigmoid_0_ptr, input_4_ptr,
+    d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr, saved_neg_0_ptr, live, d_state3_0_ptr,
+    d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr,
+    d_o_0_ptr, d_z_0_ptr, neg_0_ptr, add_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, where_3_ptr,
+    where_4_ptr, where_5_ptr, concat_0_ptr, weight0, weight1, weight2, weight3, AHEAD0: tl.constexpr,
     AHEAD1: tl.constexpr, AHEAD2: tl.constexpr, AHEAD3: tl.constexpr, ALONE: tl.constexpr,
     BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
     LIBRARY: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
@@ -1006,23 +1002,23 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             d_state1_0_part0, d_state2_0_part0, d_state3_0_part0 = backward_loop0_recall(
                 start, whole_end, wave, tile, slots, d_state1_0_ptr, d_state2_0_ptr, d_state3_0_ptr, BLOCK0, FLOAT,
                 H, PIPELINED, ROWS,
             )
+            d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0 = backward_loop1_recall(
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr,
+                BLOCK1, FLOAT, H, PIPELINED, ROWS,
+            )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = backward_loop0_early(
                 start, next_end, next_first, tile, input_2_ptr, saved_h_0_ptr, input_1_ptr, input_5_ptr,
                 d_output_0_ptr, saved_kept_0_ptr, saved_add_0_ptr, saved_n_0_ptr, saved_c_0_ptr, saved_tanh_0_ptr,
                 saved_sigmoid_0_ptr, input_4_ptr, d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr,
                 saved_neg_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
-            )
-            d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0 = backward_loop1_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr,
-                BLOCK1, FLOAT, H, PIPELINED, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
             for done in tl.range(waves, disable_licm=True):
@@ -1166,6 +1162,8 @@ def backend(cell):
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H,
                     H, H, H, H, H, H, H),
                 vectors=(H, H, H, H),
+                loads=17,
+                statements=68,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(0, H, 4), gates=1, depth=(H // 4), start=0, stop=H,
@@ -1257,6 +1255,8 @@ def backend(cell):
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H,
                     H, H, H, H, H, H),
                 vectors=(),
+                loads=24,
+                statements=125,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1270,6 +1270,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 4),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(1, H, 4), gates=1, depth=(H // 4), start=0, stop=H,
@@ -1292,6 +1294,8 @@ def backend(cell):
                 spans=(SizedSpan(2, H, 1),),
                 segments=(H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=4,
+                statements=8,
                 whole_rows=False,
                 edges=False,
                 dots=(),

@@ -26,7 +26,7 @@ def forward_loop0(
 ):
     for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = first + slot
             columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
@@ -37,22 +37,22 @@ def forward_loop0(
                 linked = rank < degree
                 edge = first_link + rank
                 child = tl.load(children + edge, linked, 0)
-                h_0 = tl.load(state_0_ptr + child * H + columns0, linked & inside0, 0).to(FLOAT)
-                tl.store(h_0_ptr + edge * H + columns0, h_0, linked & inside0)
+                h_0 = tl.load(state_0_ptr + child.to(tl.int64) * H + columns0, linked & inside0, 0).to(FLOAT)
+                tl.store(h_0_ptr + edge.to(tl.int64) * H + columns0, h_0, linked & inside0)
                 if saved_h_0_ptr is not None:
-                    tl.store(saved_h_0_ptr + edge * H + columns0, h_0, linked & inside0)
+                    tl.store(saved_h_0_ptr + edge.to(tl.int64) * H + columns0, h_0, linked & inside0)
                 sum_0 += tl.where(linked, h_0, 0).to(tl.float64)
             sum_0 = sum_0.to(FLOAT)
-            tl.store(sum_0_ptr + row * H + columns0, sum_0, mask0)
+            tl.store(sum_0_ptr + row.to(tl.int64) * H + columns0, sum_0, mask0)
             if saved_sum_0_ptr is not None:
-                tl.store(saved_sum_0_ptr + row * H + columns0, sum_0, mask0)
+                tl.store(saved_sum_0_ptr + row.to(tl.int64) * H + columns0, sum_0, mask0)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def forward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, child_starts, children,
-    state_0_ptr, h_0_ptr, saved_h_0_ptr, sum_0_ptr, saved_sum_0_ptr, BLOCK0: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, child_starts, children, state_0_ptr, h_0_ptr, saved_h_0_ptr, sum_0_ptr,
+    saved_sum_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -72,29 +72,29 @@ def forward_loop1(
 ):
     for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             slot = tl.minimum(slot, end - 1)
             row = first + slot
             columns1, inside1 = lib.tile_columns(tile, H, 1, BLOCK1)
             mask1 = present & inside1
             if LIBRARY:
-                product0gate0 = tl.load(held0 + slot * H + columns1 + 0, mask1, 0).to(FLOAT)
+                product0gate0 = tl.load(held0 + slot.to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
             else:
                 product0 = lib.multiply(
-                    h_0_ptr + row * H, weight0, held0, tile, True,
+                    h_0_ptr + row.to(tl.int64) * H, weight0, held0, tile, True,
                     H, 1, 1, 1, H, 1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
                 )
                 product0gate0 = product0
-            tl.store(matmul_3_ptr + row * H + columns1, product0gate0, mask1)
+            tl.store(matmul_3_ptr + row.to(tl.int64) * H + columns1, product0gate0, mask1)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def forward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, h_0_ptr, weight0,
-    matmul_3_ptr, AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
-    SPLIT0: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, held0, h_0_ptr, weight0, matmul_3_ptr, AHEAD0: tl.constexpr,
+    BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
+    TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -121,36 +121,36 @@ def forward_loop2(
 ):
     for tile in tl.range(tl.program_id(0), TILES2, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             slot = tl.minimum(slot, end - 1)
             row = first + slot
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
-            fx_bias_0 = tl.load(weight_6_ptr + direction * H + columns2, inside2, 0)
-            fh_bias_0 = tl.load(weight_8_ptr + direction * H + columns2, inside2, 0)
-            ioux_bias_0 = tl.load(weight_1_ptr + direction * (3 * H) + columns2, inside2, 0)
-            weight_0 = tl.load(weight_3_ptr + direction * (3 * H) + columns2, inside2, 0)
-            iouh_bias_0 = tl.load(weight_4_ptr + direction * (3 * H) + columns2, inside2, 0)
-            ioux_bias_1 = tl.load(weight_1_ptr + direction * (3 * H) + columns2 + (2 * H), inside2, 0)
-            weight_1 = tl.load(weight_3_ptr + direction * (3 * H) + columns2 + (2 * H), inside2, 0)
-            iouh_bias_1 = tl.load(weight_4_ptr + direction * (3 * H) + columns2 + (2 * H), inside2, 0)
-            ioux_bias_2 = tl.load(weight_1_ptr + direction * (3 * H) + columns2 + H, inside2, 0)
-            weight_2 = tl.load(weight_3_ptr + direction * (3 * H) + columns2 + H, inside2, 0)
-            iouh_bias_2 = tl.load(weight_4_ptr + direction * (3 * H) + columns2 + H, inside2, 0)
-            matmul_0 = tl.load(matmul_2_ptr + row * H + columns2, mask2, 0)
-            matmul_2 = tl.load(matmul_0_ptr + row * (3 * H) + columns2, mask2, 0)
+            fx_bias_0 = tl.load(weight_6_ptr + direction.to(tl.int64) * H + columns2, inside2, 0)
+            fh_bias_0 = tl.load(weight_8_ptr + direction.to(tl.int64) * H + columns2, inside2, 0)
+            ioux_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * (3 * H) + columns2, inside2, 0)
+            weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * (3 * H) + columns2, inside2, 0)
+            iouh_bias_0 = tl.load(weight_4_ptr + direction.to(tl.int64) * (3 * H) + columns2, inside2, 0)
+            ioux_bias_1 = tl.load(weight_1_ptr + direction.to(tl.int64) * (3 * H) + columns2 + (2 * H), inside2, 0)
+            weight_1 = tl.load(weight_3_ptr + direction.to(tl.int64) * (3 * H) + columns2 + (2 * H), inside2, 0)
+            iouh_bias_1 = tl.load(weight_4_ptr + direction.to(tl.int64) * (3 * H) + columns2 + (2 * H), inside2, 0)
+            ioux_bias_2 = tl.load(weight_1_ptr + direction.to(tl.int64) * (3 * H) + columns2 + H, inside2, 0)
+            weight_2 = tl.load(weight_3_ptr + direction.to(tl.int64) * (3 * H) + columns2 + H, inside2, 0)
+            iouh_bias_2 = tl.load(weight_4_ptr + direction.to(tl.int64) * (3 * H) + columns2 + H, inside2, 0)
+            matmul_0 = tl.load(matmul_2_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
+            matmul_2 = tl.load(matmul_0_ptr + row.to(tl.int64) * (3 * H) + columns2, mask2, 0)
             counts_0 = tl.load(input_1_ptr + row, present, 0)
-            matmul_4 = tl.load(matmul_0_ptr + row * (3 * H) + columns2 + (2 * H), mask2, 0)
-            matmul_6 = tl.load(matmul_0_ptr + row * (3 * H) + columns2 + H, mask2, 0)
+            matmul_4 = tl.load(matmul_0_ptr + row.to(tl.int64) * (3 * H) + columns2 + (2 * H), mask2, 0)
+            matmul_6 = tl.load(matmul_0_ptr + row.to(tl.int64) * (3 * H) + columns2 + H, mask2, 0)
             if LIBRARY:
-                product1gate0 = tl.load(held1 + slot * (3 * H) + columns2 + 0, mask2, 0).to(FLOAT)
-                product1gate1 = tl.load(held1 + slot * (3 * H) + columns2 + H, mask2, 0).to(FLOAT)
-                product1gate2 = tl.load(held1 + slot * (3 * H) + columns2 + (2 * H), mask2, 0).to(FLOAT)
+                product1gate0 = tl.load(held1 + slot.to(tl.int64) * (3 * H) + columns2 + 0, mask2, 0).to(FLOAT)
+                product1gate1 = tl.load(held1 + slot.to(tl.int64) * (3 * H) + columns2 + H, mask2, 0).to(FLOAT)
+                product1gate2 = tl.load(held1 + slot.to(tl.int64) * (3 * H) + columns2 + (2 * H), mask2, 0).to(FLOAT)
             else:
                 product1 = lib.multiply(
-                    sum_0_ptr + row * H, weight1, held1, tile, wave > 0,
+                    sum_0_ptr + row.to(tl.int64) * H, weight1, held1, tile, wave > 0,
                     H, 1, 3, 4, H, 1, BLOCK2, SLAB1, SPLIT1, PRECISION, AHEAD1, False, FLOAT,
                 )
                 product1a, product1b = lib.halves(product1)
@@ -182,15 +182,15 @@ def forward_loop2(
                 linked = rank < degree
                 edge = first_link + rank
                 child = tl.load(children + edge, linked, 0)
-                c_0 = tl.load(state_1_ptr + child * H + columns2, linked & inside2, 0).to(FLOAT)
-                matmul_1 = tl.load(matmul_3_ptr + edge * H + columns2, linked & inside2, 0).to(FLOAT)
+                c_0 = tl.load(state_1_ptr + child.to(tl.int64) * H + columns2, linked & inside2, 0).to(FLOAT)
+                matmul_1 = tl.load(matmul_3_ptr + edge.to(tl.int64) * H + columns2, linked & inside2, 0).to(FLOAT)
                 if saved_c_0_ptr is not None:
-                    tl.store(saved_c_0_ptr + edge * H + columns2, c_0, linked & inside2)
+                    tl.store(saved_c_0_ptr + edge.to(tl.int64) * H + columns2, c_0, linked & inside2)
                 add_1 = matmul_1 + fh_bias_0
                 add_2 = add_0 + add_1
                 f_0 = lib.sigmoid(add_2)
                 if saved_f_0_ptr is not None:
-                    tl.store(saved_f_0_ptr + edge * H + columns2, f_0, linked & inside2)
+                    tl.store(saved_f_0_ptr + edge.to(tl.int64) * H + columns2, f_0, linked & inside2)
                 mul_0 = f_0 * c_0
                 sum_0 += tl.where(linked, mul_0, 0).to(tl.float64)
             sum_0 = sum_0.to(FLOAT)
@@ -211,7 +211,7 @@ def forward_loop2(
             tanh_0 = lib.tanh(add_10)
             mul_1 = sigmoid_0 * tanh_0
             c_1 = mul_1 + sum_0
-            tl.store(state_1_ptr + row * H + columns2, c_1, mask2)
+            tl.store(state_1_ptr + row.to(tl.int64) * H + columns2, c_1, mask2)
             add_11 = matmul_6 + ioux_bias_2
             matmul_7 = product1gate1
             where_2 = tl.where(counts_0 != 0, const_0, weight_2)
@@ -221,29 +221,29 @@ def forward_loop2(
             sigmoid_1 = lib.sigmoid(add_14)
             tanh_1 = lib.tanh(c_1)
             h_0 = sigmoid_1 * tanh_1
-            tl.store(state_0_ptr + row * H + columns2, h_0, mask2)
+            tl.store(state_0_ptr + row.to(tl.int64) * H + columns2, h_0, mask2)
             if saved_sigmoid_0_ptr is not None:
-                tl.store(saved_sigmoid_0_ptr + row * H + columns2, sigmoid_0, mask2)
+                tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns2, sigmoid_0, mask2)
             if saved_tanh_0_ptr is not None:
-                tl.store(saved_tanh_0_ptr + row * H + columns2, tanh_0, mask2)
+                tl.store(saved_tanh_0_ptr + row.to(tl.int64) * H + columns2, tanh_0, mask2)
             if output_1_ptr is not None:
-                tl.store(output_1_ptr + row * H + columns2, c_1, mask2)
+                tl.store(output_1_ptr + row.to(tl.int64) * H + columns2, c_1, mask2)
             if saved_sigmoid_1_ptr is not None:
-                tl.store(saved_sigmoid_1_ptr + row * H + columns2, sigmoid_1, mask2)
+                tl.store(saved_sigmoid_1_ptr + row.to(tl.int64) * H + columns2, sigmoid_1, mask2)
             if saved_tanh_1_ptr is not None:
-                tl.store(saved_tanh_1_ptr + row * H + columns2, tanh_1, mask2)
-            tl.store(output_0_ptr + row * H + columns2, h_0, mask2)
+                tl.store(saved_tanh_1_ptr + row.to(tl.int64) * H + columns2, tanh_1, mask2)
+            tl.store(output_0_ptr + row.to(tl.int64) * H + columns2, h_0, mask2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def forward_loop2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held1, weight_6_ptr,
-    weight_8_ptr, weight_1_ptr, weight_3_ptr, weight_4_ptr, matmul_2_ptr, matmul_0_ptr, input_1_ptr,
-    sum_0_ptr, weight1, child_starts, children, state_1_ptr, matmul_3_ptr, saved_c_0_ptr, saved_f_0_ptr,
-    state_0_ptr, saved_sigmoid_0_ptr, saved_tanh_0_ptr, output_1_ptr, saved_sigmoid_1_ptr,
-    saved_tanh_1_ptr, output_0_ptr, AHEAD1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
-    SLAB1: tl.constexpr, SPLIT1: tl.constexpr, TILES2: tl.constexpr,
+    wave, first, count, share, held1, weight_6_ptr, weight_8_ptr, weight_1_ptr, weight_3_ptr,
+    weight_4_ptr, matmul_2_ptr, matmul_0_ptr, input_1_ptr, sum_0_ptr, weight1, child_starts, children,
+    state_1_ptr, matmul_3_ptr, saved_c_0_ptr, saved_f_0_ptr, state_0_ptr, saved_sigmoid_0_ptr,
+    saved_tanh_0_ptr, output_1_ptr, saved_sigmoid_1_ptr, saved_tanh_1_ptr, output_0_ptr,
+    AHEAD1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB1: tl.constexpr,
+    SPLIT1: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -258,16 +258,16 @@ def forward_loop2_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    starts, edge_starts, counters, failed, alarm, child_starts, children, state_0_ptr, h_0_ptr,
-    saved_h_0_ptr, sum_0_ptr, saved_sum_0_ptr, weight0, matmul_3_ptr, weight_6_ptr, weight_8_ptr,
-    weight_1_ptr, weight_3_ptr, weight_4_ptr, matmul_2_ptr, matmul_0_ptr, input_1_ptr, weight1,
-    state_1_ptr, saved_c_0_ptr, saved_f_0_ptr, saved_sigmoid_0_ptr, saved_tanh_0_ptr, output_1_ptr,
-    saved_sigmoid_1_ptr, saved_tanh_1_ptr, output_0_ptr, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr,
-    BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
-    ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr, SPLIT0: tl.constexpr,
-    SPLIT1: tl.constexpr, TILES0: tl.constexpr, TILES1: tl.constexpr, TILES2: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, starts, edge_starts, counters, failed, alarm,
+    child_starts, children, state_0_ptr, h_0_ptr, saved_h_0_ptr, sum_0_ptr, saved_sum_0_ptr, weight0,
+    matmul_3_ptr, weight_6_ptr, weight_8_ptr, weight_1_ptr, weight_3_ptr, weight_4_ptr, matmul_2_ptr,
+    matmul_0_ptr, input_1_ptr, weight1, state_1_ptr, saved_c_0_ptr, saved_f_0_ptr, saved_sigmoid_0_ptr,
+    saved_tanh_0_ptr, output_1_ptr, saved_sigmoid_1_ptr, saved_tanh_1_ptr, output_0_ptr,
+    AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr,
+    BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SLAB1: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr, TILES0: tl.constexpr,
+    TILES1: tl.constexpr, TILES2: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 1, 1, 1, H, 1, BLOCK1, SLAB0, SPLIT0, PRECISION, 0) if RESIDENT else None
     held1 = lib.hold(weight1, H, 1, 3, 4, H, 1, BLOCK2, SLAB1, SPLIT1, PRECISION, 0) if RESIDENT else None
@@ -319,18 +319,18 @@ def backward_loop0(
 ):
     for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = first + slot
             columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
             mask0 = present & inside0
-            d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row * H + columns0, mask0, 0))
+            d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + row, present, 0))
-            d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns0, mask0, 0))
-            saved_sigmoid_0 = tl.load(saved_sigmoid_1_ptr + row * H + columns0, mask0, 0)
-            saved_tanh_0 = tl.load(saved_tanh_1_ptr + row * H + columns0, mask0, 0)
-            saved_tanh_1 = tl.load(saved_tanh_0_ptr + row * H + columns0, mask0, 0)
-            saved_sigmoid_1 = tl.load(saved_sigmoid_0_ptr + row * H + columns0, mask0, 0)
+            d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+            saved_sigmoid_0 = tl.load(saved_sigmoid_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+            saved_tanh_0 = tl.load(saved_tanh_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+            saved_tanh_1 = tl.load(saved_tanh_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+            saved_sigmoid_1 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
             d_output_0 = tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else d_output_0.to(FLOAT)
             unused_0 = tl.zeros((1, 1), FLOAT) if input_2_ptr is None else unused_0.to(FLOAT)
             d_output_1 = tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else d_output_1.to(FLOAT)
@@ -344,8 +344,8 @@ def backward_loop0(
             for rank in range(tl.max(degree)):
                 linked = rank < degree
                 edge = tl.load(parent_edges + first_link + rank, linked, 0)
-                d_state1_0 = tl.load(d_state1_0_ptr + edge * H + columns0, linked & inside0, 0).to(FLOAT)
-                d_state0_0 = tl.load(d_state0_0_ptr + edge * H + columns0, linked & inside0, 0).to(FLOAT)
+                d_state1_0 = tl.load(d_state1_0_ptr + edge.to(tl.int64) * H + columns0, linked & inside0, 0).to(FLOAT)
+                d_state0_0 = tl.load(d_state0_0_ptr + edge.to(tl.int64) * H + columns0, linked & inside0, 0).to(FLOAT)
                 sum_0 += tl.where(linked, d_state1_0, 0).to(tl.float64)
                 sum_1 += tl.where(linked, d_state0_0, 0).to(tl.float64)
             sum_0 = sum_0.to(FLOAT)
@@ -365,43 +365,43 @@ def backward_loop0(
             for rank in range(tl.max(degree)):
                 linked = rank < degree
                 edge = first_link + rank
-                f_0 = tl.load(saved_f_0_ptr + edge * H + columns0, linked & inside0, 0).to(FLOAT)
-                c_0 = tl.load(saved_c_0_ptr + edge * H + columns0, linked & inside0, 0).to(FLOAT)
+                f_0 = tl.load(saved_f_0_ptr + edge.to(tl.int64) * H + columns0, linked & inside0, 0).to(FLOAT)
+                c_0 = tl.load(saved_c_0_ptr + edge.to(tl.int64) * H + columns0, linked & inside0, 0).to(FLOAT)
                 mul_3 = d_c_0 * f_0
-                tl.store(d_state1_0_ptr + edge * H + columns0, mul_3, linked & inside0)
+                tl.store(d_state1_0_ptr + edge.to(tl.int64) * H + columns0, mul_3, linked & inside0)
                 d_f_0 = d_c_0 * c_0
                 sub_1 = const_1 - f_0
                 mul_4 = d_f_0 * sub_1
                 mul_5 = mul_4 * f_0
-                tl.store(mul_0_ptr + edge * H + columns0, mul_5, linked & inside0)
+                tl.store(mul_0_ptr + edge.to(tl.int64) * H + columns0, mul_5, linked & inside0)
                 sum_2 += tl.where(linked, mul_5, 0).to(tl.float64)
             sum_2 = sum_2.to(FLOAT)
             mul_6 = d_c_0 * saved_tanh_1
             sub_2 = const_1 - saved_sigmoid_1
             mul_7 = mul_6 * sub_2
             d_i_0 = mul_7 * saved_sigmoid_1
-            tl.store(concat_0_ptr + row * (3 * H) + columns0, d_i_0, mask0)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns0, d_i_0, mask0)
             mul_8 = d_h_0 * saved_tanh_0
             sub_3 = const_1 - saved_sigmoid_0
             mul_9 = mul_8 * sub_3
             mul_10 = mul_9 * saved_sigmoid_0
             d_o_0 = tl.where(unused_0 != 0, const_0, mul_10)
-            tl.store(concat_0_ptr + row * (3 * H) + columns0 + H, d_o_0, mask0)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns0 + H, d_o_0, mask0)
             mul_11 = d_c_0 * saved_sigmoid_1
             mul_12 = saved_tanh_1 * saved_tanh_1
             sub_4 = const_1 - mul_12
             d_u_0 = mul_11 * sub_4
-            tl.store(concat_0_ptr + row * (3 * H) + columns0 + (2 * H), d_u_0, mask0)
-            tl.store(sum_0_ptr + row * H + columns0, sum_2, mask0)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns0 + (2 * H), d_u_0, mask0)
+            tl.store(sum_0_ptr + row.to(tl.int64) * H + columns0, sum_2, mask0)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, d_output_1_ptr, input_2_ptr,
-    d_output_0_ptr, saved_sigmoid_1_ptr, saved_tanh_1_ptr, saved_tanh_0_ptr, saved_sigmoid_0_ptr,
-    parent_starts, parent_edges, d_state1_0_ptr, d_state0_0_ptr, child_starts, saved_f_0_ptr,
-    saved_c_0_ptr, mul_0_ptr, concat_0_ptr, sum_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, d_output_1_ptr, input_2_ptr, d_output_0_ptr, saved_sigmoid_1_ptr,
+    saved_tanh_1_ptr, saved_tanh_0_ptr, saved_sigmoid_0_ptr, parent_starts, parent_edges,
+    d_state1_0_ptr, d_state0_0_ptr, child_starts, saved_f_0_ptr, saved_c_0_ptr, mul_0_ptr, concat_0_ptr,
+    sum_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -423,29 +423,29 @@ def backward_loop1(
 ):
     for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             slot = tl.minimum(slot, end - 1)
             row = first + slot
             columns1, inside1 = lib.tile_columns(tile, H, 1, BLOCK1)
             mask1 = present & inside1
             if LIBRARY:
-                product0gate0 = tl.load(held0 + slot * H + columns1 + 0, mask1, 0).to(FLOAT)
+                product0gate0 = tl.load(held0 + slot.to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
             else:
                 product0 = lib.multiply(
-                    mul_0_ptr + row * H, weight0, held0, tile, True,
+                    mul_0_ptr + row.to(tl.int64) * H, weight0, held0, tile, True,
                     H, 1, 1, 1, H, 1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
                 )
                 product0gate0 = product0
-            tl.store(matmul_0_ptr + row * H + columns1, product0gate0, mask1)
+            tl.store(matmul_0_ptr + row.to(tl.int64) * H + columns1, product0gate0, mask1)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, mul_0_ptr, weight0,
-    matmul_0_ptr, AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
-    SPLIT0: tl.constexpr, TILES1: tl.constexpr,
+    wave, first, count, share, held0, mul_0_ptr, weight0, matmul_0_ptr, AHEAD0: tl.constexpr,
+    BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
+    TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -465,17 +465,17 @@ def backward_loop2(
 ):
     for tile in tl.range(tl.program_id(0), TILES2, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             slot = tl.minimum(slot, end - 1)
             row = first + slot
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
             if LIBRARY:
-                product1gate0 = tl.load(held1 + slot * H + columns2 + 0, mask2, 0).to(FLOAT)
+                product1gate0 = tl.load(held1 + slot.to(tl.int64) * H + columns2 + 0, mask2, 0).to(FLOAT)
             else:
                 product1 = lib.multiply(
-                    concat_0_ptr + row * (3 * H), weight1, held1, tile, wave > 0,
+                    concat_0_ptr + row.to(tl.int64) * (3 * H), weight1, held1, tile, wave > 0,
                     H, 1, 1, 1, 3 * H, 1, BLOCK2, SLAB1, SPLIT1, PRECISION, AHEAD1, False, FLOAT,
                 )
                 product1gate0 = product1
@@ -484,17 +484,17 @@ def backward_loop2(
             for rank in range(tl.max(degree)):
                 linked = rank < degree
                 edge = first_link + rank
-                matmul_1 = tl.load(matmul_0_ptr + edge * H + columns2, linked & inside2, 0).to(FLOAT)
+                matmul_1 = tl.load(matmul_0_ptr + edge.to(tl.int64) * H + columns2, linked & inside2, 0).to(FLOAT)
                 add_0 = matmul_1 + matmul_0
-                tl.store(d_state0_0_ptr + edge * H + columns2, add_0, linked & inside2)
+                tl.store(d_state0_0_ptr + edge.to(tl.int64) * H + columns2, add_0, linked & inside2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_loop2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held1, concat_0_ptr, weight1,
-    child_starts, matmul_0_ptr, d_state0_0_ptr, AHEAD1: tl.constexpr, BLOCK2: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, SLAB1: tl.constexpr, SPLIT1: tl.constexpr, TILES2: tl.constexpr,
+    wave, first, count, share, held1, concat_0_ptr, weight1, child_starts, matmul_0_ptr, d_state0_0_ptr,
+    AHEAD1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB1: tl.constexpr,
+    SPLIT1: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -526,20 +526,20 @@ def backward_after3(
         total9 = tl.zeros((ROWS, BLOCK3), FLOAT)
         total10 = tl.zeros((ROWS, BLOCK3), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = first + slot
             columns3, inside3 = lib.tile_columns(tile, H, 1, BLOCK3)
             mask3 = present & inside3
             columns4, inside4 = lib.tile_columns(tile, D, 1, BLOCK4)
             mask4 = present & inside4
-            sum_0 = tl.load(sum_0_ptr + row * H + columns3, mask3, 0)
-            concat_0 = tl.load(concat_0_ptr + row * (3 * H) + columns3, mask3, 0)
-            concat_1 = tl.load(concat_0_ptr + row * (3 * H) + columns3 + H, mask3, 0)
-            concat_2 = tl.load(concat_0_ptr + row * (3 * H) + columns3 + (2 * H), mask3, 0)
+            sum_0 = tl.load(sum_0_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
+            concat_0 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns3, mask3, 0)
+            concat_1 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns3 + H, mask3, 0)
+            concat_2 = tl.load(concat_0_ptr + row.to(tl.int64) * (3 * H) + columns3 + (2 * H), mask3, 0)
             counts_0 = tl.load(input_1_ptr + row, present, 0)
-            matmul_0 = tl.load(matmul_1_ptr + row * D + columns4, mask4, 0)
-            matmul_1 = tl.load(matmul_3_ptr + row * D + columns4, mask4, 0)
+            matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * D + columns4, mask4, 0)
+            matmul_1 = tl.load(matmul_3_ptr + row.to(tl.int64) * D + columns4, mask4, 0)
             sum_0 = sum_0.to(FLOAT)
             concat_0 = concat_0.to(FLOAT)
             concat_1 = concat_1.to(FLOAT)
@@ -551,7 +551,7 @@ def backward_after3(
             for rank in range(tl.max(degree)):
                 linked = rank < degree
                 edge = first_link + rank
-                mul_0 = tl.load(mul_0_ptr + edge * H + columns3, linked & inside3, 0).to(FLOAT)
+                mul_0 = tl.load(mul_0_ptr + edge.to(tl.int64) * H + columns3, linked & inside3, 0).to(FLOAT)
                 total0 += tl.where(linked, mul_0, 0)
             total1 += tl.where(present, sum_0, 0)
             total2 += tl.where(present, concat_0, 0)
@@ -569,40 +569,39 @@ def backward_after3(
             total10 += tl.where(present, where_2, 0)
             add_0 = matmul_0 + matmul_1
             if d_input_0_ptr is not None:
-                tl.store(d_input_0_ptr + row * D + columns4, add_0, mask4)
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+                tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns4, add_0, mask4)
+        direction, directions = tl.program_id(2), tl.num_programs(2)
         columns3, inside3 = lib.tile_columns(tile, H, 1, BLOCK3)
         if d_weight_8_ptr is not None:
-            lib.add_rows(d_weight_8_ptr + (direction + (tl.program_id(1)) * directions) * H + columns3, total0, inside3)
+            lib.add_rows(d_weight_8_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * H + columns3, total0, inside3)
         if d_weight_6_ptr is not None:
-            lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions) * H + columns3, total1, inside3)
+            lib.add_rows(d_weight_6_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * H + columns3, total1, inside3)
         if d_weight_4_ptr is not None:
-            lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3, total2, inside3)
+            lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3, total2, inside3)
         if d_weight_4_ptr is not None:
-            lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3 + H, total3, inside3)
+            lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3 + H, total3, inside3)
         if d_weight_4_ptr is not None:
-            lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3 + (2 * H), total4, inside3)
+            lib.add_rows(d_weight_4_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3 + (2 * H), total4, inside3)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3, total5, inside3)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3, total5, inside3)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3 + H, total6, inside3)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3 + H, total6, inside3)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3 + (2 * H), total7, inside3)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3 + (2 * H), total7, inside3)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3, total8, inside3)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3, total8, inside3)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3 + H, total9, inside3)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3 + H, total9, inside3)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (3 * H) + columns3 + (2 * H), total10, inside3)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (3 * H) + columns3 + (2 * H), total10, inside3)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after3_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, sum_0_ptr, concat_0_ptr,
-    input_1_ptr, matmul_1_ptr, matmul_3_ptr, child_starts, mul_0_ptr, d_input_0_ptr, d_weight_8_ptr,
-    d_weight_6_ptr, d_weight_4_ptr, d_weight_1_ptr, d_weight_3_ptr, BLOCK3: tl.constexpr,
-    BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
-    TILES3: tl.constexpr,
+    wave, first, count, share, sum_0_ptr, concat_0_ptr, input_1_ptr, matmul_1_ptr, matmul_3_ptr,
+    child_starts, mul_0_ptr, d_input_0_ptr, d_weight_8_ptr, d_weight_6_ptr, d_weight_4_ptr,
+    d_weight_1_ptr, d_weight_3_ptr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, D: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES3: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -615,15 +614,15 @@ def backward_after3_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    starts, edge_starts, counters, failed, alarm, d_output_1_ptr, input_2_ptr, d_output_0_ptr,
-    saved_sigmoid_1_ptr, saved_tanh_1_ptr, saved_tanh_0_ptr, saved_sigmoid_0_ptr, parent_starts,
-    parent_edges, d_state1_0_ptr, d_state0_0_ptr, child_starts, saved_f_0_ptr, saved_c_0_ptr, mul_0_ptr,
-    concat_0_ptr, sum_0_ptr, weight0, matmul_0_ptr, weight1, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr,
-    BLOCK0: tl.constexpr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
-    ROWS: tl.constexpr, SLAB0: tl.constexpr, SLAB1: tl.constexpr, SPLIT0: tl.constexpr,
-    SPLIT1: tl.constexpr, TILES0: tl.constexpr, TILES1: tl.constexpr, TILES2: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, starts, edge_starts, counters, failed, alarm,
+    d_output_1_ptr, input_2_ptr, d_output_0_ptr, saved_sigmoid_1_ptr, saved_tanh_1_ptr,
+    saved_tanh_0_ptr, saved_sigmoid_0_ptr, parent_starts, parent_edges, d_state1_0_ptr, d_state0_0_ptr,
+    child_starts, saved_f_0_ptr, saved_c_0_ptr, mul_0_ptr, concat_0_ptr, sum_0_ptr, weight0,
+    matmul_0_ptr, weight1, AHEAD0: tl.constexpr, AHEAD1: tl.constexpr, BLOCK0: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SLAB1: tl.constexpr, SPLIT0: tl.constexpr, SPLIT1: tl.constexpr,
+    TILES0: tl.constexpr, TILES1: tl.constexpr, TILES2: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 1, 1, 1, H, 1, BLOCK1, SLAB0, SPLIT0, PRECISION, 0) if RESIDENT else None
     held1 = lib.hold(weight1, H, 1, 1, 1, 3 * H, 1, BLOCK2, SLAB1, SPLIT1, PRECISION, 0) if RESIDENT else None
@@ -715,6 +714,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H),
                 vectors=(),
+                loads=0,
+                statements=7,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -728,6 +729,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=True,
                 dots=(SizedDot(0, SizedSpan(1, H, 1), gates=1, depth=H, start=0, stop=H, operand=SizedColumns("h_0",
@@ -743,6 +746,8 @@ def backend(cell):
                 spans=(SizedSpan(2, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(H, H, H, H, H, H, H, H, H, H, H),
+                loads=8,
+                statements=61,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(1, SizedSpan(2, H, 1), gates=4, depth=H, start=0, stop=3 * H,
@@ -810,6 +815,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=7,
+                statements=50,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -823,6 +830,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=True,
                 dots=(SizedDot(0, SizedSpan(1, H, 1), gates=1, depth=H, start=0, stop=H,
@@ -838,6 +847,8 @@ def backend(cell):
                 spans=(SizedSpan(2, H, 1),),
                 segments=(H, H, H),
                 vectors=(),
+                loads=1,
+                statements=5,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(1, SizedSpan(2, H, 1), gates=1, depth=3 * H, start=0, stop=H,
@@ -857,6 +868,8 @@ def backend(cell):
                 spans=(SizedSpan(3, H, 1), SizedSpan(4, D, 1)),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, D, D, D),
                 vectors=(),
+                loads=7,
+                statements=26,
                 whole_rows=False,
                 edges=False,
                 dots=(),

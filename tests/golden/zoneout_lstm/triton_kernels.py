@@ -25,16 +25,16 @@ lib = import_module(f"{_runtime.__name__}.triton.library")
 def forward_loop0_vectors(
     tile, weight_1_ptr, weight_3_ptr, weight_4_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
-    ih_bias_0 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + H, inside0, 0)
-    hh_bias_0 = tl.load(weight_3_ptr + direction * (4 * H) + columns0 + H, inside0, 0)
-    ih_bias_1 = tl.load(weight_1_ptr + direction * (4 * H) + columns0, inside0, 0)
-    hh_bias_1 = tl.load(weight_3_ptr + direction * (4 * H) + columns0, inside0, 0)
-    ih_bias_2 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + (2 * H), inside0, 0)
-    hh_bias_2 = tl.load(weight_3_ptr + direction * (4 * H) + columns0 + (2 * H), inside0, 0)
-    ih_bias_3 = tl.load(weight_1_ptr + direction * (4 * H) + columns0 + (3 * H), inside0, 0)
-    hh_bias_3 = tl.load(weight_3_ptr + direction * (4 * H) + columns0 + (3 * H), inside0, 0)
+    ih_bias_0 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0, 0)
+    hh_bias_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0 + H, inside0, 0)
+    ih_bias_1 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0, 0)
+    hh_bias_1 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0, inside0, 0)
+    ih_bias_2 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0, 0)
+    hh_bias_2 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (2 * H), inside0, 0)
+    ih_bias_3 = tl.load(weight_1_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0, 0)
+    hh_bias_3 = tl.load(weight_3_ptr + direction.to(tl.int64) * (4 * H) + columns0 + (3 * H), inside0, 0)
     weight_0 = tl.load(weight_4_ptr + direction + tl.zeros((1, 1), tl.int32))
     return (ih_bias_0, hh_bias_0, ih_bias_1, hh_bias_1, ih_bias_2, hh_bias_2, ih_bias_3, hh_bias_3, weight_0)
 
@@ -44,23 +44,23 @@ def forward_loop0_early(
     start, end, first, tile, matmul_0_ptr, input_1_ptr, input_3_ptr, input_4_ptr, input_5_ptr, live,
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    matmul_0 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + H, mask0, 0)
-    matmul_2 = tl.load(matmul_0_ptr + row * (4 * H) + columns0, mask0, 0)
-    matmul_4 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + (2 * H), mask0, 0)
-    matmul_6 = tl.load(matmul_0_ptr + row * (4 * H) + columns0 + (3 * H), mask0, 0)
-    keys_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row * 2, present, 0))
-    keys_1 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row * 2 + 1, present, 0))
+    matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, mask0, 0)
+    matmul_2 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0, mask0, 0)
+    matmul_4 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), mask0, 0)
+    matmul_6 = tl.load(matmul_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), mask0, 0)
+    keys_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row.to(tl.int64) * 2, present, 0))
+    keys_1 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row.to(tl.int64) * 2 + 1, present, 0))
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_3_ptr is None else tl.load(input_3_ptr + row, present, 0))
-    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + sequence * H + columns0, mask0, 0))
-    reset_state_1 = (tl.zeros((1, 1), FLOAT) if input_5_ptr is None else tl.load(input_5_ptr + sequence * H + columns0, mask0, 0))
+    reset_state_0 = (tl.zeros((1, 1), FLOAT) if input_4_ptr is None else tl.load(input_4_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
+    reset_state_1 = (tl.zeros((1, 1), FLOAT) if input_5_ptr is None else tl.load(input_5_ptr + sequence.to(tl.int64) * H + columns0, mask0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         matmul_0, matmul_2, matmul_4, matmul_6, keys_0, keys_1, reset_0, reset_state_0, reset_state_1,
@@ -77,8 +77,8 @@ def forward_loop0_work(
     PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
     SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -90,19 +90,19 @@ def forward_loop0_work(
         matmul_0, matmul_2, matmul_4, matmul_6, keys_0, keys_1, reset_0, reset_state_0, reset_state_1,
         running,
     ) = early0
-    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
-    c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT)
+    h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * (4 * H) + columns0 + 0, mask0, 0).to(FLOAT)
-        product0gate1 = tl.load(held0 + (slot * directions + direction) * (4 * H) + columns0 + H, mask0, 0).to(FLOAT)
-        product0gate2 = tl.load(held0 + (slot * directions + direction) * (4 * H) + columns0 + (2 * H), mask0, 0).to(FLOAT)
-        product0gate3 = tl.load(held0 + (slot * directions + direction) * (4 * H) + columns0 + (3 * H), mask0, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (4 * H) + columns0 + 0, mask0, 0).to(FLOAT)
+        product0gate1 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (4 * H) + columns0 + H, mask0, 0).to(FLOAT)
+        product0gate2 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (4 * H) + columns0 + (2 * H), mask0, 0).to(FLOAT)
+        product0gate3 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * (4 * H) + columns0 + (3 * H), mask0, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((state_0_operand_part0,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                state_0_operand_ptr + this_copy * H, weight0, held0, tile, True,
+                state_0_operand_ptr + this_copy.to(tl.int64) * H, weight0, held0, tile, True,
                 H, 1, 4, 4, H, 1, BLOCK0, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0a, product0b = lib.halves(product0)
@@ -176,14 +176,14 @@ def forward_loop0_work(
     where_2 = tl.where(reset_0 != 0, reset_state_0, h_1)
     state_0_operand_part0_next = tl.where(mask0 & alive, where_2.to(state_0_operand_ptr.dtype.element_ty).to(FLOAT), state_0_operand_part0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     if not (ALONE and RESIDENT):
-        tl.store(state_0_operand_ptr + other_copy * H + columns0, where_2, mask0 & alive)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns0, where_2, mask0 & alive)
     state_0_part0_next = tl.where(mask0 & alive, where_2, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_0_ptr + other_copy * H + columns0, where_2, mask0 & alive)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, where_2, mask0 & alive)
     where_3 = tl.where(reset_0 != 0, reset_state_1, c_1)
     state_1_part0_next = tl.where(mask0 & alive, where_3, state_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(state_1_ptr + other_copy * H + columns0, where_3, mask0 & alive)
+        tl.store(state_1_ptr + other_copy.to(tl.int64) * H + columns0, where_3, mask0 & alive)
     return (alive, h_0, c_0, sigmoid_0, sigmoid_1, tanh_0, sigmoid_2, h_1, c_1), state_0_part0_next, state_1_part0_next, state_0_operand_part0_next
 
 
@@ -193,8 +193,8 @@ def forward_loop0_keep(
     saved_sigmoid_1_ptr, saved_tanh_0_ptr, saved_sigmoid_2_ptr, output_0_ptr, output_1_ptr,
     BLOCK0: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -202,20 +202,20 @@ def forward_loop0_keep(
     mask0 = present & inside0
     (alive, h_0, c_0, sigmoid_0, sigmoid_1, tanh_0, sigmoid_2, h_1, c_1) = kept0
     if saved_h_0_ptr is not None:
-        tl.store(saved_h_0_ptr + row * H + columns0, tl.where(alive, h_0, 0), mask0)
+        tl.store(saved_h_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_0, 0), mask0)
     if saved_c_0_ptr is not None:
-        tl.store(saved_c_0_ptr + row * H + columns0, tl.where(alive, c_0, 0), mask0)
+        tl.store(saved_c_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, c_0, 0), mask0)
     if saved_sigmoid_0_ptr is not None:
-        tl.store(saved_sigmoid_0_ptr + row * H + columns0, tl.where(alive, sigmoid_0, 0), mask0)
+        tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, sigmoid_0, 0), mask0)
     if saved_sigmoid_1_ptr is not None:
-        tl.store(saved_sigmoid_1_ptr + row * H + columns0, tl.where(alive, sigmoid_1, 0), mask0)
+        tl.store(saved_sigmoid_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, sigmoid_1, 0), mask0)
     if saved_tanh_0_ptr is not None:
-        tl.store(saved_tanh_0_ptr + row * H + columns0, tl.where(alive, tanh_0, 0), mask0)
+        tl.store(saved_tanh_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, tanh_0, 0), mask0)
     if saved_sigmoid_2_ptr is not None:
-        tl.store(saved_sigmoid_2_ptr + row * H + columns0, tl.where(alive, sigmoid_2, 0), mask0)
-    tl.store(output_0_ptr + row * H + columns0, tl.where(alive, h_1, 0), mask0)
+        tl.store(saved_sigmoid_2_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, sigmoid_2, 0), mask0)
+    tl.store(output_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, h_1, 0), mask0)
     if output_1_ptr is not None:
-        tl.store(output_1_ptr + row * H + columns0, tl.where(alive, c_1, 0), mask0)
+        tl.store(output_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, c_1, 0), mask0)
 
 
 @triton.jit
@@ -224,16 +224,16 @@ def forward_loop0_recall(
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    state_0_part0 = tl.load(state_0_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_1_part0 = tl.load(state_1_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy * H + columns0, mask0, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_1_part0 = tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_operand_part0 = tl.load(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     return state_0_part0, state_1_part0, state_0_operand_part0
 
 
@@ -243,8 +243,8 @@ def forward_loop0_leave(
     state_1_ptr, state_0_operand_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, H: tl.constexpr,
     PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -252,14 +252,14 @@ def forward_loop0_leave(
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(state_0_ptr + this_copy * H + columns0, state_0_part0, mask0)
-        tl.store(state_0_ptr + other_copy * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + this_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
+        tl.store(state_0_ptr + other_copy.to(tl.int64) * H + columns0, state_0_part0, mask0)
     if PIPELINED:
-        tl.store(state_1_ptr + this_copy * H + columns0, state_1_part0, mask0)
-        tl.store(state_1_ptr + other_copy * H + columns0, state_1_part0, mask0)
+        tl.store(state_1_ptr + this_copy.to(tl.int64) * H + columns0, state_1_part0, mask0)
+        tl.store(state_1_ptr + other_copy.to(tl.int64) * H + columns0, state_1_part0, mask0)
     if ALONE and RESIDENT:
-        tl.store(state_0_operand_ptr + this_copy * H + columns0, state_0_operand_part0, mask0)
-        tl.store(state_0_operand_ptr + other_copy * H + columns0, state_0_operand_part0, mask0)
+        tl.store(state_0_operand_ptr + this_copy.to(tl.int64) * H + columns0, state_0_operand_part0, mask0)
+        tl.store(state_0_operand_ptr + other_copy.to(tl.int64) * H + columns0, state_0_operand_part0, mask0)
 
 
 @triton.jit
@@ -296,13 +296,13 @@ def forward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def forward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64,
-    weight_1_ptr, weight_3_ptr, weight_4_ptr, matmul_0_ptr, input_1_ptr, input_3_ptr, input_4_ptr,
-    input_5_ptr, live, state_0_ptr, state_1_ptr, state_0_operand_ptr, weight0, saved_h_0_ptr,
-    saved_c_0_ptr, saved_sigmoid_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr, saved_sigmoid_2_ptr,
-    output_0_ptr, output_1_ptr, AHEAD0: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
-    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES0: tl.constexpr,
+    wave, first, count, share, held0, slots, weight_1_ptr, weight_3_ptr, weight_4_ptr, matmul_0_ptr,
+    input_1_ptr, input_3_ptr, input_4_ptr, input_5_ptr, live, state_0_ptr, state_1_ptr,
+    state_0_operand_ptr, weight0, saved_h_0_ptr, saved_c_0_ptr, saved_sigmoid_0_ptr,
+    saved_sigmoid_1_ptr, saved_tanh_0_ptr, saved_sigmoid_2_ptr, output_0_ptr, output_1_ptr,
+    AHEAD0: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SPLIT0: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -317,15 +317,14 @@ def forward_loop0_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def forward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_1_ptr,
-    weight_3_ptr, weight_4_ptr, matmul_0_ptr, input_1_ptr, input_3_ptr, input_4_ptr, input_5_ptr, live,
-    state_0_ptr, state_1_ptr, state_0_operand_ptr, weight0, saved_h_0_ptr, saved_c_0_ptr,
-    saved_sigmoid_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr, saved_sigmoid_2_ptr, output_0_ptr,
-    output_1_ptr, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
-    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
-    SPLIT0: tl.constexpr, TILES0: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_1_ptr, weight_3_ptr, weight_4_ptr, matmul_0_ptr, input_1_ptr, input_3_ptr,
+    input_4_ptr, input_5_ptr, live, state_0_ptr, state_1_ptr, state_0_operand_ptr, weight0,
+    saved_h_0_ptr, saved_c_0_ptr, saved_sigmoid_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr,
+    saved_sigmoid_2_ptr, output_0_ptr, output_1_ptr, AHEAD0: tl.constexpr, ALONE: tl.constexpr,
+    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr,
+    PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
+    ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES0: tl.constexpr,
 ):
     held0 = lib.hold(weight0, H, 1, 4, 4, H, 1, BLOCK0, SLAB0, SPLIT0, PRECISION, 1 if ALONE else 0) if RESIDENT else None
     counter = lib.team_counter(counters, False) if counters is not None else None
@@ -334,10 +333,8 @@ def forward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = forward_loop0_vectors(
                 tile, weight_1_ptr, weight_3_ptr, weight_4_ptr, BLOCK0, H,
             )
@@ -345,6 +342,8 @@ def forward_persistent(
                 start, whole_end, wave, tile, slots, state_0_ptr, state_1_ptr, state_0_operand_ptr, ALONE, BLOCK0,
                 FLOAT, H, PIPELINED, RESIDENT, ROWS,
             )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = forward_loop0_early(
                 start, next_end, next_first, tile, matmul_0_ptr, input_1_ptr, input_3_ptr, input_4_ptr, input_5_ptr,
                 live, BLOCK0, FLOAT, H, ROWS,
@@ -410,7 +409,7 @@ def forward_persistent(
 def backward_loop0_vectors(
     weight_4_ptr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+    direction, directions = tl.program_id(2), tl.num_programs(2)
     weight_0 = tl.load(weight_4_ptr + direction + tl.zeros((1, 1), tl.int32))
     return (weight_0,)
 
@@ -421,23 +420,23 @@ def backward_loop0_early(
     saved_sigmoid_2_ptr, saved_sigmoid_0_ptr, saved_c_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr,
     live, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     reset_0 = (tl.zeros((1, 1), FLOAT) if input_3_ptr is None else tl.load(input_3_ptr + row, present, 0))
-    keys_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row * 2, present, 0))
-    keys_1 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row * 2 + 1, present, 0))
-    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row * H + columns0, mask0, 0))
+    keys_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row.to(tl.int64) * 2, present, 0))
+    keys_1 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row.to(tl.int64) * 2 + 1, present, 0))
+    d_output_0 = (tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else tl.load(d_output_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
     unused_0 = (tl.zeros((1, 1), FLOAT) if input_2_ptr is None else tl.load(input_2_ptr + row, present, 0))
-    d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row * H + columns0, mask0, 0))
-    saved_sigmoid_0 = tl.load(saved_sigmoid_2_ptr + row * H + columns0, mask0, 0)
-    saved_sigmoid_1 = tl.load(saved_sigmoid_0_ptr + row * H + columns0, mask0, 0)
-    c_0 = tl.load(saved_c_0_ptr + row * H + columns0, mask0, 0)
-    saved_sigmoid_2 = tl.load(saved_sigmoid_1_ptr + row * H + columns0, mask0, 0)
-    saved_tanh_0 = tl.load(saved_tanh_0_ptr + row * H + columns0, mask0, 0)
+    d_output_1 = (tl.zeros((1, 1), FLOAT) if d_output_0_ptr is None else tl.load(d_output_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0))
+    saved_sigmoid_0 = tl.load(saved_sigmoid_2_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_sigmoid_1 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    c_0 = tl.load(saved_c_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_sigmoid_2 = tl.load(saved_sigmoid_1_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
+    saved_tanh_0 = tl.load(saved_tanh_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         reset_0, keys_0, keys_1, d_output_0, unused_0, d_output_1, saved_sigmoid_0, saved_sigmoid_1, c_0,
@@ -453,8 +452,8 @@ def backward_loop0_work(
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr,
     PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -466,9 +465,9 @@ def backward_loop0_work(
         reset_0, keys_0, keys_1, d_output_0, unused_0, d_output_1, saved_sigmoid_0, saved_sigmoid_1, c_0,
         saved_sigmoid_2, saved_tanh_0, running,
     ) = early0
-    d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
-    d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS1 == 1 else lib.load_parts(d_state0_0_ptr + other_copy * H + columns0, mask0, 2 * slots * directions * H, PARTS1).to(FLOAT)
-    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT)
+    d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS1 == 1 else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, (2 * slots * directions).to(tl.int64) * H, PARTS1).to(FLOAT)
+    d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     reset_0 = tl.zeros((1, 1), FLOAT) if input_3_ptr is None else reset_0.to(FLOAT)
     keys_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else keys_0.to(FLOAT)
@@ -523,39 +522,39 @@ def backward_loop0_work(
     mul_8 = mul_7 * sub_1
     d_i_0 = mul_8 * saved_sigmoid_2
     concat_0_part0 = tl.where(mask0 & alive, d_i_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0, tl.where(alive, d_i_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0, tl.where(alive, d_i_0, 0), mask0)
     mul_9 = d_new_c_0 * c_0
     sub_2 = const_4 - saved_sigmoid_1
     mul_10 = mul_9 * sub_2
     d_f_0 = mul_10 * saved_sigmoid_1
     concat_0_part1 = tl.where(mask0 & alive, d_f_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0 + H, tl.where(alive, d_f_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, tl.where(alive, d_f_0, 0), mask0)
     mul_11 = d_new_c_0 * saved_sigmoid_2
     mul_12 = saved_tanh_0 * saved_tanh_0
     sub_3 = const_4 - mul_12
     d_g_0 = mul_11 * sub_3
     concat_0_part2 = tl.where(mask0 & alive, d_g_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0 + (2 * H), tl.where(alive, d_g_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), tl.where(alive, d_g_0, 0), mask0)
     mul_13 = d_new_h_0 * tanh_0
     sub_4 = const_4 - saved_sigmoid_0
     mul_14 = mul_13 * sub_4
     mul_15 = mul_14 * saved_sigmoid_0
     d_o_0 = tl.where(unused_0 != 0, const_0, mul_15)
     concat_0_part3 = tl.where(mask0 & alive, d_o_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
-    tl.store(concat_0_ptr + row * (4 * H) + columns0 + (3 * H), tl.where(alive, d_o_0, 0), mask0)
+    tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (3 * H), tl.where(alive, d_o_0, 0), mask0)
     where_11 = tl.where(lt_1 != 0, where_7, const_0)
     mul_16 = where_9 * const_2
     add_2 = where_11 + mul_16
     d_state0_1_part0_next = tl.where(mask0 & alive, add_2, d_state0_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state0_1_ptr + this_copy * H + columns0, add_2, mask0 & alive)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns0, add_2, mask0 & alive)
     where_12 = tl.where(lt_0 != 0, where_3, const_0)
     add_3 = where_12 + mul_0
     mul_17 = d_new_c_0 * saved_sigmoid_1
     add_4 = add_3 + mul_17
     d_state1_0_part0_next = tl.where(mask0 & alive, add_4, d_state1_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store(d_state1_0_ptr + this_copy * H + columns0, add_4, mask0 & alive)
+        tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, add_4, mask0 & alive)
     return (alive, where_0, where_1), d_state0_1_part0_next, d_state1_0_part0_next, concat_0_part0, concat_0_part1, concat_0_part2, concat_0_part3
 
 
@@ -564,17 +563,17 @@ def backward_loop0_keep(
     start, end, first, tile, kept0, where_0_ptr, where_1_ptr, BLOCK0: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     (alive, where_0, where_1) = kept0
     if where_0_ptr is not None:
-        tl.store(where_0_ptr + row * H + columns0, tl.where(alive, where_0, 0), mask0)
+        tl.store(where_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_0, 0), mask0)
     if where_1_ptr is not None:
-        tl.store(where_1_ptr + row * H + columns0, tl.where(alive, where_1, 0), mask0)
+        tl.store(where_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, where_1, 0), mask0)
 
 
 @triton.jit
@@ -582,14 +581,14 @@ def backward_loop0_recall(
     start, end, wave, tile, slots, d_state0_1_ptr, d_state1_0_ptr, BLOCK0: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
-    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
-    d_state1_0_part0 = tl.load(d_state1_0_ptr + other_copy * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_1_part0 = tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state1_0_part0 = tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_1_part0, d_state1_0_part0
 
 
@@ -598,19 +597,19 @@ def backward_loop0_leave(
     start, end, wave, tile, d_state0_1_part0, d_state1_0_part0, slots, d_state0_1_ptr, d_state1_0_ptr,
     BLOCK0: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     if PIPELINED:
-        tl.store(d_state0_1_ptr + this_copy * H + columns0, d_state0_1_part0, mask0)
-        tl.store(d_state0_1_ptr + other_copy * H + columns0, d_state0_1_part0, mask0)
+        tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns0, d_state0_1_part0, mask0)
+        tl.store(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, d_state0_1_part0, mask0)
     if PIPELINED:
-        tl.store(d_state1_0_ptr + this_copy * H + columns0, d_state1_0_part0, mask0)
-        tl.store(d_state1_0_ptr + other_copy * H + columns0, d_state1_0_part0, mask0)
+        tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, d_state1_0_part0, mask0)
+        tl.store(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, d_state1_0_part0, mask0)
 
 
 @triton.jit
@@ -642,12 +641,11 @@ def backward_loop0(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop0_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, slots: tl.int64, weight_4_ptr,
-    input_3_ptr, input_1_ptr, d_output_1_ptr, input_2_ptr, d_output_0_ptr, saved_sigmoid_2_ptr,
-    saved_sigmoid_0_ptr, saved_c_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr, live, d_state1_0_ptr,
-    d_state0_0_ptr, d_state0_1_ptr, concat_0_ptr, where_0_ptr, where_1_ptr, BLOCK0: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr, ROWS: tl.constexpr,
-    TILES0: tl.constexpr,
+    wave, first, count, share, slots, weight_4_ptr, input_3_ptr, input_1_ptr, d_output_1_ptr,
+    input_2_ptr, d_output_0_ptr, saved_sigmoid_2_ptr, saved_sigmoid_0_ptr, saved_c_0_ptr,
+    saved_sigmoid_1_ptr, saved_tanh_0_ptr, live, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr,
+    concat_0_ptr, where_0_ptr, where_1_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PARTS1: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -664,7 +662,7 @@ def backward_loop0_kernel(
 def backward_loop1_early(
     start, end, first, live, FLOAT: tl.constexpr, ROWS: tl.constexpr,
 ):
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
@@ -680,8 +678,8 @@ def backward_loop1_work(
     PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
     SPLIT0: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     row = (first + slot) * directions + direction
@@ -690,20 +688,20 @@ def backward_loop1_work(
     mask1 = present & inside1
     (running,) = early1
     if LIBRARY:
-        product0gate0 = tl.load(held0 + (slot * directions + direction) * H + columns1 + 0, mask1, 0).to(FLOAT)
+        product0gate0 = tl.load(held0 + (slot * directions + direction).to(tl.int64) * H + columns1 + 0, mask1, 0).to(FLOAT)
     else:
         if ALONE and RESIDENT:
             product0 = lib.multiply_segments((concat_0_part0, concat_0_part1, concat_0_part2, concat_0_part3,), held0, PRECISION, FLOAT)
         else:
             product0 = lib.multiply(
-                concat_0_ptr + row * (4 * H), weight0, held0, tile, True,
+                concat_0_ptr + row.to(tl.int64) * (4 * H), weight0, held0, tile, True,
                 H, 1, 1, 1, 4 * H, PARTS1, BLOCK1, SLAB0, SPLIT0, PRECISION, AHEAD0, False, FLOAT,
             )
         product0gate0 = product0
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     d_state0_0_part0_next = tl.where(mask1 & alive, product0gate0, d_state0_0_part0) if PIPELINED and PARTS1 == 1 else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED and PARTS1 == 1):
-        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions) * H + columns1, product0gate0, mask1 & alive)
+        tl.store(d_state0_0_ptr + (this_copy + tile % PARTS1 * 2 * slots * directions).to(tl.int64) * H + columns1, product0gate0, mask1 & alive)
     return d_state0_0_part0_next
 
 
@@ -712,14 +710,14 @@ def backward_loop1_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     columns1, inside1 = lib.tile_columns(tile // PARTS1, H, 1, BLOCK1)
     mask1 = present & inside1
-    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy * H + columns1, mask1, 0).to(FLOAT) if PIPELINED and PARTS1 == 1 else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, mask1, 0).to(FLOAT) if PIPELINED and PARTS1 == 1 else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
@@ -728,8 +726,8 @@ def backward_loop1_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1: tl.constexpr,
     H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+    direction, directions = tl.program_id(2), tl.num_programs(2)
+    slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     slot = tl.minimum(slot, end - 1)
     this_copy = ((wave & 1) * slots + slot) * directions + direction
@@ -737,8 +735,8 @@ def backward_loop1_leave(
     columns1, inside1 = lib.tile_columns(tile // PARTS1, H, 1, BLOCK1)
     mask1 = present & inside1
     if PIPELINED and PARTS1 == 1:
-        tl.store(d_state0_0_ptr + this_copy * H + columns1, d_state0_0_part0, mask1)
-        tl.store(d_state0_0_ptr + other_copy * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + this_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
+        tl.store(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns1, d_state0_0_part0, mask1)
 
 
 @triton.jit
@@ -761,11 +759,10 @@ def backward_loop1(
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share", "slots"])
 def backward_loop1_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, held0, slots: tl.int64, live,
-    concat_0_ptr, weight0, d_state0_0_ptr, AHEAD0: tl.constexpr, BLOCK1: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
-    TILES1: tl.constexpr,
+    wave, first, count, share, held0, slots, live, concat_0_ptr, weight0, d_state0_0_ptr,
+    AHEAD0: tl.constexpr, BLOCK1: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    LIBRARY: tl.constexpr, PARTS1: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr,
+    SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -791,16 +788,16 @@ def backward_after2(
         total6 = tl.zeros((ROWS, BLOCK2), FLOAT)
         total7 = tl.zeros((ROWS, BLOCK2), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-            slot = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
             columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
             mask2 = present & inside2
-            concat_0 = tl.load(concat_0_ptr + row * (4 * H) + columns2, mask2, 0)
-            concat_1 = tl.load(concat_0_ptr + row * (4 * H) + columns2 + H, mask2, 0)
-            concat_2 = tl.load(concat_0_ptr + row * (4 * H) + columns2 + (2 * H), mask2, 0)
-            concat_3 = tl.load(concat_0_ptr + row * (4 * H) + columns2 + (3 * H), mask2, 0)
+            concat_0 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2, mask2, 0)
+            concat_1 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + H, mask2, 0)
+            concat_2 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (2 * H), mask2, 0)
+            concat_3 = tl.load(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns2 + (3 * H), mask2, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             concat_0 = concat_0.to(FLOAT)
@@ -815,31 +812,30 @@ def backward_after2(
             total5 += tl.where(present & alive, concat_1, 0)
             total6 += tl.where(present & alive, concat_2, 0)
             total7 += tl.where(present & alive, concat_3, 0)
-        direction, directions = tl.program_id(2).to(tl.int64), tl.num_programs(2)
+        direction, directions = tl.program_id(2), tl.num_programs(2)
         columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total0, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total0, inside2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total1, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total1, inside2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total2, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total2, inside2)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total3, inside2)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total3, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2, total4, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2, total4, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + H, total5, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + H, total5, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (2 * H), total6, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (2 * H), total6, inside2)
         if d_weight_1_ptr is not None:
-            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions) * (4 * H) + columns2 + (3 * H), total7, inside2)
+            lib.add_rows(d_weight_1_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * (4 * H) + columns2 + (3 * H), total7, inside2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after2_kernel(
-    wave: tl.int64, first: tl.int64, count: tl.int64, share: tl.int64, concat_0_ptr, live,
-    d_weight_3_ptr, d_weight_1_ptr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES2: tl.constexpr,
+    wave, first, count, share, concat_0_ptr, live, d_weight_3_ptr, d_weight_1_ptr, BLOCK2: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -851,12 +847,11 @@ def backward_after2_kernel(
 
 @triton.jit(do_not_specialize=["share", "first_wave", "last_wave", "origin", "patience", "ragged", "slots"])
 def backward_persistent(
-    share: tl.int64, first_wave: tl.int64, last_wave: tl.int64, origin: tl.int64, patience: tl.int64,
-    ragged: tl.int64, starts, lengths, counters, failed, alarm, slots: tl.int64, weight_4_ptr,
-    input_3_ptr, input_1_ptr, d_output_1_ptr, input_2_ptr, d_output_0_ptr, saved_sigmoid_2_ptr,
-    saved_sigmoid_0_ptr, saved_c_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr, live, d_state1_0_ptr,
-    d_state0_0_ptr, d_state0_1_ptr, concat_0_ptr, where_0_ptr, where_1_ptr, weight0,
-    AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr,
+    share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
+    slots, weight_4_ptr, input_3_ptr, input_1_ptr, d_output_1_ptr, input_2_ptr, d_output_0_ptr,
+    saved_sigmoid_2_ptr, saved_sigmoid_0_ptr, saved_c_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr,
+    live, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, concat_0_ptr, where_0_ptr, where_1_ptr,
+    weight0, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr,
     FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PARTS1: tl.constexpr,
     PINNED: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr, RESIDENT: tl.constexpr,
     ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr, TILES0: tl.constexpr,
@@ -869,22 +864,22 @@ def backward_persistent(
         tile = tl.program_id(0)
         for start in tl.range(tl.program_id(1) * ROWS, slots, tl.num_programs(1) * ROWS, disable_licm=True):
             whole_end = tl.minimum(start + ROWS, slots)
-            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave), last_wave) - first_wave
+            waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
-            next_end = tl.minimum(whole_end, next_count)
             vectors0 = backward_loop0_vectors(weight_4_ptr)
             d_state0_1_part0, d_state1_0_part0 = backward_loop0_recall(
                 start, whole_end, wave, tile, slots, d_state0_1_ptr, d_state1_0_ptr, BLOCK0, FLOAT, H, PIPELINED,
                 ROWS,
             )
+            d_state0_0_part0 = backward_loop1_recall(
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, FLOAT, H, PARTS1, PIPELINED, ROWS,
+            )
+            next_first, next_count = lib.wave_rows(starts, wave, waves > 0, origin, ragged, slots)
+            next_end = tl.minimum(whole_end, next_count)
             early0 = backward_loop0_early(
                 start, next_end, next_first, tile, input_3_ptr, input_1_ptr, d_output_1_ptr, input_2_ptr,
                 d_output_0_ptr, saved_sigmoid_2_ptr, saved_sigmoid_0_ptr, saved_c_0_ptr, saved_sigmoid_1_ptr,
                 saved_tanh_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
-            )
-            d_state0_0_part0 = backward_loop1_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, FLOAT, H, PARTS1, PIPELINED, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
             for done in tl.range(waves, disable_licm=True):
@@ -1004,6 +999,8 @@ def backend(cell):
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H,
                     H),
                 vectors=(H, H, H, H, H, H, H, H),
+                loads=15,
+                statements=75,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(0, H, 1), gates=4, depth=H, start=0, stop=4 * H,
@@ -1063,6 +1060,8 @@ def backend(cell):
                 spans=(SizedSpan(0, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=14,
+                statements=83,
                 whole_rows=False,
                 edges=False,
                 dots=(),
@@ -1076,6 +1075,8 @@ def backend(cell):
                 spans=(SizedSpan(1, H, 1),),
                 segments=(),
                 vectors=(),
+                loads=0,
+                statements=0,
                 whole_rows=False,
                 edges=False,
                 dots=(SizedDot(0, SizedSpan(1, H, 1), gates=1, depth=4 * H, start=0, stop=H,
@@ -1093,6 +1094,8 @@ def backend(cell):
                 spans=(SizedSpan(2, H, 1),),
                 segments=(H, H, H, H, H, H, H, H, H, H, H, H),
                 vectors=(),
+                loads=4,
+                statements=12,
                 whole_rows=False,
                 edges=False,
                 dots=(),

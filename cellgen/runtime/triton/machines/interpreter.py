@@ -76,7 +76,7 @@ class TritonInterpreter(Machine):
             places = [(x, y, z) for z, y, x in itertools.product(*map(range, reversed(grid)))]
             named = dict(zip(parameters, values))
             bound = [
-                value if parameter.annotation is tl.constexpr else _as_value(value, example)
+                value if parameter.annotation is tl.constexpr else _as_value(value, example, parameter.annotation)
                 for parameter, value, example in zip(parameters.values(), values, arguments)
             ]
             _builder.set_grid_dim(*grid)
@@ -219,14 +219,15 @@ def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
     return rewritten
 
 
-def _as_value(argument: Any, example: object) -> object:
+def _as_value(argument: Any, example: object, annotation: object = None) -> object:
     if isinstance(example, tuple):
         return tuple(map(_as_value, argument, example))
     if isinstance(example, Pointer):
         kind = tl.pointer_type(getattr(tl, str(example.dtype).removeprefix("torch.")))
         return tl.tensor(interpreter.TensorHandle(np.array([argument], dtype=np.uint64), kind), kind)
-    if isinstance(example, int):  # the kernels take every integer as int64
-        return tl.tensor(interpreter.TensorHandle(np.array([argument], dtype=np.int64), tl.int64), tl.int64)
+    if isinstance(example, int):
+        bits = "int64" if annotation is tl.int64 or example >> 31 else "int32"
+        return tl.tensor(interpreter.TensorHandle(np.array([argument], bits), getattr(tl, bits)), getattr(tl, bits))
     return argument
 
 

@@ -24,6 +24,7 @@ from ..tiles import Card
 
 Grid = tuple[int, int, int]
 Launcher = Callable[[Grid, Sequence[object]], None]
+ANY_INTEGER = (1 << 40) + 1  # odd and 64 bits wide, so that Triton specialises nothing on it
 
 # The interpreter rewires `triton.language` for the whole process, so nothing may compile while it runs.
 language_lock = threading.RLock()
@@ -102,7 +103,7 @@ class Machine(ABC):
 
     @abstractmethod
     def prepare(self, kernel: Kernel, arguments: Sequence[object], options: Options) -> Launcher:
-        """Compiles for example `arguments`. The launcher takes any integers, and an address for each `Pointer`."""
+        """Compiles for example `arguments`. The launcher takes integers as wide, and an address for each `Pointer`."""
 
     def watch(self, memory: Sequence[MemoryRange]) -> None:  # noqa: B027
         """Says what the next launches may touch."""
