@@ -20,6 +20,7 @@ from .passes.kernel.segments import choose_cuts, stash_misaligned
 from .passes.kernel.tiling import stash_for_tiles
 from .passes.kernel.views import settle_views
 from .passes.program.allocate import allocate
+from .passes.program.batched import batch_products
 from .passes.program.place import place
 from .passes.program.residuals import split_work
 from .passes.program.stage import stage
@@ -62,6 +63,8 @@ def derive(cell: TracedCell) -> Derived:
 def schedule(work: Work, lean_loop: bool, tiled: bool = False) -> Program:
     # Where lengths are taken in tiles, some values along them go through memory.
     work = stash_for_tiles(work) if tiled else work
+    # Where the loop must be lean, products of two values leave it if they can.
+    work = batch_products(work) if lean_loop else work
     # Each product goes before the loop, in it or after it.
     stages = stage(work)
     # All other work joins a fused phase.

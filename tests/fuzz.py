@@ -3,6 +3,7 @@
 python tests/fuzz.py 0 2000 --backend cpu
 python tests/fuzz.py 0 200 --backend triton --schedule persistent
 python tests/fuzz.py 0 200 --axes --backend triton --races
+python tests/fuzz.py 0 500 --matrices --backend cpu
 python tests/fuzz.py 0 500 --lengths --backend cpu
 python tests/fuzz.py 17 18 --show
 """
@@ -16,7 +17,7 @@ import traceback
 from functools import partial
 
 import torch
-from random_axes import random_cell_with_axes
+from random_axes import random_cell_with_axes, random_cell_with_matrices
 from random_cells import random_cell
 from random_lengths import random_cell_with_lengths
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -169,9 +170,11 @@ def worst_comparison(
     show=False,
     axes=False,
     lengths=False,
+    matrices=False,
 ):
     """Runs one random cell on two random batches: the first with gradients, the second perhaps without."""
     write = random_cell_with_lengths if lengths else random_cell_with_axes if axes else random_cell
+    write = random_cell_with_matrices if matrices else write
     rng, made = random.Random(f"calls {seed}"), write(seed, small)
     if show:
         print(made.source)
@@ -213,6 +216,7 @@ def main():
     parser.add_argument("--threads", type=int, default=3, help="seeds take turns at using 1 up to this many")
     parser.add_argument("--small", action="store_true", help="small cells; always so in Triton's interpreter")
     parser.add_argument("--axes", action="store_true", help="cells whose values have several axes")
+    parser.add_argument("--matrices", action="store_true", help="cells with products of values, and large states")
     parser.add_argument("--lengths", action="store_true", help="cells with lengths, indices and convolutions")
     parser.add_argument("--races", action="store_true", help="run Triton's interpreter under proofs.checking()")
     parser.add_argument("--show", action="store_true", help="print each cell, its call and any traceback")
@@ -236,6 +240,7 @@ def main():
                     given.show,
                     given.axes,
                     given.lengths,
+                    given.matrices,
                 )
             passed, report = result.passed, f"{result.worst:.1e} in {result.worst_name}"
         except Exception as error:

@@ -46,6 +46,11 @@ def random_cell_with_axes(seed, small=False):
     return AxesWriter(random.Random(f"axes {seed}"), small).write()
 
 
+def random_cell_with_matrices(seed, small=False):
+    """Products of two values, and states with axes whose entries never meet."""
+    return MatrixWriter(random.Random(f"matrices {seed}"), small).write()
+
+
 class AxesWriter(ShapeWriter):
     def let(self, text, shape, *operands, on_edges=None):
         term = super().let(text, shape, *operands, on_edges=on_edges)
@@ -293,6 +298,13 @@ class AxesWriter(ShapeWriter):
         self.unused = [term for term in self.terms if term.text != "x"]
         return ", ".join(f"{name}: {annotation}" for name, annotation, _ in found)
 
+    def moves(self):
+        """Each with how often it is drawn."""
+        moves = {self.unary: 2, self.pointwise: 5, self.gain: 1.5, self.reduce: 3, self.along: 3, self.regroup: 3}
+        moves |= {self.transpose: 3, self.repeat: 1.5, self.reorder: 2, self.cut: 2, self.join: 3, self.matmul: 2.5}
+        moves |= {self.outer: 2, self.einsum: 2.5, self.small_matrix: 0.7, self.draw: 1.5, self.noise: 0.7}
+        return moves | {self.linear: 3 * (not self.lead), self.emit: 1.5, self.over_children: 4 * self.is_tree}
+
     def write(self):
         others = self.rng.choice([0, 0, 0, 1] if self.small else [0, 0, 1, 1, 2])
         shapes = [self.any_shape((2, 3)), *(self.any_shape() for _ in range(others))]
@@ -304,11 +316,7 @@ class AxesWriter(ShapeWriter):
         self.carried = self.terms[-len(shapes) :]
         self.projection(self.rng.choice([self.any_shape(), shapes[0], shapes[0], (N, K)]))
 
-        moves = {self.unary: 2, self.pointwise: 5, self.gain: 1.5, self.reduce: 3, self.along: 3, self.regroup: 3}
-        moves |= {self.transpose: 3, self.repeat: 1.5, self.reorder: 2, self.cut: 2, self.join: 3, self.matmul: 2.5}
-        moves |= {self.outer: 2, self.einsum: 2.5, self.small_matrix: 0.7, self.draw: 1.5, self.noise: 0.7}
-        moves |= {self.linear: 3 * (not self.lead), self.emit: 1.5, self.over_children: 4 * self.is_tree}
-        enough = len(self.lines) + self.rng.randint(1, 3 if self.small else 10)
+        moves, enough = self.moves(), len(self.lines) + self.rng.randint(1, 3 if self.small else 10)
         while len(self.lines) < enough:
             self.rng.choices(list(moves), list(moves.values()))[0]()
         results, wanted = [], shapes + [output_shape] * bool(output_shape)
@@ -317,3 +325,61 @@ class AxesWriter(ShapeWriter):
             results.append(self.result(shape, share).text)
         output = output_shape and results[-1] + ".flatten()" * bool(flattens)
         return self.finish(AXES_HEADER.replace("HEADS", str(self.values[N])), arguments, results[: len(shapes)], output)
+
+
+class MatrixWriter(AxesWriter):
+    """Extents are mostly symbolic, since a product with a small literal side stays a multiplication and a sum."""
+
+    def __init__(self, rng, small):
+        super().__init__(rng, small)
+        self.lead = (N,) if not self.is_tree and self.chance(0.5) else ()
+        sizes = [1, 2, 3, 4, 6, 9, 16, 17] + ([] if small else [12, 24, 33, 48])
+        heads, keys, self.extra = rng.choice([1, 2, 3, 4]), rng.choice(sizes), rng.choice(sizes)
+        self.values |= {N: heads, K: keys, H: heads * keys, P: self.extra}
+        self.settings["hidden_size"] = heads * keys
+        self.most_numbers = max(200, 2 * heads * max(keys, self.extra, 9) ** 2)
+
+    def any_extent(self):
+        return sympy.sympify(self.rng.choice([K, K, K, K, P, P, P, P, N, 1, 8, 9]))
+
+    def any_shape(self, axes=(1, 2, 2, 3, 3, 3)):
+        return super().any_shape((3,) if self.lead and self.chance(0.7) else axes)
+
+    def dot(self):
+        """Either operand may be transposed, and may lack the leading axes."""
+        term, new = self.pick(), self.any_extent()
+        if len(self.axes(term)) < 2:
+            return
+        *batch, height, width = term.shape
+        outside = tuple(batch) if self.chance(0.7) else self.rng.choice([(), (ONE,) * len(batch)])
+        on_right, flipped = self.chance(0.5), self.chance(0.5)
+        sides, shape = ((width, new), (*batch, height, new)) if on_right else ((new, height), (*batch, new, width))
+        other = (*outside, *(sides[::-1] if flipped else sides))
+        if self.allows(shape) and self.allows(other):
+            shared = outside != tuple(batch) and self.lead  # such a value cannot be one of the cell's terms
+            partner = self.shared(other) if shared else self.some(other)
+            texts = [f"tanh({term.text})", partner.text + ".mT" * flipped][:: 1 if on_right else -1]
+            self.let(f"{texts[0]} @ {texts[1]} * {self.scale(sides[not on_right])}", shape, term, partner)
+
+    def shared(self, shape):
+        size = spell(sympy.expand(math.prod(shape)))
+        return Term(f"linear({self.x}, {size}, {self.name('w')!r}).view({spell(*shape)})", shape)
+
+    def share(self):
+        """A factor that lacks some axes, so that its gradient is a sum across them."""
+        term = self.pick()
+        shape = tuple(ONE if self.chance(0.5) else extent for extent in term.shape)
+        self.let(f"{term.text} * tanh({self.shared(shape).text})", term.shape, term, Term("x", ()))
+
+    def moves(self):
+        rare = {move: weight / 8 for move, weight in super().moves().items()}
+        return rare | {self.dot: 8, self.share: 3, self.pointwise: 3, self.reduce: 2, self.einsum: 2, self.transpose: 1}
+
+    def result(self, shape, share):
+        """Often linear in a state of that shape, which keeps its axes apart."""
+        states = [term for term in self.terms if term.text in "hcm" and term.shape == shape]
+        if self.is_tree or not states or self.chance(0.5):
+            return super().result(shape, share)
+        inputs = [term for term in self.terms if term not in self.carried and term.varies]
+        new = self.fit(self.rng.choice(inputs), shape, broadcast=True)
+        return self.let(f"sigmoid({self.shared((*shape[:-1], ONE)).text}) * {states[0].text} + {new.text}", shape, new)

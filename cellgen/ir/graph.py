@@ -20,6 +20,8 @@ class Location(NamedTuple):
 
 Operand: TypeAlias = "Node | Width | float"
 
+_LEAST_SIDE = 8  # of the matrices of a `dot`
+
 
 class Node:
     """Equal nodes of one graph are one object. Only `name`, a hint for printers, changes after creation."""
@@ -283,10 +285,17 @@ class Graph:
 
     def dot(self, left: Node, right: Node) -> Node:
         """`left @ right` for values that are matrices, whose leading axes broadcast."""
-        rows = self.reshape(left, (*left.shape, ONE))
-        columns = self.reshape(right, (*right.shape[:-2], ONE, *right.shape[-2:]))
-        total = self.reduce("sum", rows * columns, -2)
-        return self.reshape(total, (*total.shape[:-2], total.width))
+        whole = broadcast((left.type, right.type))
+        if not suits_dot(whole, left.shape[-2], left.width, right.width) or left.type.lengths or right.type.lengths:
+            rows = self.reshape(left, (*left.shape, ONE))
+            columns = self.reshape(right, (*right.shape[:-2], ONE, *right.shape[-2:]))
+            total = self.reduce("sum", rows * columns, -2)
+            return self.reshape(total, (*total.shape[:-2], total.width))
+        # An operand keeps its own last axis, so that its gradient is computed in the order in which it is stored.
+        operands = [self.align(left, whole), self.align(right, whole)]
+        transposed = tuple(o.op == "permute" and o.attrs["order"][-2] == len(o.shape) - 1 for o in operands)
+        operands = [self.transpose(operand) if flag else operand for operand, flag in zip(operands, transposed)]
+        return self.add("dot", *operands, transposed=transposed)
 
     def rewrite(self, roots: Iterable[Node], rule: Callable[[Node, list[Node]], Node | None]) -> dict[Node, Node]:
         """Maps `roots` and all they use into this graph. `rule` gets an old node and its new arguments."""
@@ -297,6 +306,38 @@ class Graph:
             result = new[node] = rule(node, args) or self.copy(node, args)
             result.name = result.name or node.name
         return new
+
+
+def suits_dot(rows: Type, *sides: Width) -> bool:
+    """Whether a product with these sides is worth more than a multiplication and a sum, which fuse with other work."""
+    is_small = any(side.number is not None and side.number < _LEAST_SIDE for side in sides)
+    return rows.outer > Outer.PARAM and not rows.ragged and not is_small
+
+
+def viewed(node: Node, stop: Callable[[Node], bool] | None = None) -> tuple[Node, tuple[int | None, ...]]:
+    """The value that `node` only permutes or repeats, and for each axis of `node` that value's axis, if it has one.
+
+    It looks no further than a node that satisfies `stop`.
+    """
+    axes: list[int | None] = list(range(len(node.shape)))
+    while node.args and not (stop and stop(node)):
+        source = node.args[0]
+        if node.op == "permute":
+            inner: Sequence[int | None] = node.attrs["order"]
+        elif node.op == "expand":
+            inner = range(len(node.shape))
+        elif node.op == "reshape" and without_ones(source.shape) == without_ones(node.shape):
+            inner = kept_axes(node)
+        else:
+            break
+        node, axes = source, [None if axis is None else inner[axis] for axis in axes]
+    return node, tuple(None if axis is None or node.shape[axis] == ONE else axis for axis in axes)
+
+
+def kept_axes(reshape: Node) -> tuple[int | None, ...]:
+    """For each axis of a reshape that only adds or drops axes of size 1, that of its argument."""
+    source = iter(axis for axis, extent in enumerate(reshape.args[0].shape) if extent != ONE)
+    return tuple(None if extent == ONE else next(source) for extent in reshape.shape)
 
 
 def is_sum(node: Node) -> bool:

@@ -125,6 +125,16 @@ class Scan:
 
 
 @dataclass(frozen=True)
+class Contract:
+    """`[..., M, K] @ [..., K, N]`, with `depth` for K. Each operand is a view that may broadcast, even along K."""
+
+    target: Variable
+    operands: tuple[Variable, Variable]
+    axes: tuple[tuple[int | None, ...], ...]  # for each operand, as in `View`
+    depth: Width
+
+
+@dataclass(frozen=True)
 class Store:
     """Writes `value`, broadcast to `shape`, or adds it if the buffer says so."""
 
@@ -168,7 +178,7 @@ class Loop:
     body: tuple[Statement, ...]
 
 
-Statement = Constant | Load | Gather | View | Iota | Compute | Noise | Reduce | Scan | Store | Fold | Loop
+Statement = Constant | Load | Gather | View | Iota | Compute | Noise | Reduce | Scan | Contract | Store | Fold | Loop
 
 
 def walk(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -195,6 +205,8 @@ def used_by(statement: Statement) -> tuple[Variable, ...]:
             return (statement.index,)
         case Noise():
             return statement.keys
+        case Contract():
+            return statement.operands
         case View() | Reduce() | Scan() | Store() | Fold():
             return (statement.value,)
         case Loop():

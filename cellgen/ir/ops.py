@@ -5,15 +5,16 @@ The pointwise operations have their rows in `pointwise.py`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .pointwise import ALL, NONE, POINTWISE, Derivative, Pointwise, Value
-from .types import CONST, PARAM, SEQUENCE, Outer, Ragged, Type, broadcast, size_of
+from .types import CONST, PARAM, SEQUENCE, STEP, Outer, Ragged, Type, broadcast, size_of
 from .width import ONE, ZERO, Width
 
 Need = bool | tuple[Width, Width]  # something that must hold, or two extents that must be equal
+_T = TypeVar("_T")
 
 
 class Kind(Enum):
@@ -125,6 +126,37 @@ def _multiplies(value: Type, matrix: Type, *, transposed: bool, groups: Width, w
     ]
 
 
+def oriented(axes: Sequence[_T], transposed: bool) -> tuple[_T, ...]:
+    """Something for each axis of an operand of `dot`, in the order in which the product takes them."""
+    return (*axes[:-2], axes[-1], axes[-2]) if transposed else tuple(axes)
+
+
+def _dot_terms(a: Type, b: Type, transposed: tuple[bool, bool]) -> tuple[Type, Type]:
+    """The operands as `[..., M, K, 1]` and `[..., 1, K, N]`."""
+    left, right = map(oriented, (a.shape, b.shape), transposed)
+    return a.shaped(*left, ONE), b.shaped(*right[:-2], ONE, *right[-2:])
+
+
+def _dotted(a: Type, b: Type, *, transposed: tuple[bool, bool]) -> Type:
+    terms = broadcast(_dot_terms(a, b, transposed))
+    return terms.shaped(*terms.shape[:-2], terms.width)
+
+
+def _dots(a: Type, b: Type, *, transposed: tuple[bool, bool]) -> Iterator[Need]:
+    left, right = _dot_terms(a, b, transposed)
+    yield from _broadcasts(left, right)
+    yield left.shape[-2], right.shape[-2]
+
+
+def _through_dot(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    dot, flipped, (a_transposed, b_transposed) = g.graph.dot, g.graph.transpose, y.attrs["transposed"]
+    left, right = flipped(a) if a_transposed else a, flipped(b) if b_transposed else b
+    return (
+        dot(right, flipped(g)) if a_transposed else dot(g, flipped(right)),
+        dot(flipped(g), left) if b_transposed else dot(flipped(left), g),
+    )
+
+
 def _without(whole: Type, axis: Ragged) -> Type:
     return whole._replace(axes=tuple(other for other in whole.axes if other is not axis))
 
@@ -224,6 +256,8 @@ OPS: dict[str, Op] = {
         lambda g, y, a: (g.graph.add("cumsum", g, reverse=not y.attrs["reverse"]),),
         keeps_zero=True,
     ),
+    # `a @ b` of two values, whose leading axes broadcast. `transposed` says of each whether its last two are swapped.
+    "dot": Op(Kind.FOLD, ("transposed",), _dotted, _dots, _through_dot),
     # Over a ragged axis, which goes. An empty maximum is -inf.
     "fold": Op(
         Kind.FOLD,
@@ -263,6 +297,10 @@ OPS: dict[str, Op] = {
     "row_input": _leaf("index"),
     "arriving": _leaf("index"),
     "outer_product": Op(Kind.PRODUCT, ("left", "groups", "leaves"), lambda g, operand, **_: g, _same_rows),
+    # A `dot` from memory to memory. `layouts` has the shape and the strides in which it reads each argument.
+    "batched_product": Op(
+        Kind.PRODUCT, ("layouts", "shape"), lambda a, b, layouts, shape: STEP.shaped(*shape), _same_rows
+    ),
     "buffer": _leaf("buffer", kind=Kind.MEMORY),
     "stash": Op(
         Kind.MEMORY,

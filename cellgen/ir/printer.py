@@ -9,6 +9,7 @@ from .graph import Node, ancestors
 from .kernel import (
     Compute,
     Constant,
+    Contract,
     Fold,
     Gather,
     Iota,
@@ -24,7 +25,7 @@ from .kernel import (
     walk,
 )
 from .ops import Left
-from .program import Columns, Phase, Product, Program, Rows
+from .program import BatchedProduct, Columns, Phase, Product, Program, Rows
 from .width import ZERO, Width
 
 _SHOWN = ("name", "index", "offset", "how", "order", "reverse")  # the other attributes can be read off the types
@@ -50,11 +51,15 @@ def describe_phase(phase: Phase) -> str:
         counts = {
             "operations": sum(isinstance(s, Compute | Noise | Fold) for s in statements),
             "reductions": sum(isinstance(s, Reduce | Scan) for s in statements),
+            "products": sum(isinstance(s, Contract) for s in statements),
             "edge loops": sum(isinstance(s, Loop) and not isinstance(s.axis, Tiled) for s in statements),
             "tile loops": sum(isinstance(s, Loop) and isinstance(s.axis, Tiled) for s in statements),
         }
         summary = ", ".join(f"{count} {what[: -1 if count == 1 else None]}" for what, count in counts.items() if count)
         return f"fused rows ({summary or 'copies'}) -> {', '.join(buffer.name for buffer in phase.writes)}"
+    if isinstance(phase, BatchedProduct):
+        left, right = (f"{_columns(one.columns)} as {list(one.shape)}" for one in (phase.left, phase.right))
+        return f"product {phase.result.name} = {left} @ {right}"
     note = " (leaves skipped)" if phase.skip_leaves else ""
     if isinstance(phase, Product):
         weight = phase.weight.name + ("" if phase.transposed else ".T")
@@ -114,6 +119,9 @@ def _kernel(body: Iterable[Statement]) -> Iterator[str]:
                 yield f"{s.target.name} = {s.op}({s.value.name}) over {s.value.shape[s.axis]}"
             case Scan():
                 yield f"{s.target.name} = cumsum({s.value.name}){' from the end' * s.reverse}"
+            case Contract():
+                operands = (f"{operand.name} on axes {list(axes)}" for operand, axes in zip(s.operands, s.axes))
+                yield f"{s.target.name} = {' @ '.join(operands)}"
             case Fold():
                 yield f"{s.target.name} {s.op}= {s.value.name}"
             case Store():

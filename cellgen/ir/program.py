@@ -19,7 +19,7 @@ from functools import cached_property
 
 from .buffers import Buffer, Owner, Per
 from .graph import Location
-from .kernel import Gather, Load, Statement, Store, walk
+from .kernel import Gather, Load, Shape, Statement, Store, walk
 from .ops import Left
 from .width import Width
 
@@ -88,6 +88,33 @@ class WeightGradient:
 
 
 @dataclass(frozen=True)
+class Matrices:
+    """A batch of matrices in each row of a buffer."""
+
+    columns: Columns
+    shape: Shape
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class BatchedProduct:
+    """`result = left @ right` in each row, outside a GPU's loop. The leading axes broadcast."""
+
+    result: Buffer
+    left: Matrices
+    right: Matrices
+    sources: tuple[Location, ...]
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.left.columns.buffer, self.right.columns.buffer)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.result,)
+
+
+@dataclass(frozen=True)
 class Rows:
     """Fused pointwise work and reductions, run once for each step or node. It never loads what it stores."""
 
@@ -105,7 +132,7 @@ class Rows:
         return tuple(dict.fromkeys(s.buffer for s in walk(self.body) if isinstance(s, Store)))
 
 
-Phase = Product | WeightGradient | Rows
+Phase = Product | BatchedProduct | WeightGradient | Rows
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ PUBLIC = [name for name, row in POINTWISE.items() if row.public]
 
 def test_each_back_end_has_text_for_all_that_it_can_meet():
     assert POINTWISE.keys() == {name for name, op in OPS.items() if op.kind is Kind.POINTWISE}
-    assert OPS.keys() - TORCH.keys() == {"arriving", "outer_product", "buffer", "stash"}
+    assert OPS.keys() - TORCH.keys() == {"arriving", "outer_product", "batched_product", "buffer", "stash"}
 
 
 def derived(name):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...ir.buffers import Buffer, Owner, Per
 from ...ir.printer import describe_phase
-from ...ir.program import Columns, Phase, Product, Program, Programs, Rows
+from ...ir.program import BatchedProduct, Columns, Phase, Product, Program, Programs, Rows
 from ...ir.step import Step
 from ...ir.width import dim_identifier
 from ..text import render_template, source_lines
@@ -81,6 +81,7 @@ class _Tables:
     def _phase(self, name: str, phase: Phase, barrier: bool) -> dict[str, Any]:
         rows = RowsPrinter(phase, self._view, self.flushing.stores, self.rounded) if isinstance(phase, Rows) else None
         fields: dict[str, Any]
+        assert not isinstance(phase, BatchedProduct)
         if isinstance(phase, Rows):
             fields = {"kind": "ROWS", "run": name, "scratch": rows and rows.scratch}
         else:

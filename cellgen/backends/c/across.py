@@ -12,6 +12,7 @@ from ...ir.buffers import Buffer, Owner, Per
 from ...ir.kernel import (
     Compute,
     Constant,
+    Contract,
     Fold,
     Gather,
     Iota,
@@ -126,8 +127,11 @@ class AcrossPrinter:
     def _phase(self, phase: Phase) -> Iterator[str]:
         if isinstance(phase, Rows):
             yield from (line for statement in phase.body for line in self._statement(statement))
+        elif isinstance(phase, Product):
+            yield from self._product(phase)
         else:
-            yield from self._product(phase) if isinstance(phase, Product) else self._outer_product(phase)
+            assert isinstance(phase, WeightGradient)
+            yield from self._outer_product(phase)
 
     def _product(self, product: Product) -> Iterator[str]:
         groups, operand = factor(product.groups), product.operand
@@ -166,6 +170,10 @@ class AcrossPrinter:
             place = [*counters[:-1], f"{shape[-1].c()} - 1 - j" if s.reverse else "j"]
             running = f"EACH(j, {shape[-1].c()}) {_at(s.target, place)} = total += {_at(s.value, place)};"
             yield f"{declaration} {_loops(shape[:-1])}{{ vec total = splat(0); {running} }}"
+        elif isinstance(s, Contract):
+            places = [*counters[:-1], "k"], [*counters[:-2], "k", counters[-1]]
+            term = " * ".join(map(_viewed, s.operands, s.axes, places))
+            yield f"{declaration} {loops}{{ {target} = splat(0); EACH(k, {s.depth.c()}) {target} += {term}; }}"
         elif s.target.scalar:
             yield f"const vec {target} = {self._value(s, counters)};"
         else:
@@ -179,8 +187,7 @@ class AcrossPrinter:
             case Load():
                 return self._read(s.buffer, _address(s, counters))
             case View():
-                own = dict(zip(s.axes, counters))
-                return _at(s.value, [own.get(axis, "0") for axis in range(len(s.value.shape))])
+                return _viewed(s.value, s.axes, counters)
             case Iota():
                 return f"splat({_column(s.offset, last)})"
             case Noise():
@@ -206,6 +213,11 @@ def _loops(shape: Shape) -> str:
 
 def _at(variable: Variable, counters: Sequence[str]) -> str:
     return variable.name + "".join(f"[{counters[axis]}]" for axis in long_axes(variable.shape))
+
+
+def _viewed(variable: Variable, axes: Sequence[int | None], counters: Sequence[str]) -> str:
+    own = dict(zip(axes, counters))
+    return _at(variable, [own.get(axis, "0") for axis in range(len(variable.shape))])
 
 
 def _address(access: Load | Store, counters: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from ...ir.kernel import (
     Compute,
+    Contract,
     Fold,
     Load,
     Loop,
@@ -45,7 +46,7 @@ class EdgeLoop:
     body: list[Item]
 
 
-Item = Statement | Pass | EdgeLoop  # a bare statement is on scalars, or a scan
+Item = Statement | Pass | EdgeLoop  # a bare statement is on scalars, or a scan or a product
 
 
 def extents_of(statement: Statement) -> Shape:
@@ -57,7 +58,7 @@ def is_in_step(variable: Variable, user: Statement) -> bool:
     if isinstance(user, View):
         axes = [axis for axis in user.axes if axis is not None and without_ones([variable.shape[axis]])]
         return axes == sorted(axes)
-    return not isinstance(user, Scan) and without_ones(variable.shape) == extents_of(user)
+    return not isinstance(user, Scan | Contract) and without_ones(variable.shape) == extents_of(user)
 
 
 class PassPlan:
@@ -107,15 +108,15 @@ class PassPlan:
             level = 0
             for variable in used_by(statement):
                 source, at = self.definition[variable], ready.get(variable, 0)
-                is_at_hand = variable.scalar or isinstance(source, Load | Reduce | Scan | Fold)
+                is_at_hand = variable.scalar or isinstance(source, Load | Reduce | Scan | Contract | Fold)
                 if waits := not is_at_hand and not is_in_step(variable, statement):
                     goals[at][extents_of(source)] += [source] * (variable not in finished)
                     finished[variable] = None
                 level = max(level, at + waits)
             ready |= dict.fromkeys(assigned_by(statement), level + isinstance(statement, Reduce | Scan))
-            if isinstance(statement, Reduce | Scan) and not statement.target.scalar:
+            if isinstance(statement, Reduce | Scan | Contract) and not statement.target.scalar:
                 self.spilled[statement.target] = None
-            if not extents_of(statement) or isinstance(statement, Scan):
+            if not extents_of(statement) or isinstance(statement, Scan | Contract):
                 alone[level].append(statement)
             elif isinstance(statement, Reduce | Store | Fold):
                 goals[level][extents_of(statement)].append(statement)

@@ -9,6 +9,7 @@ from ...ir.buffers import Buffer, Owner, Per
 from ...ir.kernel import (
     Compute,
     Constant,
+    Contract,
     Fold,
     Gather,
     Iota,
@@ -119,6 +120,8 @@ class RowsPrinter:
                 yield from self._edges(item)
             elif isinstance(item, Scan):
                 yield from self._scan(item)
+            elif isinstance(item, Contract):
+                yield from self._contract(item)
             else:
                 yield self._statement(item)
 
@@ -228,6 +231,23 @@ class RowsPrinter:
         sizes = f"{place.strides[-1]}, {bound(extents[-1])}, {int(scan.reverse)}"
         yield f"{rows}running_sums({_own(scan.target).at(outer)}, {place.at(outer)}, {sizes});"
 
+    def _contract(self, product: Contract) -> Iterator[str]:
+        *batch, height, width = product.target.shape
+        counters = [f"i{axis}" for axis in range(len(batch))]
+        places = [in_scratch(product.target).along(None if e == ONE else a for a, e in enumerate(product.target.shape))]
+        for operand, axes in zip(product.operands, product.axes):
+            source = self._plan.definition[operand]
+            if operand.scalar:
+                place = Place(f"(const real[]){{{operand.name}[0]}}", ())
+            else:
+                place = self._place(source) if isinstance(source, Load) else in_scratch(operand)
+            places.append(place.along(axes))
+        loops = [counting(counter, extent) for counter, extent in zip(counters, batch) if extent != ONE]
+        yield " ".join([*loops, "multiply_values(frame, (ValueProduct){"])
+        yield from (f"    {{{place.at(counters)}, {', '.join(place.strides[-2:])}}}," for place in places)
+        yield f"    {height.c()}, {product.depth.c()}, {width.c()},"
+        yield "});"
+
     def _place(self, access: Load | Gather | Store) -> Place:
         """An absent buffer has a dummy row. Accesses with several axes are skipped instead, as they are costly."""
         storing, buffer = isinstance(access, Store), access.buffer
@@ -243,7 +263,7 @@ class RowsPrinter:
         return place.along(None if axis is None or variable.shape[axis] == ONE else axis for axis in axes)
 
     def _statement(self, s: Statement) -> str:
-        assert not isinstance(s, Loop | Scan)
+        assert not isinstance(s, Loop | Scan | Contract)
         counters = counters_of(extents_of(s))
 
         def text(variable: Variable) -> str:

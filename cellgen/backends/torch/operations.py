@@ -60,6 +60,10 @@ def _linear(node: Node, value: str, weight: str) -> str:
     return f"_runtime.grouped_linear({value}, {weight}, {literal(node.attrs['groups'])})"
 
 
+def _dot(_: TracedCell, node: Node, *operands: str) -> str:
+    return " @ ".join(text + ".transpose(-2, -1)" * flag for text, flag in zip(operands, node.attrs["transposed"]))
+
+
 def _slice(_: TracedCell, node: Node, value: str) -> str:
     return f"{value}.narrow({', '.join(literal(node.attrs[name]) for name in ('axis', 'offset', 'extent'))})"
 
@@ -88,6 +92,7 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "embedding": lambda _, node, a, table: f"_runtime.embedding({a}, {table}, {node.outer is Outer.STEP})",
     "reduce": _reduce,
     "cumsum": "{0}.cumsum(-1)",
+    "dot": _dot,
     "fold": lambda _, node, a: f"wave.{node.attrs['how']}_children({a})",
     "matmul": _matmul,
     "noise": _noise,

@@ -11,6 +11,7 @@ from ...ir.buffers import Buffer, Per
 from ...ir.kernel import (
     Compute,
     Constant,
+    Contract,
     Fold,
     Gather,
     Iota,
@@ -23,6 +24,7 @@ from ...ir.kernel import (
     Statement,
     Store,
     Tiled,
+    Variable,
     View,
 )
 from ...ir.pointwise import POINTWISE
@@ -186,7 +188,11 @@ class BodyPrinter:
             case Compute(target, op, args):
                 yield f"{target.name} = {POINTWISE[op].triton.format(*(arg.name for arg in args))}"
             case View():
-                yield f"{statement.target.name} = {_viewed(statement)}"
+                yield f"{statement.target.name} = {_viewed(statement.value, statement.axes)}"
+            case Contract(target, operands, axes, depth):
+                left, right = map(_viewed, operands, axes)
+                inside = f"inside{self._stage.row_spans[depth].number}"
+                yield f"{target.name} = lib.multiply_values({left}, {right}, {inside}, VALUE_PRECISION)"
             case Iota(target, offset):
                 yield f"{target.name} = ({self._columns(target.shape, offset)}).to(FLOAT)"
             case Noise(target, (first, second), salt, offset):
@@ -331,15 +337,15 @@ class BodyPrinter:
         return Window(str(by.span.number)) if isinstance(by, Dot) else self.at.window(by.shape, by.strides)
 
 
-def _viewed(view: View) -> str:
+def _viewed(value: Variable, axes: tuple[int | None, ...]) -> str:
     """Summing an axis of size 1 drops it without moving anything between threads."""
-    text, kept = view.value.name, [axis for axis in view.axes if axis is not None]
-    for axis in reversed(range(len(view.value.shape))):
+    text, kept = value.name, [axis for axis in axes if axis is not None]
+    for axis in reversed(range(len(value.shape))):
         text = text if axis in kept else f"tl.sum({text}, {axis + 1})"
     if kept != sorted(kept):
         text = f"tl.permute({text}, {(0, *(sorted(kept).index(axis) + 1 for axis in kept))})"
-    indices = ", ".join("None" if axis is None else ":" for axis in view.axes)
-    return f"{text}[:, {indices}]" if None in view.axes else text
+    indices = ", ".join("None" if axis is None else ":" for axis in axes)
+    return f"{text}[:, {indices}]" if None in axes else text
 
 
 def _as_stored(value: str, buffer: Buffer) -> str:

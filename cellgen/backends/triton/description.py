@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ...ir.buffers import Buffer, Owner, Per
 from ...ir.kernel import Gather, Load, Loop, Shape, Store, Tiled, View, shape_of, walk
 from ...ir.ops import Left
-from ...ir.program import Columns, Product, WeightGradient
+from ...ir.program import BatchedProduct, Columns, Product, WeightGradient
 from ...ir.types import size_of
 from ...ir.width import ONE, ZERO
 from ..text import indented, literal, tuple_of
@@ -17,7 +17,7 @@ from .autocast import is_lowered
 from .functions import stage_name
 from .handoffs import Handoffs
 from .heads import has_blocks, is_by_head, shapes_of
-from .stages import Dot, KernelStage, Span, Staged
+from .stages import Dot, KernelStage, Outside, Span, Staged
 
 
 def describe_buffer(buffer: Buffer, staged: Staged, backward: Staged) -> str:
@@ -40,7 +40,12 @@ def describe_buffer(buffer: Buffer, staged: Staged, backward: Staged) -> str:
     return f'SizedBuffer("{buffer.storage}", {buffer.width.python()}{keywords})'
 
 
-def describe_phase(phase: KernelStage | Product | WeightGradient, staged: Staged, handoffs: Handoffs) -> list[str]:
+def describe_phase(phase: Outside, staged: Staged, handoffs: Handoffs) -> list[str]:
+    if isinstance(phase, BatchedProduct):
+        sides = (
+            f"({_columns(m.columns)}, {literal(m.shape)}, {literal(m.strides)})," for m in (phase.left, phase.right)
+        )
+        return ["terms.SizedBatchedProduct(", *indented([f'"{phase.result.name}",', *sides]), "),"]
     if isinstance(phase, Product):
         operands = f'"{phase.result.name}", {_columns(phase.operand)}, "{phase.weight.name}"'
         how = f"transposed={phase.transposed}, groups={phase.groups.python()}, skip_leaves={phase.skip_leaves}"

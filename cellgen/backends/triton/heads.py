@@ -6,13 +6,29 @@ Then each head gets a program of its own, which holds only that head's share of 
 from __future__ import annotations
 
 from ...ir.buffers import Per
-from ...ir.kernel import Gather, Load, Loop, Reduce, Scan, Shape, Statement, Store, Tiled, View, shape_of, walk
+from ...ir.kernel import (
+    Contract,
+    Gather,
+    Load,
+    Loop,
+    Reduce,
+    Scan,
+    Shape,
+    Statement,
+    Store,
+    Tiled,
+    View,
+    shape_of,
+    walk,
+)
 from ...ir.program import Rows
 from ...ir.width import ONE, Width
 
 
 def shapes_of(rows: Rows) -> list[Shape]:
-    return list(dict.fromkeys(shape_of(s) for s in walk(rows.body) if not isinstance(s, Loop)))
+    products = [(s.target.shape, s.depth) for s in walk(rows.body) if isinstance(s, Contract)]
+    operands = [side for shape, k in products for side in ((*shape[:-1], k), (*shape[:-2], k, shape[-1]))]
+    return list(dict.fromkeys([*(shape_of(s) for s in walk(rows.body) if not isinstance(s, Loop)), *operands]))
 
 
 def tiles_of(rows: Rows) -> dict[Width, Tiled]:
@@ -47,6 +63,12 @@ def heads_of(rows: Rows) -> Width | None:
 def _mixes(statement: Statement, heads: Width) -> bool:
     if isinstance(statement, Reduce):
         return is_by_head(statement.value.shape, heads) and -statement.axis == len(statement.value.shape)
+    if isinstance(statement, Contract):
+        by_head = is_by_head(statement.target.shape, heads)
+        places = [axes.index(0) for v, axes in zip(statement.operands, statement.axes) if is_by_head(v.shape, heads)]
+        firsts = [v for v, axes in zip(statement.operands, statement.axes) if axes[0] is not None]
+        matches = all(is_by_head(v.shape, heads) == by_head for v in firsts)
+        return any(places) or not matches or (by_head and len(statement.target.shape) == 2)
     if isinstance(statement, View):
         before, after = is_by_head(statement.value.shape, heads), is_by_head(statement.target.shape, heads)
         return before != after or (before and statement.axes[0] != 0)

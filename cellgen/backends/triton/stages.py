@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...ir.buffers import Buffer, Owner, Per
 from ...ir.kernel import Gather, Load, Loop, Reduce, Statement, Store, Tiled, walk
-from ...ir.program import Phase, Product, Program, Rows, WeightGradient
+from ...ir.program import BatchedProduct, Phase, Product, Program, Rows, WeightGradient
 from ...ir.width import ONE, ZERO, Width
 from .heads import has_blocks, heads_of, is_by_head, shapes_of, tiles_of
 
@@ -144,6 +144,9 @@ class KernelStage:
         return None
 
 
+Outside = KernelStage | Product | BatchedProduct | WeightGradient
+
+
 class Uses:
     """What a program does with each buffer."""
 
@@ -171,9 +174,9 @@ class Staged:
     program: Program
     uses: Uses
     backward: bool
-    before: tuple[KernelStage | Product | WeightGradient, ...]
+    before: tuple[Outside, ...]
     loop: tuple[KernelStage, ...]
-    after: tuple[KernelStage | Product | WeightGradient, ...]
+    after: tuple[Outside, ...]
 
     @property
     def name(self) -> str:
@@ -222,6 +225,7 @@ def _with_operand_copies(program: Program) -> Program:
     def rewritten(phase: Phase) -> Phase:
         if isinstance(phase, Rows):
             return replace(phase, body=tuple(itertools.chain.from_iterable(map(with_copy, phase.body))))
+        assert isinstance(phase, Product)
         operand = phase.operand
         return replace(phase, operand=replace(operand, buffer=copies.get(operand.buffer, operand.buffer)))
 
@@ -240,13 +244,13 @@ class _Builder:
         products = (phase for phase in reversed(program.loop) if isinstance(phase, Product))
         self._groups = {product.result.width: product.groups for product in products if product.groups != ONE}
 
-    def outside(self, part: str, phases: Sequence[Phase]) -> tuple[KernelStage | Product | WeightGradient, ...]:
+    def outside(self, part: str, phases: Sequence[Phase]) -> tuple[Outside, ...]:
         return tuple(self._stage(part, [], phase) if isinstance(phase, Rows) else phase for phase in phases)
 
     def loop(self) -> Iterator[KernelStage]:
         waiting: list[Product] = []  # independent of one another
         for phase in self._program.loop:
-            assert not isinstance(phase, WeightGradient)
+            assert isinstance(phase, Product | Rows)
             if isinstance(phase, Product):
                 if any(earlier.result is phase.operand.buffer for earlier in waiting):
                     yield from self._product_stages(waiting)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from ...ir.cell import TracedCell
-from ...ir.graph import Graph, Node, ancestors, descendants, is_sum
+from ...ir.graph import Graph, Node, ancestors, descendants, is_sum, suits_dot, viewed
 from ...ir.ops import Leaves
-from ...ir.types import EDGE, STEP, Outer, Type
+from ...ir.types import EDGE, STEP, Outer, Type, without_ones
 from ...ir.width import ONE, ZERO
 from .reach import find_reach, is_finite_constant, over_time
 
@@ -17,11 +17,45 @@ Rule = Callable[[Node, list[Node]], Node | None]
 
 
 def arrange_products(cell: TracedCell) -> TracedCell:
-    for make_rule in (_split_concatenations, _skip_leaves, _merge_siblings, _multiply_zeros_once):
+    for make_rule in (_find_dots, _split_concatenations, _skip_leaves, _merge_siblings, _multiply_zeros_once):
         graph = Graph()
         new = graph.rewrite(cell.roots, make_rule(graph, ancestors(cell.roots), cell))
         cell = cell.with_nodes(new)
     return cell
+
+
+def _find_dots(graph: Graph, nodes: list[Node], cell: TracedCell) -> Rule:
+    """A sum of products is a product of matrices if each factor has an axis that the other lacks."""
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.op != "reduce" or not is_sum(node) or args[0].op != "mul" or args[0].type.lengths:
+            return None
+        shape, inner = args[0].shape, len(node.shape) + node.attrs["axis"]
+        factors = [viewed(factor) for factor in args[0].args if len(factor.shape) == len(shape)]
+        has = [{axis for axis, own in enumerate(axes) if own is not None} for _, axes in factors]
+        if len(has) < 2 or inner not in has[0] & has[1] or has[0] <= has[1] or has[1] <= has[0]:
+            return None
+        (row, left), (column, right) = sorted(zip((max(has[0] - has[1]), max(has[1] - has[0])), factors))
+        if not suits_dot(node.type, shape[row], shape[inner], shape[column]):
+            return None
+        batch = [axis for axis, extent in enumerate(shape) if extent != ONE and axis not in (row, inner, column)]
+        product = graph.dot(_on_axes(*left, [*batch, row, inner]), _on_axes(*right, [*batch, inner, column]))
+        order = [*batch, row, column]
+        places = [order.index(axis) if axis in order else None for axis in range(len(shape))]
+        return graph.broadcast_to(_on_axes(product, places, range(len(shape))), node.shape)
+
+    return rule
+
+
+def _on_axes(source: Node, axes: Sequence[int | None], wanted: Iterable[int]) -> Node:
+    """The `wanted` axes of a view of `source`, as `viewed` describes one. They include all that are not of size 1."""
+    graph, chosen = source.graph, [axes[axis] for axis in wanted]
+    own = [axis for axis, extent in enumerate(source.shape) if extent != ONE]
+    spare = iter(range(len(chosen) - len(own)))
+    order = [next(spare) if axis not in own else len(chosen) - len(own) + own.index(axis) for axis in chosen]
+    if [axis for axis in chosen if axis in own] == own:
+        return graph.reshape(source, [ONE if axis is None else source.shape[axis] for axis in chosen])
+    return graph.permute(graph.reshape(source, [*[ONE] * (len(chosen) - len(own)), *without_ones(source.shape)]), order)
 
 
 def _is_row_product(node: Node) -> bool:

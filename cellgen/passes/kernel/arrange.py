@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...ir.kernel import (
     Compute,
     Constant,
+    Contract,
     Fold,
     Gather,
     Iota,
@@ -80,6 +81,8 @@ def arrange(pieces: list[Piece]) -> Iterator[Statement]:
                 return Iota(target, piece.attrs[0])
             case "cumsum":
                 return Scan(target, args[0], piece.attrs[0])
+            case "dot":
+                return Contract(target, (args[0], args[1]), *piece.attrs)
             case "noise":
                 return Noise(target, (args[0], args[1]), *piece.attrs)
             case "reduce":

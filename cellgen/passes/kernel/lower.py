@@ -10,9 +10,9 @@ from typing import Any
 
 from ...ir.algebra import precedes
 from ...ir.buffers import Buffer
-from ...ir.graph import Location, Node, parts
+from ...ir.graph import Location, Node, kept_axes, parts, viewed
 from ...ir.kernel import Load, Shape, walk
-from ...ir.ops import Kind
+from ...ir.ops import Kind, oriented
 from ...ir.program import Columns, Phase, Product, Program, Rows
 from ...ir.types import CONST, broadcast, strides_of
 from ...ir.width import ONE, ZERO, Width
@@ -91,7 +91,7 @@ class _Segmenter:
     def make(
         self, op: str, args: Sequence[Piece], attrs: tuple[Any, ...], shape: Shape, node: Node, edge: bool = False
     ) -> Piece:
-        args = args if op in ("view", "noise") else [self._padded(arg, len(shape), node) for arg in args]
+        args = args if op in ("view", "noise", "dot") else [self._padded(arg, len(shape), node) for arg in args]
         key = (op, tuple(args), tuple(repr(a) if isinstance(a, float) else a for a in attrs), shape, edge)
         if key not in self._interned or op == "store":  # two equal stores to a weight's gradient both add
             folds = op == "fold"
@@ -153,7 +153,7 @@ class _Segmenter:
                 start, part = [(s, p) for s, p in parts(node) if any(_not_after(s, k) for k in known)][-1]
                 return (yield (part, offset - start, shape), tuple(bound - start for bound in bounds))
             case "reshape" | "permute":
-                axes, source = node.attrs.get("order") or _kept_axes(node), node.args[0]
+                axes, source = node.attrs.get("order") or kept_axes(node), node.args[0]
                 wanted = tuple(shape[axes.index(axis)] if axis in axes else ONE for axis in range(len(source.shape)))
                 piece = yield (source, offset, wanted), bounds
                 return self._view(self._padded(piece, len(wanted), node), axes, node)
@@ -173,6 +173,8 @@ class _Segmenter:
             case "cumsum":
                 piece = self._padded((yield (node.args[0], ZERO, shape), ()), len(shape), node)
                 return self.make("cumsum", [piece], (node.attrs["reverse"],), (*piece.shape[:-1], shape[-1]), node)
+            case "dot":
+                return (yield from self._dot(node, shape))
         assert node.kind in (Kind.POINTWISE, Kind.FOLD), node
         args = []
         for arg in node.args:
@@ -213,6 +215,22 @@ class _Segmenter:
         place = buffer, start + offset * strides[-1], tuple(strides), step, limit
         return self.make("gather", [index], place, shape, node, on_edges)
 
+    def _dot(self, node: Node, shape: Shape) -> Generator[Request, Piece, Piece]:
+        def is_loaded(value: Node) -> bool:
+            return self.memory(value) is not None or is_addressable(value)
+
+        depth = oriented(node.args[0].shape, node.attrs["transposed"][0])[-1]
+        extents = (*shape[:-1], depth), (*shape[:-2], depth, shape[-1])
+        operands, views = [], []
+        for arg, transposed, wanted in zip(node.args, node.attrs["transposed"], extents):
+            source, axes = viewed(arg, is_loaded)
+            axes = oriented(axes, transposed)
+            own = tuple(wanted[axes.index(axis)] if axis in axes else ONE for axis in range(len(source.shape)))
+            piece = self._padded((yield (source, ZERO, own), ()), len(own), node)
+            operands.append(piece)
+            views.append(tuple(None if axis is None or piece.shape[axis] == ONE else axis for axis in axes))
+        return self.make("dot", operands, (tuple(views), depth), shape, node)
+
     def _reduce_segments(self, node: Node, shape: Shape) -> Generator[Request, Piece, Piece]:
         """Segments of one width are combined feature by feature first, which leaves one reduction for them all."""
         combine = "add" if node.attrs["how"] == "sum" else "maximum"
@@ -241,11 +259,6 @@ class _Segmenter:
 
 def _strides(node: Node) -> Shape | None:
     return strides_of(node.shape) if len(node.shape) > 1 else None
-
-
-def _kept_axes(reshape: Node) -> tuple[int | None, ...]:
-    source = iter(axis for axis, extent in enumerate(reshape.args[0].shape) if extent != ONE)
-    return tuple(None if extent == ONE else next(source) for extent in reshape.shape)
 
 
 def _not_after(a: Width, b: Width) -> bool:

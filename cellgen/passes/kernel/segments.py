@@ -34,7 +34,7 @@ def _takes_whole_rows(node: Node) -> bool:
     """Whether `node` needs its argument as one segment, and is itself computed as one."""
     if node.op == "reshape":
         return not is_addressable(node) and node.width != node.args[0].width
-    return node.op == "cumsum" or (node.op == "permute" and node.attrs["order"][-1] != len(node.shape) - 1)
+    return node.op in ("cumsum", "dot") or (node.op == "permute" and node.attrs["order"][-1] != len(node.shape) - 1)
 
 
 def _is_whole(node: Node, whole: Container[Node]) -> bool:

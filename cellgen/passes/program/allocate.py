@@ -12,7 +12,7 @@ from ...ir.buffers import Buffer, Lifetime, Owner, Per
 from ...ir.graph import Location, Node
 from ...ir.names import Namer
 from ...ir.ops import Leaves
-from ...ir.program import Columns, Product, WeightGradient
+from ...ir.program import BatchedProduct, Columns, Matrices, Product, WeightGradient
 from ...ir.step import Work, Write
 from ...ir.width import ONE, ZERO, Width
 from .place import Placement
@@ -26,7 +26,7 @@ class Fused(NamedTuple):
     memory: Callable[[Node], Columns | None]  # where a value can be loaded from in this phase, if it can
 
 
-Planned = Fused | Product | WeightGradient
+Planned = Fused | Product | BatchedProduct | WeightGradient
 
 
 class Draft(NamedTuple):
@@ -47,6 +47,7 @@ class _Memory:
         given = [write.buffer for write in work.writes] + [n.attrs["buffer"] for n in nodes if n.op == "buffer"]
         self._name = Namer(taken=(buffer.name for buffer in (*given, *work.lengths.values())))
         self._stashed = {node.args[0] for node in nodes if node.op == "stash"}
+        self._stashed.update(one for node in nodes if node.op == "batched_product" for one in (node, *node.args))
         self._slotted = all(carry.per is Per.SLOT for carry in work.carries)
         self._only_for = _factors_of_one_sum(work, nodes)
         self.temporaries = {
@@ -68,7 +69,7 @@ class _Memory:
         return replace(buffer, optional=True, only_for=result) if result else buffer
 
     def columns(self, node: Node, reader: Position) -> Columns | None:
-        if node.op == "matmul":
+        if node in self.products:
             return Columns(self.products[node], ZERO, node.width)
         if node.op == "stash":
             return Columns(self.temporaries[node.args[0]], ZERO, node.width)
@@ -89,6 +90,11 @@ class _Memory:
             if writes := [Write(buffer or self.temporaries[value], value) for value, buffer in stores]:
                 yield at, Fused(writes, partial(self.columns, reader=at))
         for node, at in self._placed.runs_at.items():
+            if node.op == "batched_product":
+                places = zip(node.args, node.attrs["layouts"])
+                a, b = (Matrices(self._operand(arg, at), *layout) for arg, layout in places)
+                yield at, BatchedProduct(self.products[node], a, b, _sources(node))
+                continue
             left, weight, how = self._operand(node.args[0], at), node.args[1].attrs["buffer"], node.attrs
             skip = how["leaves"] != Leaves.COMPUTED
             yield at, Product(self.products[node], left, weight, how["transposed"], how["groups"], skip, _sources(node))

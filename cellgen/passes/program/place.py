@@ -53,6 +53,8 @@ class Placement:
         most_axes = max([2, *(len(without_ones(node.shape)) for node in self.recurrent)])
         self._blocks = {node for node in self.nodes if len(without_ones(node.shape)) >= most_axes}
         self._blocks |= {node for node in self.nodes if node.is_block and node.type.lengths}
+        if any(node.op == "batched_product" for node in self.nodes):
+            self._blocks = set()  # those values go through memory anyway
         self._from_blocks: set[Node] = set()
         for node in self.nodes if self._blocks & self.recurrent else ():
             if not _is_in_memory(node) and (node in self._blocks or not self._from_blocks.isdisjoint(node.args)):
@@ -66,6 +68,9 @@ class Placement:
         for node in self.nodes:
             if node.op == "matmul":
                 yield from self._operand(node.args[0], self.runs_at[node])
+            elif node.op == "batched_product":
+                for operand in node.args:
+                    yield from self._operand(operand, self.runs_at[node])
             elif node.op == "stash":
                 yield _Demand(node.args[0], None, self.earliest[node.args[0]], self.earliest[node].later(-2))
             elif node.op == "outer_product":
@@ -93,7 +98,7 @@ class Placement:
         return product.attrs["transposed"] and carry.per is Per.SLOT and self.runs_at[product].stage == LOOP
 
     def _operand(self, value: Node, reader: Position) -> Iterable[_Demand]:
-        base = value.args[0] if value.op == "slice" else value
+        base = value.args[0] if value.op == "slice" and len(value.shape) == 1 else value
         if not self._readable_in_place(base, reader):
             yield _Demand(value, None, self.earliest[value], reader.later(-1))
         elif reader.stage != LOOP:

@@ -40,7 +40,7 @@ def stage(work: Work) -> Stages:
         ready = max((found.earliest[arg] for arg in node.args), default=START)
         if is_carry(node):
             ready = Position(LOOP, 0)
-        elif node.op == "matmul":
+        elif node.op in ("matmul", "batched_product"):
             part = BEFORE if node not in found.recurrent else LOOP if node in feeds_loop else AFTER
             found.runs_at[node] = max(ready, Position(part, 0)).later(1)
             ready = found.runs_at[node].later(1)

@@ -193,28 +193,39 @@ def no_sums(HEIGHT: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr, FLOAT
 
 
 @triton.jit
-def add_product(sums, weights, values, SPLIT: tl.constexpr, PRECISION: tl.constexpr):
+def add_pieces(sums, left, right, PRECISION: tl.constexpr):
     """`sums` is two accumulators: the leading terms, and the small ones that restore float32's accuracy."""
     leading, small = sums
-    values = values if PRECISION == "split" else values.to(weights[0].dtype)
-    pieces = factors(tl.permute(values, (1, 0)) if SPLIT == 1 else tl.permute(values, (0, 2, 1)), PRECISION)
     if PRECISION == "split":
-        small = tl.dot(weights[2], pieces[0], small)
-        small = tl.dot(weights[1], pieces[1], small)
-        small = tl.dot(weights[0], pieces[2], small)
-        small = tl.dot(weights[1], pieces[0], small)
-        small = tl.dot(weights[0], pieces[1], small)
-        leading = tl.dot(weights[0], pieces[0], leading)
+        small = tl.dot(left[2], right[0], small)
+        small = tl.dot(left[1], right[1], small)
+        small = tl.dot(left[0], right[2], small)
+        small = tl.dot(left[1], right[0], small)
+        small = tl.dot(left[0], right[1], small)
+        leading = tl.dot(left[0], right[0], leading)
     else:
-        leading = tl.dot(weights[0], pieces[0], leading, input_precision=PRECISION, out_dtype=leading.dtype)
+        leading = tl.dot(left[0], right[0], leading, input_precision=PRECISION, out_dtype=leading.dtype)
     return leading, small
 
 
 @triton.jit
-def product_of(sums, SPLIT: tl.constexpr, PRECISION: tl.constexpr):
+def total_of(sums, PRECISION: tl.constexpr):
     total, small = sums
     if PRECISION == "split":  # an infinite operand's lesser pieces are NaN
         total += tl.where(tl.abs(total) < float("inf"), small, 0)
+    return total
+
+
+@triton.jit
+def add_product(sums, weights, values, SPLIT: tl.constexpr, PRECISION: tl.constexpr):
+    values = values if PRECISION == "split" else values.to(weights[0].dtype)
+    pieces = factors(tl.permute(values, (1, 0)) if SPLIT == 1 else tl.permute(values, (0, 2, 1)), PRECISION)
+    return add_pieces(sums, weights, pieces, PRECISION)
+
+
+@triton.jit
+def product_of(sums, SPLIT: tl.constexpr, PRECISION: tl.constexpr):
+    total = total_of(sums, PRECISION)
     if SPLIT == 1:
         result = tl.permute(total, (1, 0))
     else:  # in halves, which is one exchange through shared memory. `tl.sum` would shuffle every value three times
@@ -281,6 +292,34 @@ def multiply_segments(segments, held, PRECISION: tl.constexpr, FLOAT: tl.constex
     for number in tl.static_range(len(segments)):
         sums = add_product(sums, held[number], segments[number], 1, PRECISION)
     return product_of(sums, 1, PRECISION)
+
+
+@triton.jit
+def multiply_values(left, right, inside, PRECISION: tl.constexpr):
+    """`[..., M, K] @ [..., K, N]`. `inside` is a row that says which of the terms exist; the others may hold NaN."""
+    RANK: tl.constexpr = len(left.shape)
+    DEPTH: tl.constexpr = inside.shape[1]
+    left = tl.where(tl.reshape(inside, (DEPTH,)), left, 0)
+    right = tl.where(tl.reshape(inside, (DEPTH, 1)), right, 0)
+    HEIGHT: tl.constexpr = left.shape[RANK - 2]
+    WIDTH: tl.constexpr = right.shape[RANK - 1]
+    if DEPTH < 16 or HEIGHT < 8 or WIDTH < 8:  # too small for tensor cores
+        product = tl.sum(tl.expand_dims(left, RANK) * tl.expand_dims(right, RANK - 2), RANK - 1)
+    else:
+        # Only the shape of this is used: the leading axes of both, and two of size 1.
+        batch = tl.sum(tl.sum(tl.zeros_like(left), RANK - 1, True), RANK - 2, True)
+        batch += tl.sum(tl.sum(tl.zeros_like(right), RANK - 1, True), RANK - 2, True)
+        COUNT: tl.constexpr = batch.numel
+        if COUNT == 1:  # Hopper's wide instructions take no batch
+            a, b = tl.reshape(left, (HEIGHT, DEPTH)), tl.reshape(right, (DEPTH, WIDTH))
+        else:
+            a = tl.reshape(tl.broadcast(left, batch)[0], (COUNT, HEIGHT, DEPTH))
+            b = tl.reshape(tl.broadcast(right, batch)[0], (COUNT, DEPTH, WIDTH))
+        sums = no_sums(HEIGHT, WIDTH, COUNT, a.dtype)
+        sums = add_pieces(sums, factors(a, PRECISION), factors(b, PRECISION), PRECISION)
+        shaped = tl.broadcast(batch, tl.zeros((HEIGHT, WIDTH), a.dtype))[0]
+        product = tl.reshape(total_of(sums, PRECISION), shaped.shape)
+    return product
 
 
 @triton.jit

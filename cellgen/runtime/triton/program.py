@@ -48,6 +48,17 @@ class SizedProduct(NamedTuple):
     skip_leaves: bool
 
 
+SizedMatrices = tuple[SizedColumns, tuple[int, ...], tuple[int, ...]]  # where in a row, the shape and the strides
+
+
+class SizedBatchedProduct(NamedTuple):
+    """`left @ right` in each row, outside the loop."""
+
+    result: str
+    left: SizedMatrices
+    right: SizedMatrices
+
+
 class SizedWeightGradient(NamedTuple):
     result: str
     gradient: SizedColumns
@@ -112,7 +123,7 @@ class SizedStage:
     sweeps: tuple[SizedSweep, ...] = ()  # loops along lengths; the sizes above count one position of each
 
 
-SizedPhase = SizedProduct | SizedWeightGradient | SizedStage
+SizedPhase = SizedProduct | SizedBatchedProduct | SizedWeightGradient | SizedStage
 
 
 @dataclass(frozen=True, eq=False)

@@ -120,6 +120,8 @@ def constants(stages: Sequence[SizedStage], tiles: Tiles, card: Card) -> dict[st
         "PREFETCH": _prefetched_waves(stages, tiles, card),
         "LIBRARY": tiles.library,
         "PRECISION": card.precision,
+        # Values are float32 in a 16-bit layer too, and TF32 keeps more of them than its products of weights do.
+        "VALUE_PRECISION": "tf32" if card.itemsize == 2 else card.precision,
     }
     for stage in stages:
         for span in stage.spans:

@@ -1,6 +1,7 @@
 // Runs a whole generated program, forward or backward, in one call. It is built once per machine and dtype.
 #include "narrow.h"
 #include "products/in_place.h"
+#include "products/values.h"
 
 enum { DONE = 0, OUT_OF_MEMORY = -1, MISSING_WEIGHT = -2, NOT_WHAT_WAS_SAVED = -3 };
 
@@ -88,7 +89,8 @@ static void run_phase(const Run *run, const Worker *worker, int p, const Frame *
 static void run_phases(const Run *run, const Worker *worker, int first, int last, Span *span) {
     const Call *call = run->call;
     const Frame frame = {worker->views,      worker->sums,   worker->scratch,     run->program->lengths,
-                         call->child_starts, call->children, call->parent_starts, call->parent_edges};
+                         call->child_starts, call->children, call->parent_starts, call->parent_edges,
+                         multiply_value_tiles, run->program->subnormals};
     int ran = 0;
     for (int p = first; p < last; p++) {
         if (worker->runs[p]) run_phase(run, worker, p, &frame, span), ran = 1;

@@ -56,11 +56,40 @@ INLINE int64_t own_count(const real *count, int64_t capacity) {
 }
 
 typedef struct {
+    const real *data;
+    int64_t down, across;  // strides
+} Matrix;
+
+// `result = left @ right`. The result is in scratch memory, whose rows are whole vectors.
+typedef struct {
+    Matrix result, left, right;
+    int64_t height, depth, width;
+} ValueProduct;
+
+typedef struct {
     const View *views;  // by buffer
     LongSum *sums;      // by buffer, for the gradients of weights
     real *scratch;
     const int64_t *lengths, *child_starts, *children, *parent_starts, *parent_edges;
+    void (*multiply_tiles)(const ValueProduct *product, Subnormals subnormals);
+    Subnormals subnormals;
 } Frame;
+
+// The sizes are constants here, so a small product compiles to a few instructions.
+INLINE void multiply_values(const Frame *frame, const ValueProduct p) {
+    if (p.height * p.depth * PADDED(p.width) > 1024) return frame->multiply_tiles(&p, frame->subnormals);
+    for (int64_t j = 0; j < p.width; j += LANES)
+        for (int64_t i = 0; i < p.height; i++) {
+            const int count = lanes_at(j, p.width);
+            vec sum = splat(0);
+            for (int64_t k = 0; k < p.depth; k++) {
+                const real *from = p.right.data + k * p.right.down + j * p.right.across;
+                sum += p.left.data[i * p.left.down + k * p.left.across] *
+                       (p.right.across == 1 ? load(from, count) : load_apart(from, p.right.across, count));
+            }
+            store((real *)p.result.data + i * p.result.down + j, sum, LANES);
+        }
+}
 
 typedef enum { ROWS, PRODUCT, WEIGHT_GRADIENT } PhaseKind;
 
