@@ -17,6 +17,7 @@ from .passes.graph.boundary import extract_step
 from .passes.graph.products import arrange_products
 from .passes.kernel.lower import lower
 from .passes.kernel.segments import choose_cuts, stash_misaligned
+from .passes.kernel.splitting import split_phases
 from .passes.kernel.tiling import stash_for_tiles
 from .passes.kernel.views import settle_views
 from .passes.program.allocate import allocate
@@ -60,7 +61,7 @@ def derive(cell: TracedCell) -> Derived:
     return Derived(step, forward, backward, saved)
 
 
-def schedule(work: Work, lean_loop: bool, tiled: bool = False) -> Program:
+def schedule(work: Work, name: str, lean_loop: bool, tiled: bool = False) -> Program:
     # Where lengths are taken in tiles, some values along them go through memory.
     work = stash_for_tiles(work) if tiled else work
     # Where the loop must be lean, products of two values leave it if they can.
@@ -74,11 +75,16 @@ def schedule(work: Work, lean_loop: bool, tiled: bool = False) -> Program:
     # Fused phases become statements on segments.
     program = lower(draft, choose_cuts(work), tiled)
     verify_program(program)
+    # Axes whose entries never meet are cut into tiles.
+    program = split_phases(program, for_gpu=lean_loop, prefix=name)
+    verify_program(program)
     return program
 
 
 def programs_for(derived: Derived, lean_loop: bool, tiled: bool = False) -> Programs:
-    forward, backward = (schedule(work, lean_loop, tiled) for work in (derived.forward, derived.backward))
+    forward, backward = (
+        schedule(*named, lean_loop, tiled) for named in ((derived.forward, "F"), (derived.backward, "B"))
+    )
     return Programs(forward, backward, derived.saved)
 
 
@@ -93,7 +99,7 @@ def generate(cell: TracedCell) -> dict[str, str]:
     step, for_cpu, for_gpu = lower_cell(cell)
     dims = (*cell.dims, *map(length_dim, cell.lengths))
     return {
-        **signature.render(cell, step),
+        **signature.render(cell, step, triton.held_whole(for_gpu)),
         **torch.render(cell, step),
         **c.render(for_cpu, step, dims),
         **triton.render(for_gpu, dims),

@@ -15,6 +15,7 @@ import random
 import sys
 import traceback
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from random_axes import random_cell_with_axes, random_cell_with_matrices
@@ -24,6 +25,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 from cellgen import Forest
+from cellgen.runtime.c import backend as c_backend
 from cellgen.tools.oracle import CallArgs, compare_layer, example_forest, example_inputs, example_layer, spoil_padding
 
 
@@ -205,6 +207,15 @@ def watching_for_races(seed):
     return checking(seed=seed)
 
 
+@contextlib.contextmanager
+def smallest_tiles():
+    """Kernels that are built inside split even a tiny state."""
+    from cellgen.runtime.triton import program
+
+    with patch.object(c_backend, "TILE_NUMBERS", 1), patch.multiple(program, FEWEST_IN_TILE=1, MOST_IN_TILE=16):
+        yield
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int, help="the first seed")
@@ -229,7 +240,8 @@ def main():
     for seed in range(given.first, given.end):
         torch.set_num_threads(1 + seed % given.threads)
         try:
-            with watching_for_races(seed) if given.races else contextlib.nullcontext():
+            tiles = smallest_tiles() if seed % 4 else contextlib.nullcontext()
+            with tiles, watching_for_races(seed) if given.races else contextlib.nullcontext():
                 result = worst_comparison(
                     seed,
                     given.backend,

@@ -27,13 +27,14 @@ _RELATIONS = {
 }
 
 
-def render(cell: TracedCell, step: Step) -> dict[str, str]:
+def render(cell: TracedCell, step: Step, held: tuple[Width, ...]) -> dict[str, str]:
     special = cell.name.startswith("__") and cell.name.endswith("__")  # these mean something to Python
     usable = cell.name.isidentifier() and not keyword.iskeyword(cell.name) and not special
     nodes, reach = ancestors(cell.roots), find_reach(step.results)
     reach |= {source.leaf: source.position for source in step.inputs if source.source == "unused"}
     draws = [node for node in nodes if node.op == "noise"]
     exact = tuple(node.type.indices for node in step.outputs)
+    computed = ancestors(step.results) + ancestors(step.static_values)
     values = {
         "cell": cell,
         "step": step,
@@ -61,7 +62,8 @@ def render(cell: TracedCell, step: Step) -> dict[str, str]:
         "outputs": tuple(node.width for node in step.outputs),
         "reach": tuple(reach[leaf] for leaf in step.operands),
         "products": _products(step),
-        "widths": tuple(dict.fromkeys(node.type.size for node in nodes if node.outer > Outer.PARAM)),
+        "widths": tuple(dict.fromkeys(node.type.size for node in computed if node.outer > Outer.PARAM)),
+        "held": held,
         "draws_in_eval": any(draw.attrs["always"] for draw in draws),
         "random_spaces": tuple(name for rows, name in KEYS.items() if any(draw.type.rows == rows for draw in draws)),
         "conditions": [_condition(condition) for condition in cell.conditions],

@@ -21,12 +21,13 @@ from .kernel import (
     Variable,
     assigned_by,
     used_by,
+    walk,
 )
 from .ops import OPS, Kind, Left
 from .program import Program, Rows
 from .step import Work
 from .types import Outer, Ragged, size_of
-from .width import ONE, Width
+from .width import ONE, ZERO, Width
 
 
 def verify_graph(roots: Iterable[Node], equalities: Equalities) -> None:
@@ -66,6 +67,7 @@ def _sizes_of_sum(product: Node, buffer: Buffer) -> tuple[Width, Width]:
 def verify_program(program: Program) -> None:
     _check(len({buffer.name for buffer in program.buffers}) == len(program.buffers), "two buffers have one name")
     written: set[Buffer] = set()
+    segments: set[tuple[Buffer, Width]] = set()
     for stage in (program.before, program.loop, program.after):
         for phase in stage:
             for buffer in phase.reads + phase.writes:
@@ -74,7 +76,10 @@ def verify_program(program: Program) -> None:
             for buffer in phase.reads:
                 _check(buffer in written or buffer.owner is not Owner.PROGRAM, "{} is read early", buffer.name)
             for buffer in phase.writes:
-                _check(buffer not in written or buffer.adds, "{} is written twice", buffer.name)
+                stores = (s for s in walk(phase.body) if isinstance(s, Store)) if isinstance(phase, Rows) else ()
+                parts = {(buffer, s.offset) for s in stores if s.buffer is buffer} or {(buffer, ZERO)}
+                _check(buffer.adds or segments.isdisjoint(parts), "{} is written twice", buffer.name)
+                segments |= parts
             written.update(phase.writes)
             if isinstance(phase, Rows):
                 verify_kernel(phase.body)
@@ -83,9 +88,7 @@ def verify_program(program: Program) -> None:
     _check(written.issuperset(program.carries), "a carry is never written")
 
 
-def verify_kernel(
-    body: Iterable[Statement], outside: Iterable[Variable] = (), axis: Ragged | Tiled | None = None
-) -> None:
+def verify_kernel(body: Iterable[Statement], outside: Iterable[Variable] = (), axis: object = None) -> None:
     known, on_edge = set(outside), isinstance(axis, Ragged)
     for statement in body:
         _check(known.issuperset(used_by(statement)), "a variable is not in scope")

@@ -15,7 +15,7 @@ from typing import Literal
 
 from .buffers import Buffer
 from .types import Ragged, without_ones
-from .width import Width
+from .width import Width, generated_dim
 
 Shape = tuple[Width, ...]
 
@@ -171,10 +171,35 @@ class Tiled:
 
 
 @dataclass(frozen=True)
+class Split:
+    """An axis whose entries never meet in a phase, so that threads or programs each take a tile of it.
+
+    Variables have `tile` as the extent of that axis, and offsets have a term for the tile's `place`. A store whose
+    offset has none is the same in every tile, and is left to the first. The runtime chooses `tile` from the sizes.
+    """
+
+    name: str
+    extent: Width
+    least: int = 1  # a smaller tile would waste vectors or tensor cores
+
+    @property
+    def tile(self) -> Width:
+        return generated_dim(f"TILE_{self.name}")
+
+    @property
+    def place(self) -> Width:
+        return generated_dim(f"place_{self.name}")
+
+    @property
+    def count(self) -> Width:
+        return (self.extent + self.tile - 1) // self.tile
+
+
+@dataclass(frozen=True)
 class Loop:
     """Runs `body` for each entry of the row along an axis, or for each tile."""
 
-    axis: Ragged | Tiled
+    axis: Ragged | Tiled | Split
     body: tuple[Statement, ...]
 
 

@@ -26,6 +26,7 @@ from .kernel import (
 )
 from .ops import Left
 from .program import BatchedProduct, Columns, Phase, Product, Program, Rows
+from .types import Ragged
 from .width import ZERO, Width
 
 _SHOWN = ("name", "index", "offset", "how", "order", "reverse")  # the other attributes can be read off the types
@@ -56,7 +57,8 @@ def describe_phase(phase: Phase) -> str:
             "tile loops": sum(isinstance(s, Loop) and isinstance(s.axis, Tiled) for s in statements),
         }
         summary = ", ".join(f"{count} {what[: -1 if count == 1 else None]}" for what, count in counts.items() if count)
-        return f"fused rows ({summary or 'copies'}) -> {', '.join(buffer.name for buffer in phase.writes)}"
+        tiles = f" in tiles of {' and '.join(str(split.extent) for split in phase.splits)}" * bool(phase.splits)
+        return f"fused rows{tiles} ({summary or 'copies'}) -> {', '.join(buffer.name for buffer in phase.writes)}"
     if isinstance(phase, BatchedProduct):
         left, right = (f"{_columns(one.columns)} as {list(one.shape)}" for one in (phase.left, phase.right))
         return f"product {phase.result.name} = {left} @ {right}"
@@ -129,6 +131,6 @@ def _kernel(body: Iterable[Statement]) -> Iterator[str]:
             case Loop(axis):
                 if isinstance(axis, Tiled):
                     yield f"for {axis.tile} of {axis.extent}{' from the end' * axis.reverse}:"
-                else:
+                elif isinstance(axis, Ragged):
                     yield f"for {axis.value}:"
                 yield from (f"  {line}" for line in _kernel(s.body))

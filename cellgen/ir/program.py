@@ -19,7 +19,7 @@ from functools import cached_property
 
 from .buffers import Buffer, Owner, Per
 from .graph import Location
-from .kernel import Gather, Load, Shape, Statement, Store, walk
+from .kernel import Gather, Load, Shape, Split, Statement, Store, walk
 from .ops import Left
 from .width import Width
 
@@ -121,6 +121,7 @@ class Rows:
     body: tuple[Statement, ...]
     sources: tuple[Location, ...]
     lengths: tuple[tuple[Width, Buffer], ...] = ()  # each length that it iterates over, with the buffer of counts
+    splits: tuple[Split, ...] = ()
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -136,11 +137,21 @@ Phase = Product | BatchedProduct | WeightGradient | Rows
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """What the runtime needs to choose the tiles of some splits together."""
+
+    splits: tuple[Split, ...]
+    rest: Width  # the numbers of the largest value at one entry of each; 0 asks for the smallest tiles
+    in_loop: bool
+
+
+@dataclass(frozen=True)
 class Program:
     before: tuple[Phase, ...]
     loop: tuple[Phase, ...]
     after: tuple[Phase, ...]
     carries: tuple[Buffer, ...]  # in the order of the states, including any that no phase touches
+    tilings: tuple[Tiling, ...] = ()  # the extents of one may involve the tiles of those before it
 
     @cached_property
     def phases(self) -> tuple[Phase, ...]:

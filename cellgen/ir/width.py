@@ -26,11 +26,16 @@ Factor = str | Floor
 Monomial = tuple[Factor, ...]
 
 _LENGTH = "@"  # starts the name of a length, and of no other dimension
+_GENERATED = "%"  # starts the name of a dimension that the compiler made, and is followed by its identifier
 
 
 def length_dim(name: str) -> str:
     """A length's name among the dimensions."""
     return _LENGTH + name
+
+
+def generated_dim(identifier: str) -> Width:
+    return Width.of(_GENERATED + identifier)
 
 
 def length_identifier(name: str) -> str:
@@ -39,6 +44,8 @@ def length_identifier(name: str) -> str:
 
 def dim_identifier(name: str) -> str:
     """A dimension's name in generated Python and C."""
+    if name.startswith(_GENERATED):
+        return name[1:]
     short = {"input_size": "D", "hidden_size": "H"}
     prefix, name = ("LENGTH_", name[1:]) if name.startswith(_LENGTH) else ("DIM_", name)
     return (prefix == "DIM_" and short.get(name)) or prefix + re.sub(
@@ -47,7 +54,7 @@ def dim_identifier(name: str) -> str:
 
 
 def _shown(name: str) -> str:
-    return name.removeprefix(_LENGTH)
+    return name.removeprefix(_LENGTH).removeprefix(_GENERATED)
 
 
 class Width:
@@ -86,6 +93,11 @@ class Width:
     @cached_property
     def is_length(self) -> bool:
         return bool(self.lengths) and self == Width.of_length(self.lengths[0])
+
+    def mentions(self, dim: Width) -> bool:
+        """Whether a term has this dimension as a factor."""
+        (((name,), _),) = dim.terms
+        return any(name in monomial for monomial, _ in self.terms)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Width) and self._hash == other._hash and self.terms == other.terms)

@@ -1,6 +1,6 @@
 """What generated code needs to run. It imports nothing else of cellgen, and each emitted package has a copy."""
 
-from .c.backend import CBackend
+from .c.backend import CBackend, tile_for_cache
 from .constructor import build_layer
 from .errors import BackendError
 from .forest import Forest
@@ -48,4 +48,5 @@ __all__ = [
     "require",
     "rounded",
     "shift",
+    "tile_for_cache",
 ]

@@ -15,6 +15,7 @@ from .signature import CompiledCell, Form, SizedCell
 from .tree import TreeLayer
 
 MOST_FEATURES = 1 << 18
+LARGEST_VALUE = 1 << 22  # if kernels can take it in parts
 MOST_LAYERS = 10_000
 
 _SETTINGS = ("dropout", "backend", "schedule")
@@ -130,11 +131,13 @@ def size_cell(compiled: CompiledCell, given: Mapping[str, Any]) -> SizedCell:
     dims = [size or compiled.unused_dims[name](*dims) for name, size in zip(compiled.dims, dims)]
     sized = compiled.sized(tuple(dims))
     signature = sized.signature
-    widest = max(*dims, *signature.widths, *(size for shape in signature.weights for size in shape))
-    if widest > MOST_FEATURES:
-        raise ValueError(
-            f"{compiled.name} would have a value {widest} wide, all axes counted; the limit is {MOST_FEATURES}"
-        )
+    sides = (size for shape in signature.weights for size in shape)
+    for widest, limit, counted in (
+        (max(*dims, *sides, *signature.held), MOST_FEATURES, "all axes counted whose entries meet"),
+        (max(signature.widths), LARGEST_VALUE, "all axes counted"),
+    ):
+        if widest > limit:
+            raise ValueError(f"{compiled.name} would have a value {widest} wide, {counted}; the limit is {limit}")
     return sized
 
 

@@ -103,6 +103,7 @@ class Signature(NamedTuple):
     # for each new state.
     reach: tuple[int, ...]
     widths: tuple[int, ...]  # of all values that have rows
+    held: tuple[int, ...]  # of the parts of them that one program of a GPU must hold at once
     argument_shapes: tuple[tuple[int, ...], ...]
     state_shapes: tuple[tuple[int, ...], ...]
     output_shapes: tuple[tuple[int, ...], ...]

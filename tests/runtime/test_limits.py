@@ -41,7 +41,7 @@ def test_the_limits_are_refused_before_anything_is_compiled_or_allocated(monkeyp
     ln_lstm(1, 1)
     monkeypatch.setattr("cellgen.compiler.generate", None)
     monkeypatch.setattr("torch.empty", None)
-    with pytest.raises(ValueError, match="262148 wide, all axes counted; the limit is 262144"):
+    with pytest.raises(ValueError, match="262148 wide, all axes counted whose entries meet; the limit is 262144"):
         ln_lstm(1, 65_537)
     with pytest.raises(ValueError, match="the limit is 262144"):
         ln_lstm(10**30, 1)

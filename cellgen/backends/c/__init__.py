@@ -28,18 +28,20 @@ def render(programs: Programs, step: Step, dims: tuple[str, ...]) -> dict[str, s
     operands = [(Owner.WEIGHT, i) for i in range(len(step.weights))]
     operands += [(Owner.INPUT, i) for i in range(len(step.inputs))]
     partial = tuple(place for place, operand in enumerate(operands) if operand not in written)
+    tilings = [(*tiling.splits, tiling.rest) for tiling in (*programs.forward.tilings, *programs.backward.tilings)]
     return {
         "kernels.c": render_template(
             "kernels.c.j2",
             dims=identifiers,
             lengths=lengths,
             programs=tables,
+            splits=[split for split, _ in tilings],
             narrowness=narrowness(programs),
             step=step,
             saved=[_entry(buffer) for buffer in programs.saved],
             states=sum(carry.per is Per.SLOT for carry in programs.forward.carries),
         ),
-        "c_kernels.py": render_template("c_kernels.py.j2", dims=identifiers, partial=partial),
+        "c_kernels.py": render_template("c_kernels.py.j2", dims=identifiers, partial=partial, tilings=tilings),
     }
 
 
@@ -84,6 +86,8 @@ class _Tables:
         assert not isinstance(phase, BatchedProduct)
         if isinstance(phase, Rows):
             fields = {"kind": "ROWS", "run": name, "scratch": rows and rows.scratch}
+            if phase.splits:
+                fields["tiles"] = phase.splits[0].count.c()
         else:
             fields = {"kind": "PRODUCT" if isinstance(phase, Product) else "WEIGHT_GRADIENT"}
             fields |= {"result": self._view(phase.result, storing=True), "operand": self._columns(phase.operand)}

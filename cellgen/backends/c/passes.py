@@ -41,12 +41,12 @@ class Pass:
 
 
 @dataclass
-class EdgeLoop:
+class InnerLoop:
     loop: Loop
     body: list[Item]
 
 
-Item = Statement | Pass | EdgeLoop  # a bare statement is on scalars, or a scan or a product
+Item = Statement | Pass | InnerLoop  # a bare statement is on scalars, or a scan or a product
 
 
 def extents_of(statement: Statement) -> Shape:
@@ -82,11 +82,11 @@ class PassPlan:
                 assert isinstance(loop, Loop)
                 items += self._prepare_for(loop)
                 self.spilled |= {v: None for v in assigned_by(loop) if not v.scalar}
-                items.append(EdgeLoop(loop, self._block(loop.body)))
+                items.append(InnerLoop(loop, self._block(loop.body)))
         return items
 
     def _prepare_for(self, loop: Loop) -> list[Pass]:
-        """Computes the node's values that the loop needs, so that it does not do so once for each edge."""
+        """Computes the node's values that the loop needs, so that it does not do so for each edge or tile."""
         missing: dict[Shape, list[Statement]] = defaultdict(list)
         for variable in used_by(loop):
             definition = self.definition[variable]

@@ -18,11 +18,14 @@ from ...ir.kernel import (
     Noise,
     Reduce,
     Scan,
+    Split,
     Statement,
     Store,
     Variable,
     View,
+    assigned_by,
     shape_of,
+    used_by,
     walk,
 )
 from ...ir.pointwise import POINTWISE
@@ -31,7 +34,7 @@ from ...ir.types import Ragged, without_ones
 from ...ir.width import ONE
 from ..text import indented
 from .operations import COMBINE, START, computed, number
-from .passes import EdgeLoop, Item, Pass, PassPlan, extents_of, is_in_step
+from .passes import InnerLoop, Item, Pass, PassPlan, extents_of, is_in_step
 from .places import Place, bound, capacity, counters_of, counting, in_buffer, in_scratch, long_axes
 
 _LONG = 256  # terms, from which a sum along an inner axis is worth keeping from drift
@@ -48,7 +51,7 @@ class RowsPrinter:
     ) -> None:
         """`view_name` gives the index of a buffer's view, for loading or for storing. `flushed` get no subnormals."""
         self._view_name, self._flushed, self._rounded = view_name, flushed, rounded
-        self._plan = PassPlan(phase.body)
+        self._plan = PassPlan(_with_loop_over_tiles(phase))
         self._phase = phase
         self._fetches: dict[int, list[Load | Store]] = {}  # by the id of the pass that makes them
         self._kept = [(f"{variable.name}_kept", capacity(variable.shape)) for variable in self._plan.spilled]
@@ -116,7 +119,11 @@ class RowsPrinter:
         for item in items:
             if isinstance(item, Pass):
                 yield from self._pass(item)
-            elif isinstance(item, EdgeLoop):
+            elif isinstance(item, InnerLoop) and isinstance(item.loop.axis, Split):
+                place = item.loop.axis.place.c()
+                yield f"for (int64_t {place} = frame->first_tile; {place} < frame->last_tile; {place}++) {{"
+                yield from (*indented(self._items(item.body)), "}")
+            elif isinstance(item, InnerLoop):
                 yield from self._edges(item)
             elif isinstance(item, Scan):
                 yield from self._scan(item)
@@ -125,7 +132,7 @@ class RowsPrinter:
             else:
                 yield self._statement(item)
 
-    def _edges(self, edges: EdgeLoop) -> Iterator[str]:
+    def _edges(self, edges: InnerLoop) -> Iterator[str]:
         for fold in (s for s in edges.loop.body if isinstance(s, Fold)):
             yield f"vec {fold.target.name} = {START[fold.op]};" if fold.target.scalar else _filled(fold)
         sums = _sums(edges.loop.body, Fold)
@@ -272,7 +279,9 @@ class RowsPrinter:
 
         if isinstance(s, Store):
             value = f"flushed({text(s.value)})" if s.buffer in self._flushed else text(s.value)
-            return self._place(s).along(long_axes(s.shape)).store(counters, value, s.buffer.adds)
+            store = self._place(s).along(long_axes(s.shape)).store(counters, value, s.buffer.adds)
+            is_shared = any(not s.offset.mentions(split.place) for split in self._phase.splits)
+            return f"if (!frame->first_tile) {{ {store} }}" if is_shared else store
         name = s.target.name
         match s:
             case Reduce() if not _is_inner(s):
@@ -302,6 +311,22 @@ class RowsPrinter:
             case Compute():
                 value = computed(s, map(text, s.args), self._rounded)
         return f"const vec {name} = {value};"
+
+
+def _with_loop_over_tiles(phase: Rows) -> Sequence[Statement]:
+    """What is the same in all tiles is done once, before them."""
+    if not phase.splits:
+        return phase.body
+    (split,), shared, own = phase.splits, [], []
+    in_tile: set[Variable] = set()
+    for s in phase.body:
+        is_placed = isinstance(s, Load | Gather | Store | Iota | Noise) and s.offset.mentions(split.place)
+        if is_placed or split.tile in shape_of(s) or not in_tile.isdisjoint(used_by(s)):
+            own.append(s)
+            in_tile.update(assigned_by(s))
+        else:
+            shared.append(s)
+    return [*shared, Loop(split, tuple(own))]
 
 
 def _depth(reduction: Reduce) -> int:

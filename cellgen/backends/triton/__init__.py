@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ...ir.program import Programs
-from ...ir.width import dim_identifier
+from ...ir.width import Width, dim_identifier
 from ..text import render_template
 from .barriers import barriers_if_divided, grid_barriers
-from .description import describe_buffer, describe_phase
+from .description import describe_buffer, describe_phase, held_sizes
 from .functions import StageFunctions, declaration, kernel_signature, prefetch_function
 from .handoffs import Handoffs
 from .stages import Staged, stage
@@ -31,6 +31,12 @@ def render(programs: Programs, dims: tuple[str, ...]) -> dict[str, str]:
     return {"triton_kernels.py": kernels}
 
 
+def held_whole(programs: Programs) -> tuple[Width, ...]:
+    """The sizes that a cell's limit falls on."""
+    both = stage(programs.forward, False), stage(programs.backward, True)
+    return tuple(dict.fromkeys(size for staged in both for size in held_sizes(staged)))
+
+
 def _program(staged: Staged, backward: Staged) -> dict[str, Any]:
     handoffs = Handoffs(staged)
     functions = {stage: StageFunctions(staged, stage, handoffs) for stage in staged.stages}
@@ -48,6 +54,7 @@ def _program(staged: Staged, backward: Staged) -> dict[str, Any]:
     return {
         "name": staged.name,
         "backward": staged.backward,
+        "tilings": staged.program.tilings,
         "stages": list(functions.values()),
         "loop": loop,
         "counters": [counters.get(place, "None") for place in range(len(loop))],

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ...ir.buffers import Buffer
 from ...ir.kernel import Gather, Load, Store, walk
 from ...ir.width import ONE, Width
-from .heads import is_by_head
 from .stages import ColumnRange, Dot, KernelStage, Staged, columns_touched
 
 
@@ -61,10 +60,12 @@ def _owner(stage: KernelStage, access: Load | Gather | Store) -> Hashable | None
         return "whole rows"
     if isinstance(access, Gather):
         return None
-    if stage.heads is None:
+    if not stage.splits:
         width = access.shape[-1]
         return None if width == ONE else ("tiles", access.offset, width, stage.row_spans[width].groups)
-    if not access.strides or not is_by_head(access.shape, stage.heads):
+    if not access.strides or not all(split.tile in access.shape for split in stage.splits):
         return None
-    divides_buffer = access.strides[0] * stage.heads == access.buffer.width
-    return ("heads", stage.heads) if divides_buffer else ("heads", access.offset, access.shape, access.strides)
+    (split, *others), steps = stage.splits, dict(zip(access.shape, access.strides))
+    if not others and steps[split.tile] * split.extent == access.buffer.width:  # each tile has one range of the row
+        return split
+    return stage.splits, access.offset, tuple(axis for axis in zip(access.shape, access.strides) if axis[0] != ONE)

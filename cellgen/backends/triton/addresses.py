@@ -10,7 +10,7 @@ from ...ir.buffers import Buffer, Per
 from ...ir.kernel import Gather, Load, Shape, Store, walk
 from ...ir.types import Ragged, size_of
 from ...ir.width import ONE, ZERO, Width
-from .heads import block_strides, is_by_head
+from .blocks import block_strides
 from .stages import KernelStage, Staged
 
 
@@ -33,7 +33,7 @@ class Window(NamedTuple):
 
     name: str  # empty for a scalar of one axis, which needs neither
     rank: int = 1
-    shared: bool = False  # every tile of the same rows has the same numbers
+    first: str = ""  # if several tiles of the same rows have the same numbers, the condition that picks one
 
     def by_row(self, column: str) -> str:
         """Adds axes to `column`, which has an entry for each row, so that it broadcasts against the window."""
@@ -47,8 +47,8 @@ class Window(NamedTuple):
 class Addresses:
     """A tile is given by `tile`, by slots `start:end` of a wave whose rows begin at `first`, and by `wave`.
 
-    In a stage that reduces over features `tile` picks rows, and otherwise columns or a head. `over` is the axis of the
-    loop over edges around an access, if any.
+    In a stage that reduces over features `tile` picks rows, and otherwise columns or a part of its splits. `over`
+    is the axis of the loop over edges around an access, if any.
     """
 
     def __init__(self, staged: Staged, stage: KernelStage) -> None:
@@ -83,9 +83,18 @@ class Addresses:
             "other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction",
             f"sequence = {own} * directions + direction",
         ]
+        for order, split in enumerate(stage.splits):  # the first has no remainder taken, so spare tiles lie outside it
+            inner = "".join(f" // {factor(other.count)}" for other in stage.splits[order + 1 :])
+            lines.append(f"{split.place} = tile{inner}" + f" % {factor(split.count)}" * bool(order))
+        splits = {split.tile: split for split in stage.splits}
         for number, width, groups in (span for span in stage.spans if span.width not in stage.tiles):
-            sizes = f"{width.python()}, {groups.python()}, BLOCK{number}"
-            lines.append(f"columns{number}, inside{number} = lib.tile_columns({tile}, {sizes})")
+            if width in splits:
+                left = splits[width].extent - splits[width].place * width
+                lines.append(f"columns{number} = tl.arange(0, BLOCK{number})[None, :]")
+                lines.append(f"inside{number} = columns{number} < {left.python()}")
+            else:
+                sizes = f"{width.python()}, {groups.python()}, BLOCK{number}"
+                lines.append(f"columns{number}, inside{number} = lib.tile_columns({tile}, {sizes})")
             lines.append(f"mask{number} = present & inside{number}")
         return lines
 
@@ -111,12 +120,11 @@ class Addresses:
         ones, name = (1,) * (len(shape) + 1), window.name
         places, exist = [f"tl.zeros({ones}, tl.int32)"], [f"tl.full({ones}, 1, tl.int1)"]
         for axis, stride in enumerate(strides):
-            if axis == 0 and is_by_head(shape, self._stage.heads):
-                places.append(f"tile * {factor(stride)}")
-                exist.append(f"(tile < {factor(shape[0])})")
-            elif shape[axis] != ONE:
+            if shape[axis] != ONE:
                 places.append(self.along("columns", shape, axis) + f" * {factor(stride)}" * (stride != ONE))
                 exist.append(self.along("inside", shape, axis))
+        # A stage may have fewer tiles than the loop has programs, and an access need not have the axis that shows it.
+        exist += (f"({s.place} < {s.count.python()})" for s in self._stage.splits[:1] if s.tile not in shape)
         yield f"columns{name} = {' + '.join(places)}"
         yield f"inside{name} = {' & '.join(exist)}"
         yield f"mask{name} = {window.by_row('present')} & inside{name}"
@@ -126,13 +134,17 @@ class Addresses:
         indices = ", ".join(":" if other == axis % len(shape) else "None" for other in range(len(shape)))
         return f"{what}{self._stage.row_spans[shape[axis]].number}" + f"[:, {indices}]" * (len(shape) > 1)
 
-    def window(self, shape: Shape, strides: Shape | None = None) -> Window:
+    def window(self, shape: Shape, strides: Shape | None = None, offset: Width = ZERO) -> Window:
         stage = self._stage
-        by_tile = is_by_head(shape, stage.heads) if stage.heads else stage.whole_rows or shape != (ONE,)
+        firsts = [f"({split.place} == 0)" for split in stage.splits if not offset.mentions(split.place)]
+        first = "(tile == 0)" if stage.in_columns and shape == (ONE,) else " & ".join(firsts)
         if strides:
-            return Window(f"_block{self._blocks[shape, strides]}", len(shape), not by_tile)
+            return Window(f"_block{self._blocks[shape, strides]}", len(shape), first)
         name = "" if len(shape) > 1 or shape == (ONE,) else str(stage.row_spans[shape[0]].number)
-        return Window(name, len(shape), not by_tile)
+        return Window(name, len(shape), first)
+
+    def window_of(self, store: Store) -> Window:
+        return self.window(store.shape, store.strides, store.offset)
 
     def of(self, buffer: Buffer, offset: Width, window: Window, row: str) -> str:
         size = size_of(buffer.shape)
@@ -160,9 +172,8 @@ class Addresses:
         return row
 
     def shape(self, shape: Shape) -> str:
-        heads = is_by_head(shape, self._stage.heads)
-        blocks = ("1" if extent == ONE else f"BLOCK{self._stage.row_spans[extent].number}" for extent in shape[heads:])
-        return f"({', '.join([self.height, *['1'] * heads, *blocks])})"
+        blocks = ("1" if extent == ONE else f"BLOCK{self._stage.row_spans[extent].number}" for extent in shape)
+        return f"({', '.join([self.height, *blocks])})"
 
     @staticmethod
     def mask(window: Window, over: Ragged | None = None) -> str:
@@ -171,4 +182,4 @@ class Addresses:
         return f"{window.by_row('linked')} & inside{window.name}" if window.name else "linked"
 
     def store_mask(self, window: Window, over: Ragged | None = None) -> str:
-        return self.mask(window, over) + " & (tile == 0)" * window.shared
+        return self.mask(window, over) + f" & {window.first}" * bool(window.first)

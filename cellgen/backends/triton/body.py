@@ -32,8 +32,8 @@ from ...ir.types import Ragged, without_ones
 from ...ir.width import ONE, ZERO, Width
 from ..text import indented, literal
 from .addresses import Addresses, Window, factor, pointer
+from .blocks import block_strides
 from .handoffs import NEVER, Handoff, Handoffs
-from .heads import block_strides
 from .stages import Dot, KernelStage, Staged
 
 _NOTHING = "tl.zeros((1, 1), FLOAT)"
@@ -127,13 +127,13 @@ class BodyPrinter:
     def close_sums(self) -> Iterator[str]:
         """Adds this program's share of each weight gradient to its own row of partial sums."""
         for store, sheet in self._stage.sums:
-            window = self.at.window(store.shape, store.strides)
+            window = self.at.window_of(store)
             lane = f"{sheet} * lanes + " * bool(sheet) + "tl.program_id(1)"
             address = self.at.of(store.buffer, store.offset, window, f"(direction + ({lane}) * directions)")
             if window.name:
-                mask = f"inside{window.name}" + " & (tile == 0)" * window.shared
+                mask = f"inside{window.name}" + f" & {window.first}" * bool(window.first)
             else:
-                address, mask = address + " + tl.zeros((1, 1), tl.int32)", "tile == 0" if window.shared else "None"
+                address, mask = address + " + tl.zeros((1, 1), tl.int32)", window.first or "None"
             yield from self._if_present(store.buffer, f"lib.add_rows({address}, {self._totals[id(store)]}, {mask})")
 
     def _multiply(self, dot: Dot) -> Iterator[str]:
@@ -215,8 +215,8 @@ class BodyPrinter:
                 counts = "linked" if over else "present & alive" if self._staged.slotted else "present"
                 term = f"tl.where({self.at.window(shape).by_row(counts)}, {value.name}, 0)"
                 yield f"{self._totals[id(statement)]} += {term}"
-            case Store(buffer, offset, shape, value, strides):
-                yield from self._store(buffer, offset, self.at.window(shape, strides), value.name, over)
+            case Store(buffer, offset, _, value):
+                yield from self._store(buffer, offset, self.at.window_of(statement), value.name, over)
             case Fold(target, op, value) if over is None:  # the reduction of each tile has left out the padding
                 name = target.name
                 yield f"{name} += {value.name}" if op == "sum" else f"{name} = lib.maximum({name}, {value.name})"
@@ -238,7 +238,7 @@ class BodyPrinter:
                 yield from self._if_present(store.buffer, f"{name} = tl.load({address}, {mask}, 0)")
 
     def _place_of_sum(self, store: Store) -> tuple[str, str]:
-        window = self.at.window(store.shape, store.strides)
+        window = self.at.window_of(store)
         mask = f"{self.at.store_mask(window)} & {window.by_row('alive')}"
         return self.at.of(store.buffer, store.offset, window, "sequence"), mask
 
@@ -254,7 +254,7 @@ class BodyPrinter:
             yield f"{fold.target.name} = tl.full({self.at.shape(fold.target.shape)}, {start})"
         if isinstance(loop.axis, Tiled):
             yield from self._over_tiles(loop.axis, loop.body)
-        else:
+        elif isinstance(loop.axis, Ragged):
             yield from self._over_edges(loop.axis, loop.body)
         yield from (f"{fold.target.name} = {fold.target.name}.to(FLOAT)" for fold in folds if fold.op == "sum")
 
@@ -334,7 +334,7 @@ class BodyPrinter:
 
     def _window_of(self, handoff: Handoff) -> Window:
         by = handoff.by
-        return Window(str(by.span.number)) if isinstance(by, Dot) else self.at.window(by.shape, by.strides)
+        return Window(str(by.span.number)) if isinstance(by, Dot) else self.at.window_of(by)
 
 
 def _viewed(value: Variable, axes: tuple[int | None, ...]) -> str:

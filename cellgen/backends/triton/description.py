@@ -11,17 +11,19 @@ from ...ir.kernel import Gather, Load, Loop, Shape, Store, Tiled, View, shape_of
 from ...ir.ops import Left
 from ...ir.program import BatchedProduct, Columns, Product, WeightGradient
 from ...ir.types import size_of
-from ...ir.width import ONE, ZERO
+from ...ir.width import ONE, ZERO, Width
 from ..text import indented, literal, tuple_of
+from .addresses import factor
 from .autocast import is_lowered
+from .blocks import has_blocks, shapes_of
 from .functions import stage_name
 from .handoffs import Handoffs
-from .heads import has_blocks, is_by_head, shapes_of
 from .stages import Dot, KernelStage, Outside, Span, Staged
 
 
 def describe_buffer(buffer: Buffer, staged: Staged, backward: Staged) -> str:
-    stored = [size_of(store.shape) for store in staged.uses.stores[buffer]]
+    stores = ((s, stage) for stage in staged.stages for s in walk(stage.body) if isinstance(s, Store))
+    stored = [_in_all_tiles(store, stage) for store, stage in stores if store.buffer is buffer]
     sheets = [sheet + 1 for stage in staged.stages for store, sheet in stage.sums if store.buffer is buffer]
     details = {
         "position": buffer.index,
@@ -77,7 +79,11 @@ def describe_phase(phase: Outside, staged: Staged, handoffs: Handoffs) -> list[s
     }
     if phase.rows and has_blocks(phase.rows):
         blocks = (_held(shape, phase) for shape in shapes_of(phase.rows))
-        fields |= {"blocks": literal(tuple(dict.fromkeys(blocks))), "heads": literal(phase.heads or 0)}
+        fields |= {
+            "blocks": literal(tuple(dict.fromkeys(blocks))),
+        }
+    if phase.splits:
+        fields["split_tiles"] = " * ".join(factor(split.count) for split in phase.splits)
     if phase.tiles:
         fields["sweeps"] = tuple_of(_sweeps(phase))
     lines = [
@@ -93,7 +99,25 @@ def describe_phase(phase: Outside, staged: Staged, handoffs: Handoffs) -> list[s
 
 def _held(shape: Shape, stage: KernelStage) -> Shape:
     """The part of `shape` that one program holds, at one position of any tiled axis."""
-    return tuple(ONE if extent in stage.tiles else extent for extent in shape[is_by_head(shape, stage.heads) :])
+    return tuple(ONE if extent in stage.tiles else extent for extent in shape)
+
+
+def _in_all_tiles(store: Store, stage: KernelStage) -> Width:
+    """How many numbers of a row a store writes."""
+    extents = {split.tile: split.extent for split in stage.splits}
+    parts = (s.count for s in stage.splits if s.tile not in store.shape and store.offset.mentions(s.place))
+    return size_of([*(extents.get(extent, extent) for extent in store.shape), *parts])
+
+
+def held_sizes(staged: Staged) -> Iterator[Width]:
+    """The sizes of the values that a program must hold whole, even with the smallest tiles."""
+    for stage in staged.stages:
+        # How many parts a sum has follows from its tiles.
+        tiles = [
+            width for tiling in staged.program.tilings for split in tiling.splits for width in (split.tile, split.count)
+        ]
+        for shape in shapes_of(stage.rows) if stage.rows and not stage.in_columns else ():
+            yield size_of([extent for extent in _held(shape, stage) if extent not in tiles])
 
 
 def _sweeps(stage: KernelStage) -> Iterator[str]:

@@ -35,6 +35,7 @@ def given(texts: Iterable[str]) -> list[str]:
     """The launcher's arguments that the texts name: counts, pointers, and then compile-time values."""
     names = identifiers(texts)
     pointers = [n for n in names if n in _TABLES or n.endswith("_ptr") or re.fullmatch(r"weight\d+", n)]
+    pointers = [n for n in pointers if not n[0].isupper()]  # a size may be named like one
     counts = [*(n for n in _COUNTS if n in names), *sorted(filter(_is_length, names))]
     return [*counts, *pointers, *sorted(filter(_is_constant, names))]
 

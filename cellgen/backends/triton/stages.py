@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...ir.buffers import Buffer, Owner, Per
-from ...ir.kernel import Gather, Load, Loop, Reduce, Statement, Store, Tiled, walk
+from ...ir.kernel import Gather, Load, Loop, Reduce, Split, Statement, Store, Tiled, walk
 from ...ir.program import BatchedProduct, Phase, Product, Program, Rows, WeightGradient
 from ...ir.width import ONE, ZERO, Width
-from .heads import has_blocks, heads_of, is_by_head, shapes_of, tiles_of
+from .blocks import has_blocks, shapes_of, tiles_of
 
 _MOST_GATES = 8
 
@@ -83,7 +83,6 @@ class KernelStage:
     dots: tuple[Dot, ...]
     rows: Rows | None  # after `dots`, it is their epilogue
     whole_rows: bool
-    heads: Width | None  # if a tile is one head of its rows
     spans: tuple[Span, ...]
     row_spans: dict[Width, Span]  # for the extents in `rows`
     divisible: bool  # split-K is allowed: programs each sum a part of the terms, and readers add the parts
@@ -97,9 +96,13 @@ class KernelStage:
         return self.rows.body if self.rows else ()
 
     @property
+    def splits(self) -> tuple[Split, ...]:
+        return self.rows.splits if self.rows else ()
+
+    @property
     def in_columns(self) -> bool:
         """Whether a tile is some columns of each segment. If not, it has all of them."""
-        return not self.whole_rows and self.heads is None
+        return not self.whole_rows and not self.splits
 
     @property
     def edges(self) -> bool:
@@ -152,15 +155,11 @@ class Uses:
 
     def __init__(self, program: Program) -> None:
         self.readers: defaultdict[Buffer, list[Phase]] = defaultdict(list)
-        self.stores: defaultdict[Buffer, list[Store]] = defaultdict(list)
         self.tiled_loads: defaultdict[Buffer, list[Load]] = defaultdict(list)  # by the loop, in tiles of columns
         self.loop_operands = {phase.operand.buffer for phase in program.loop if isinstance(phase, Product)}
         for phase in program.phases:
             for buffer in phase.reads:
                 self.readers[buffer].append(phase)
-            for statement in walk(phase.body if isinstance(phase, Rows) else ()):
-                if isinstance(statement, Store):
-                    self.stores[statement.buffer].append(statement)
         for phase in program.loop:
             for statement in walk(phase.body if isinstance(phase, Rows) and not reduces_features(phase) else ()):
                 if isinstance(statement, Load):
@@ -296,8 +295,6 @@ class _Builder:
     def _stage(self, part: str, products: Sequence[Product], rows: Rows | None) -> KernelStage:
         groups = self._groups if part == "loop" else {}
         uncut = rows is not None and reduces_features(rows)
-        # A product needs many rows in a tile, and a head few.
-        heads = heads_of(rows) if rows and not (part == "loop" and self._uses.loop_operands) else None
         spans: dict[tuple[Width, Width], Span] = {}
 
         def span(width: Width, count: Width) -> Span:
@@ -312,13 +309,11 @@ class _Builder:
             for start, gates, width, count in self._parts(product):
                 dots.append(Dot(next(self._dots), product, start, span(width, count), gates, stored))
         shapes = shapes_of(rows) if rows else []
-        widths = dict.fromkeys(w for shape in shapes for w in shape[is_by_head(shape, heads) :] if w != ONE)
+        widths = dict.fromkeys(w for shape in shapes for w in shape if w != ONE)
         row_spans = {width: span(width, ONE if uncut else groups.get(width, ONE)) for width in widths}
         divisible = rows is None and all(map(self._is_divisible, products))
-        number = next(self._stages)
-        return KernelStage(
-            number, part, tuple(dots), rows, uncut and not heads, heads, tuple(spans.values()), row_spans, divisible
-        )
+        number, whole_rows = next(self._stages), uncut and not (rows and rows.splits)
+        return KernelStage(number, part, tuple(dots), rows, whole_rows, tuple(spans.values()), row_spans, divisible)
 
     def _is_divisible(self, product: Product) -> bool:
         result = product.result

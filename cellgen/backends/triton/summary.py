@@ -29,7 +29,7 @@ def _form(staged: Staged, has_barriers: bool) -> str:
         return "split by columns; split by rows, with no barrier, when the weights fit one program"
     if has_barriers or any(one.whole_rows for one in staged.loop):
         return "split by rows, so no program waits for another"
-    return "a program per head" if any(one.heads for one in staged.loop) else "a thread per column"
+    return "a program per tile of the state" if any(one.splits for one in staged.loop) else "a thread per column"
 
 
 def _work(one: KernelStage) -> str:
@@ -37,7 +37,8 @@ def _work(one: KernelStage) -> str:
         if one.in_columns:
             return "fused pointwise work"
         loops = f", with {_counted(len(one.tiles), 'loop', 'loops')} along lengths" * bool(one.tiles)
-        return f"fused work on {'each head' if one.heads else 'whole rows'}{loops}"
+        axes = " and ".join(str(split.extent) for split in one.splits)
+        return f"fused work on {f'tiles of {axes}' if one.splits else 'whole rows'}{loops}"
     text = _counted(len({dot.product for dot in one.dots}), "product", "products") + " over edges" * one.edges
     if one.rows is None:
         return text

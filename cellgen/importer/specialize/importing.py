@@ -24,7 +24,7 @@ from ..lowering.step import StandIns, lower_step
 from .check import find_difference, unrecorded_difference
 from .fused import StepPlan
 from .gradients import reaches
-from .limits import check_tensors, check_values
+from .limits import check_tensors, check_weights
 from .probes import Axes, Probe, take_probes, varying
 from .sandbox import Sandbox, dotted, sandboxed
 from .weights import Path
@@ -139,7 +139,7 @@ def stand_ins_for(
 
 
 def sized_cell(cell: TracedCell, convention: Convention) -> SizedCell:
-    check_values(cell, convention.definition())
+    check_weights(cell, convention.definition())
     widths = {"input_size": cell.arguments[0].type.width, "hidden_size": cell.states[0].type.width}
     try:
         return size_cell(packages.load(cell), {name: width.number or 1 for name, width in widths.items()})

@@ -7,7 +7,7 @@ from ...frontend.context import MOST_NODES
 from ...ir.cell import TracedCell
 from ...ir.graph import Location, ancestors
 from ...ir.types import Outer
-from ...runtime.constructor import MOST_FEATURES
+from ...runtime.constructor import LARGEST_VALUE, MOST_FEATURES
 from ..capture.tape import Tape
 from ..internals import storage_of
 
@@ -17,30 +17,24 @@ MOST_CALLS = 2 * MOST_NODES  # on a tape. Views, and work on weights alone, do n
 def check_tensors(tape: Tape, rows: int, where: Location) -> None:
     """Checks the tensors of a step that ran on `rows` sequences. An expanded view takes no memory, and passes."""
     results = {storage_of(tape.tensors[slot]) for slot in tape.results}
-    large = [tensor for tensor in tape.tensors if tensor.numel() > rows * MOST_FEATURES and 0 not in tensor.stride()]
+    large = [tensor for tensor in tape.tensors if tensor.numel() > rows * LARGEST_VALUE and 0 not in tensor.stride()]
     with_rows = tape.with_rows() if large else ()
     for tensor in large:
         is_by_row = rows in tensor.shape and storage_of(tensor) in with_rows
         if is_by_row and not results.isdisjoint(tape.depending_on([tensor])):
-            raise CellError(_too_large(f"a tensor of shape {list(tensor.shape)}", tensor.numel() // rows), *where)
+            raise CellError(
+                f"a tensor of shape {list(tensor.shape)} has {tensor.numel() // rows} numbers for each sequence, and a "
+                f"fused loop takes up to {LARGEST_VALUE}. If they fall into parts that never meet, such as heads, make "
+                "that axis a part of the batch",
+                *where,
+            )
 
 
-def check_values(cell: TracedCell, where: Location) -> None:
-    """Checks the cell's values, which include some that torch never makes, such as the terms of a product of states."""
+def check_weights(cell: TracedCell, where: Location) -> None:
+    """Checks the sides of the cell's weights, where the line that uses one is still known."""
     for node in ancestors(cell.roots):
-        sizes = [node.type.size] if node.outer > Outer.PARAM else node.shape
-        if (size := max(extent.number or 0 for extent in sizes)) <= MOST_FEATURES:
-            continue
-        if node.outer > Outer.PARAM:
-            raise CellError(_too_large("this, with all terms of its products,", size), *(node.location or where))
-        message = (
-            f"a weight has a side of {size}, and a fused loop takes up to {MOST_FEATURES}. Use it outside the loop"
-        )
-        raise CellError(message, *(node.location or where))
-
-
-def _too_large(what: str, size: int) -> str:
-    return (
-        f"{what} has {size} numbers for each sequence, and a fused loop takes up to {MOST_FEATURES}. "
-        "If they fall into parts that never meet, such as heads, make that axis a part of the batch"
-    )
+        if node.outer <= Outer.PARAM and (size := max(extent.number or 0 for extent in node.shape)) > MOST_FEATURES:
+            message = (
+                f"a weight has a side of {size}, and a fused loop takes up to {MOST_FEATURES}. Use it outside the loop"
+            )
+            raise CellError(message, *(node.location or where))

@@ -18,6 +18,7 @@ from . import memory, threads
 from .build import build
 
 _SAVED_HEADER_BYTES = 64
+TILE_NUMBERS = 2048  # several values of this size stay in the first-level cache
 _NO_FOREST = (0,) * 8
 # `new_empty` takes two thirds of the time of `torch.empty`. No mode of torch sees these being made.
 _LIKE = {dtype: torch.frombuffer(bytearray(8), dtype=dtype) for dtype in (torch.float32, torch.float64)}
@@ -34,6 +35,15 @@ _FAILURES: dict[int, tuple[type[Exception], str]] = {
 }
 
 
+def tile_for_cache(extent: int, unit: int, rest: int) -> int:
+    """The entries of a split axis in one tile, each of which has `rest` numbers of the largest value.
+
+    It divides the extent, so that all loops have constant bounds.
+    """
+    fewest = -(-TILE_NUMBERS // max(1, rest * unit)) * unit
+    return next((tile for tile in range(fewest, extent // 2 + 1, unit) if extent % tile == 0), max(1, extent))
+
+
 class _Built(NamedTuple):
     run: Any
     forward: int  # the address of a `Program`
@@ -46,7 +56,7 @@ class _Built(NamedTuple):
 class CBackend:
     def __init__(self, cell: SizedCell, source: bytes, dims: Mapping[str, int], partly_written: Sequence[int]) -> None:
         self._signature, self._source, self._dims = cell.signature, source, dims
-        self._lengths, self._partly_written = cell.dims[len(dims) :], frozenset(partly_written)
+        self._lengths, self._partly_written = cell.dims[len(cell.compiled.dims) :], frozenset(partly_written)
         self._state_widths = [state.width for state in cell.states]
         self._operand_count = len(cell.signature.weights) + len(cell.signature.inputs) + len(self._state_widths)
         self._built: dict[torch.dtype, _Built] = {}

@@ -29,11 +29,13 @@ from .tiles import (
     terms,
     tile_count,
     tiled_spans,
+    volume_of,
     warps_for_rows,
 )
 
 _WARP = 32
 _WIDEST_ALONE = 2048
+_WORTH_A_BARRIER = 16384  # numbers of one value in a row, which one program would be slow to work through
 _LARGE_BATCH = 64  # from here on, a step's products can fill the card by themselves
 
 # Rough costs in clock cycles. They only decide which candidates are tried, and in which order.
@@ -152,7 +154,7 @@ def _without_products(program: SizedProgram, card: Card, processors: int) -> Til
         return Tiles(_WARP, columns, _WARP, 1, 1, pipelined=tile_count(stages, columns) <= 1)
     whole = any(stage.whole_rows for stage in stages)
     warps = warps_for_rows(stages)
-    if whole or any(stage.heads for stage in stages):
+    if whole or any(stage.split_tiles for stage in stages):
         rows = rows_in_registers(stages, warps, card) if card.coarse or not program.slotted else 1
     else:
         rows = 16 if card.coarse else 1 if program.slotted else 4
@@ -160,10 +162,16 @@ def _without_products(program: SizedProgram, card: Card, processors: int) -> Til
     team = tile_count(stages, columns)
     if not program.slotted:
         return Tiles(rows, columns, rows, warps, 1 if whole else min(team, processors) if program.barriers else team)
-    if whole or program.barriers:  # columns feed one another, and one program per row avoids the barriers
+    if program.barriers and any(s.split_tiles * _largest(s) >= _WORTH_A_BARRIER for s in stages):
+        team = min(team, processors)
+    elif whole or program.barriers:  # columns feed one another, and one program per row avoids the barriers
         widest = power_above(max([SMALLEST_DOT, *(span.width for span in tiled_spans(stages))]))
         team, columns = 1, widest if widest <= _WIDEST_ALONE else columns
     return Tiles(rows, columns, rows, warps, team, pipelined=tile_count(stages, columns) <= team)
+
+
+def _largest(stage: SizedStage) -> int:
+    return max(map(volume_of, stage.blocks), default=0)
 
 
 def _cycles(program: SizedProgram, tiles: Tiles, card: Card, processors: int, batch: int) -> float:

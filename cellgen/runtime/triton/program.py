@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 Kernel = Any  # a function under `@triton.jit`; the launchers find its arguments by their names
 
+FEWEST_IN_TILE, MOST_IN_TILE = 128, 4096  # numbers of a split stage's largest value
+_PROGRAMS = 128  # about the processors of a large card
+
 
 def is_move_kernel(kernel: Kernel) -> bool:
     """Whether the kernel is the runtime's own, and not generated for a cell."""
     return bool(kernel.fn.__module__.endswith(".move_kernels"))
+
+
+def split_sizes(splits: Sequence[tuple[int, int]], rest: int, in_loop: bool) -> list[int]:
+    """A power of two for each split, which is given as its extent and its least tile. The first shrinks first.
+
+    `rest` numbers of the largest value go with each entry of them all. A step of the loop takes as long as its
+    slowest program, so there tiles shrink until one sequence fills a card.
+    """
+    tiles = [1 << max(0, extent - 1).bit_length() for extent, _ in splits]
+
+    def is_large() -> bool:
+        numbers = math.prod(tiles) << max(0, rest - 1).bit_length()
+        programs = math.prod(-(-extent // tile) for (extent, _), tile in zip(splits, tiles))
+        return not rest or numbers > MOST_IN_TILE or (in_loop and numbers > FEWEST_IN_TILE and programs < _PROGRAMS)
+
+    for place, (_, least) in enumerate(splits):
+        while tiles[place] > least and is_large():
+            tiles[place] //= 2
+    return tiles
 
 
 class SizedBuffer(NamedTuple):
@@ -119,7 +142,7 @@ class SizedStage:
     divisible: bool  # its products allow split-K, between `PARTS<number>` programs
     sums: bool  # it adds to weights' gradients
     blocks: tuple[tuple[int, ...], ...] = ()  # if it has values of several axes: the shapes that a tile has of a row
-    heads: int = 0  # if a tile is one entry of a leading axis, their number. Each span is then a single tile
+    split_tiles: int = 0  # if it is split along axes such as heads, into how many. Each span is then a single tile
     sweeps: tuple[SizedSweep, ...] = ()  # loops along lengths; the sizes above count one position of each
 
 

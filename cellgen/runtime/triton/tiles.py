@@ -70,8 +70,8 @@ class Tiles(NamedTuple):
         if self.columns <= NARROW_COLUMNS:
             return "a thread per sequence"
         by_rows = any(stage.dots or stage.whole_rows for stage in program.loop) or program.barriers
-        by_heads = any(stage.heads for stage in program.loop)
-        return "split by rows" if by_rows else "a program per head" if by_heads else "a thread per column"
+        by_tiles = any(stage.split_tiles for stage in program.loop)
+        return "split by rows" if by_rows else "a program per tile of the state" if by_tiles else "a thread per column"
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -88,10 +88,10 @@ def power_below(number: int) -> int:
 
 def stage_tiles(stage: SizedStage, card: Card, rows: int = 0, library: bool = False) -> Tiles:
     """The tiles of a stage that has a launch of its own. `rows` overrides the height of its products' tiles."""
-    if stage.whole_rows or stage.heads:
+    if stage.whole_rows or stage.split_tiles:
         warps = warps_for_rows([stage])
         rows = rows_in_registers([stage], warps, card)
-        return Tiles(rows, 0, rows, warps, stage.heads or 1)
+        return Tiles(rows, 0, rows, warps, stage.split_tiles or 1)
     if columns := narrow_columns([stage]):
         rows, warps = 128, 4
     elif card.coarse:
@@ -126,7 +126,9 @@ def constants(stages: Sequence[SizedStage], tiles: Tiles, card: Card) -> dict[st
     for stage in stages:
         for span in stage.spans:
             whole = max(_least_block(tiles.columns) if alone else 1, power_above(span.width))
-            values[f"BLOCK{span.number}"] = whole if stage.whole_rows or stage.heads else block(span, tiles.columns)
+            values[f"BLOCK{span.number}"] = (
+                whole if stage.whole_rows or stage.split_tiles else block(span, tiles.columns)
+            )
         for sweep in stage.sweeps:
             rows = tiles.whole_rows if stage.whole_rows else tiles.rows
             values[f"BLOCK{sweep.number}"] = positions(sweep, rows, tiles.warps, card)
@@ -234,7 +236,7 @@ def _vector_registers(stages: Iterable[SizedStage], tiles: Tiles) -> int:
     threads = 32 * tiles.warps
     return sum(
         max(power_above(width) // threads, min(4, tiles.whole_rows))
-        if stage.whole_rows or stage.heads
+        if stage.whole_rows or stage.split_tiles
         else min(4, tiles.rows)
         for stage in stages
         for width in stage.vectors
@@ -249,7 +251,7 @@ def _row_volume(stages: Iterable[SizedStage]) -> int:
         largest = max((*map(volume_of, stage.blocks), *swept), default=0)
         return max(sum(map(power_above, stage.segments)), _LIVE_BLOCKS * largest)
 
-    return max((volume(stage) for stage in stages if stage.whole_rows or stage.heads), default=0)
+    return max((volume(stage) for stage in stages if stage.whole_rows or stage.split_tiles), default=0)
 
 
 def warps_for_rows(stages: Iterable[SizedStage]) -> int:
@@ -271,12 +273,12 @@ def columns_in_registers(stages: Iterable[SizedStage], rows: int, warps: int = 4
 
 
 def tiled_spans(stages: Iterable[SizedStage]) -> list[SizedSpan]:
-    return [span for stage in stages if not stage.whole_rows and not stage.heads for span in stage.spans]
+    return [span for stage in stages if not stage.whole_rows and not stage.split_tiles for span in stage.spans]
 
 
 def narrow_columns(stages: Sequence[SizedStage]) -> int:
     """The columns of a tile if all values are a few numbers in a row, and else 0."""
-    if any(stage.dots or stage.blocks or stage.sweeps or stage.heads for stage in stages):
+    if any(stage.dots or stage.blocks or stage.sweeps or stage.split_tiles for stage in stages):
         return 0
     widest = power_above(max([1, *(span.width for stage in stages for span in stage.spans)]))
     return widest if widest <= NARROW_COLUMNS else 0
@@ -296,4 +298,4 @@ def tile_count(stages: Sequence[SizedStage], columns: int, parts: int = 1) -> in
         for stage in stages
         for span in tiled_spans([stage])
     )
-    return max([1, *counts, *(stage.heads for stage in stages)])
+    return max([1, *counts, *(stage.split_tiles for stage in stages)])

@@ -26,7 +26,7 @@ def forward_before0(
     mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr, saved_sum_0_ptr, div_0_ptr,
     saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0: tl.constexpr,
     BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr, TILE_F0: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES0, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
@@ -34,25 +34,29 @@ def forward_before0(
             slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
+            place_F0 = tile
             columns0, inside0 = lib.tile_columns(0, H, 1, BLOCK0)
             mask0 = present & inside0
-            columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
-            columns2, inside2 = lib.tile_columns(0, DIM_heads, 1, BLOCK2)
-            mask2 = present & inside2
-            columns_block0 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :]
-            inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :]
+            columns1 = tl.arange(0, BLOCK1)[None, :]
+            inside1 = columns1 < DIM_heads - TILE_F0 * place_F0
+            columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
+            columns_block0 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
+            inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
             mask_block0 = (present)[:, :, None] & inside_block0
-            columns_block1 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
-            inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
+            columns_block1 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
+            inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
             mask_block1 = (present)[:, :, None] & inside_block1
-            elapsed_bias_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * DIM_heads + columns2, inside2, 0)
+            columns_block2 = tl.zeros((1, 1), tl.int32) + columns1
+            inside_block2 = tl.full((1, 1), 1, tl.int1) & inside1
+            mask_block2 = present & inside_block2
+            elapsed_bias_0 = tl.load(weight_2_ptr + direction.to(tl.int64) * DIM_heads + columns_block2 + (TILE_F0 * place_F0), inside_block2, 0)
             matmul_0 = tl.load(matmul_0_ptr + row.to(tl.int64) * H + columns0, mask0, 0)
-            matmul_1 = tl.load((matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block0, mask_block0, 0)
+            matmul_1 = tl.load((matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block0 + (TILE_F0 * place_F0 * (H // DIM_heads)), mask_block0, 0)
             matmul_2 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns0, mask0, 0)
-            matmul_3 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block0, mask_block0, 0)
+            matmul_3 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block0 + (TILE_F0 * place_F0 * (H // DIM_heads)), mask_block0, 0)
             matmul_4 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns0 + H, mask0, 0)
-            matmul_5 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2 + (2 * H), mask2, 0)
-            matmul_6 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2 + (DIM_heads + 2 * H), mask2, 0)
+            matmul_5 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns_block2 + (TILE_F0 * place_F0 + 2 * H), mask_block2, 0)
+            matmul_6 = tl.load(matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns_block2 + (TILE_F0 * place_F0 + DIM_heads + 2 * H), mask_block2, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             matmul_0 = matmul_0.to(FLOAT)
@@ -64,23 +68,23 @@ def forward_before0(
             elapsed_bias_0 = elapsed_bias_0.to(FLOAT)
             matmul_6 = matmul_6.to(FLOAT)
             if saved_matmul_0_ptr is not None:
-                tl.store(saved_matmul_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_0, 0), mask0 & (tile == 0))
+                tl.store(saved_matmul_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_0, 0), mask0 & (place_F0 == 0))
             sigmoid_0 = lib.sigmoid(matmul_1)
             mul_0 = sigmoid_0 * matmul_1
-            tl.store((mul_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_0, 0), mask_block0)
+            tl.store((mul_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0 + (TILE_F0 * place_F0 * (H // DIM_heads)), tl.where((alive)[:, :, None], mul_0, 0), mask_block0)
             mul_1 = mul_0 * mul_0
-            sum_0 = lib.row_sum(mul_1, inside1[:, None, :], 2)
+            sum_0 = lib.row_sum(mul_1, inside2[:, None, :], 2)
             if saved_slice_0_ptr is not None:
-                tl.store(saved_slice_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_2, 0), mask0 & (tile == 0))
+                tl.store(saved_slice_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_2, 0), mask0 & (place_F0 == 0))
             sigmoid_1 = lib.sigmoid(matmul_3)
             mul_2 = sigmoid_1 * matmul_3
-            tl.store((mul_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0, tl.where((alive)[:, :, None], mul_2, 0), mask_block0)
+            tl.store((mul_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block0 + (TILE_F0 * place_F0 * (H // DIM_heads)), tl.where((alive)[:, :, None], mul_2, 0), mask_block0)
             mul_3 = mul_2 * mul_2
-            sum_1 = lib.row_sum(mul_3, inside1[:, None, :], 2)
+            sum_1 = lib.row_sum(mul_3, inside2[:, None, :], 2)
             if saved_slice_1_ptr is not None:
-                tl.store(saved_slice_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_4, 0), mask0 & (tile == 0))
+                tl.store(saved_slice_1_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, matmul_4, 0), mask0 & (place_F0 == 0))
             if saved_sum_0_ptr is not None:
-                tl.store((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_0, 0), mask_block1)
+                tl.store((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1 + (TILE_F0 * place_F0), tl.where((alive)[:, :, None], sum_0, 0), mask_block1)
             const_0 = tl.full((1, 1), 1.0, FLOAT)
             const_1 = tl.full((1, 1), 1e-12, FLOAT)
             const_2 = tl.full((1, 1), 0.0, FLOAT)
@@ -95,9 +99,9 @@ def forward_before0(
             maximum_0 = lib.maximum(where_1, const_5)
             where_2 = tl.where(le_0 != 0, where_1, maximum_0)
             div_0 = lib.divide(const_4, where_2)
-            tl.store((div_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_0, 0), mask_block1)
+            tl.store((div_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1 + (TILE_F0 * place_F0), tl.where((alive)[:, :, None], div_0, 0), mask_block1)
             if saved_sum_1_ptr is not None:
-                tl.store((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sum_1, 0), mask_block1)
+                tl.store((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1 + (TILE_F0 * place_F0), tl.where((alive)[:, :, None], sum_1, 0), mask_block1)
             eq_1 = (sum_1 == const_3).to(FLOAT)
             where_3 = tl.where(eq_1 != 0, const_4, sum_1)
             sqrt_1 = lib.sqrt(where_3)
@@ -106,13 +110,13 @@ def forward_before0(
             maximum_1 = lib.maximum(where_4, const_5)
             where_5 = tl.where(le_1 != 0, where_4, maximum_1)
             div_1 = lib.divide(const_4, where_5)
-            tl.store((div_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1, tl.where((alive)[:, :, None], div_1, 0), mask_block1)
+            tl.store((div_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block1 + (TILE_F0 * place_F0), tl.where((alive)[:, :, None], div_1, 0), mask_block1)
             add_0 = matmul_5 + elapsed_bias_0
             if saved_add_0_ptr is not None:
-                tl.store(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns2, tl.where(alive, add_0, 0), mask2 & (tile == 0))
+                tl.store(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns_block2 + (TILE_F0 * place_F0), tl.where(alive, add_0, 0), mask_block2)
             sigmoid_2 = lib.sigmoid(matmul_6)
             if saved_sigmoid_0_ptr is not None:
-                tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns2, tl.where(alive, sigmoid_2, 0), mask2 & (tile == 0))
+                tl.store(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns_block2 + (TILE_F0 * place_F0), tl.where(alive, sigmoid_2, 0), mask_block2)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
@@ -121,7 +125,7 @@ def forward_before0_kernel(
     mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr, saved_sum_0_ptr, div_0_ptr,
     saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0: tl.constexpr,
     BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES0: tl.constexpr, TILE_F0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -129,7 +133,7 @@ def forward_before0_kernel(
         wave, first, begin, end, weight_2_ptr, matmul_0_ptr, matmul_1_ptr, live, saved_matmul_0_ptr,
         mul_0_ptr, saved_slice_0_ptr, mul_1_ptr, saved_slice_1_ptr, saved_sum_0_ptr, div_0_ptr,
         saved_sum_1_ptr, div_1_ptr, saved_add_0_ptr, saved_sigmoid_0_ptr, BLOCK0, BLOCK1, BLOCK2, DIM_heads,
-        FLOAT, H, ROWS, TILES0,
+        FLOAT, H, ROWS, TILES0, TILE_F0,
     )
 
 
@@ -143,52 +147,66 @@ def forward_before0_kernel(
 # gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
 @triton.jit
 def forward_loop1_vectors(
-    tile, weight_3_ptr, weight_2_ptr, DIM_heads: tl.constexpr,
+    tile, weight_3_ptr, weight_2_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr,
+    TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block3, inside_block3, 0)
-    weight_1 = tl.load(weight_2_ptr + direction.to(tl.int64) * DIM_heads + columns_block3, inside_block3, 0)
+    place_F1 = tile // (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    columns3 = tl.arange(0, BLOCK3)[None, :]
+    inside3 = columns3 < DIM_heads - TILE_F1 * place_F1
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None]
+    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block4 + (TILE_F1 * place_F1), inside_block4, 0)
+    weight_1 = tl.load(weight_2_ptr + direction.to(tl.int64) * DIM_heads + columns_block4 + (TILE_F1 * place_F1), inside_block4, 0)
     return (weight_0, weight_1)
 
 
 @triton.jit
 def forward_loop1_early(
     start, end, first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
-    input_3_ptr, live, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr,
+    input_3_ptr, live, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     sequence = slot * directions + direction
-    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
-    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns3[:, None, None, :]
-    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
+    place_F1 = tile // (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    place_F2 = tile % (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    columns3 = tl.arange(0, BLOCK3)[None, :]
+    inside3 = columns3 < DIM_heads - TILE_F1 * place_F1
+    columns4, inside4 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK4)
+    columns5 = tl.arange(0, BLOCK5)[None, :]
+    inside5 = columns5 < (H // DIM_heads) - TILE_F2 * place_F2
+    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns4[:, None, :, None] * ((H // DIM_heads)) + columns5[:, None, None, :]
+    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None] & inside4[:, None, :, None] & inside5[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
-    columns_block1 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns3[:, None, :]
-    inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :]
+    columns_block1 = tl.zeros((1, 1, 1), tl.int32) + columns3[:, :, None] * ((H // DIM_heads)) + columns5[:, None, :]
+    inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside3[:, :, None] & inside5[:, None, :]
     mask_block1 = (present)[:, :, None] & inside_block1
-    columns_block2 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
-    inside_block2 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
+    columns_block2 = tl.zeros((1, 1, 1), tl.int32) + columns3[:, :, None] * ((H // DIM_heads)) + columns4[:, None, :]
+    inside_block2 = tl.full((1, 1, 1), 1, tl.int1) & inside3[:, :, None] & inside4[:, None, :]
     mask_block2 = (present)[:, :, None] & inside_block2
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block5 = tl.zeros((1, 1, 1, 1), tl.int32)
-    inside_block5 = tl.full((1, 1, 1, 1), 1, tl.int1)
-    mask_block5 = (present)[:, :, None, None] & inside_block5
-    matmul_0 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block1 + H, mask_block1, 0)
-    mul_0 = tl.load((mul_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
-    div_0 = tl.load((div_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
-    matmul_1 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None, None] + columns_block3 + (2 * H), mask_block3, 0)
-    matmul_2 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block2 + (DIM_heads + 2 * H), mask_block2, 0)
-    mul_7 = tl.load((mul_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, mask_block1, 0)
-    div_1 = tl.load((div_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2, mask_block2, 0)
-    input_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block5, mask_block5, 0))
-    input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_3_ptr is None else tl.load((input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0))
+    columns_block3 = tl.zeros((1, 1, 1), tl.int32) + columns3[:, :, None]
+    inside_block3 = tl.full((1, 1, 1), 1, tl.int1) & inside3[:, :, None]
+    mask_block3 = (present)[:, :, None] & inside_block3
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None]
+    mask_block4 = (present)[:, :, None, None] & inside_block4
+    columns_block6 = tl.zeros((1, 1, 1, 1), tl.int32)
+    inside_block6 = tl.full((1, 1, 1, 1), 1, tl.int1) & (place_F1 < ((TILE_F1 + DIM_heads - 1) // TILE_F1))
+    mask_block6 = (present)[:, :, None, None] & inside_block6
+    matmul_0 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block1 + (TILE_F1 * place_F1 * (H // DIM_heads) + TILE_F2 * place_F2 + H), mask_block1, 0)
+    mul_0 = tl.load((mul_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block2 + (TILE_F1 * place_F1 * (H // DIM_heads)), mask_block2, 0)
+    div_0 = tl.load((div_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block3 + (TILE_F1 * place_F1), mask_block3, 0)
+    matmul_1 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None, None] + columns_block4 + (TILE_F1 * place_F1 + 2 * H), mask_block4, 0)
+    matmul_2 = tl.load((matmul_1_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H))[:, :, None] + columns_block3 + (TILE_F1 * place_F1 + DIM_heads + 2 * H), mask_block3, 0)
+    mul_7 = tl.load((mul_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block2 + (TILE_F1 * place_F1 * (H // DIM_heads)), mask_block2, 0)
+    div_1 = tl.load((div_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block3 + (TILE_F1 * place_F1), mask_block3, 0)
+    input_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block6, mask_block6, 0))
+    input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_3_ptr is None else tl.load((input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), mask_block0, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (matmul_0, mul_0, div_0, matmul_1, matmul_2, mul_7, div_1, input_0, input_1, running)
 
@@ -196,21 +214,28 @@ def forward_loop1_early(
 @triton.jit
 def forward_loop1_work(
     start, end, wave, tile, vectors1, early1, state_0_part0, slots, state_0_ptr, live, input_2_ptr,
-    input_3_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PIPELINED: tl.constexpr, ROWS: tl.constexpr,
+    input_3_ptr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
+    ROWS: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
-    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns3[:, None, None, :]
-    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
+    place_F1 = tile // (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    place_F2 = tile % (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    columns3 = tl.arange(0, BLOCK3)[None, :]
+    inside3 = columns3 < DIM_heads - TILE_F1 * place_F1
+    columns4, inside4 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK4)
+    columns5 = tl.arange(0, BLOCK5)[None, :]
+    inside5 = columns5 < (H // DIM_heads) - TILE_F2 * place_F2
+    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns4[:, None, :, None] * ((H // DIM_heads)) + columns5[:, None, None, :]
+    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None] & inside4[:, None, :, None] & inside5[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
     (weight_0, weight_1) = vectors1
     (matmul_0, mul_0, div_0, matmul_1, matmul_2, mul_7, div_1, input_0, input_1, running) = early1
-    s_0 = state_0_part0 if PIPELINED else tl.load((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0).to(FLOAT)
+    s_0 = state_0_part0 if PIPELINED else tl.load((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), mask_block0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     matmul_0 = matmul_0.to(FLOAT)
     mul_0 = mul_0.to(FLOAT)
@@ -237,7 +262,7 @@ def forward_loop1_work(
     keep_0 = tl.exp(mul_1)
     mul_2 = keep_0 * s_0
     mul_3 = k_1 * mul_2
-    sum_0 = lib.row_sum(mul_3, inside3[:, None, :, None], 2)
+    sum_0 = lib.row_sum(mul_3, inside4[:, None, :, None], 2)
     sum_1 = tl.sum(sum_0, 2)
     sub_0 = v_0 - sum_1
     rate_0 = lib.sigmoid(matmul_2)
@@ -252,100 +277,124 @@ def forward_loop1_work(
     q_1 = lib.divide(mul_8, q_0)
     q_2 = q_1[:, :, :, None]
     mul_9 = q_2 * s_1
-    sum_2 = lib.row_sum(mul_9, inside3[:, None, :, None], 2)
+    sum_2 = lib.row_sum(mul_9, inside4[:, None, :, None], 2)
     where_0 = tl.where(input_0 != 0, input_1, s_1)
     state_0_part0_next = tl.where(mask_block0 & (alive)[:, :, None, None], where_0, state_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store((state_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, where_0, mask_block0 & (alive)[:, :, None, None])
+        tl.store((state_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), where_0, mask_block0 & (alive)[:, :, None, None])
     return (alive, s_0, sub_0, s_1, sum_2), state_0_part0_next
 
 
 @triton.jit
 def forward_loop1_keep(
     start, end, first, tile, kept1, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr,
-    BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr, DIM_heads: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
-    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
-    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns3[:, None, None, :]
-    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
+    place_F1 = tile // (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    place_F2 = tile % (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    columns3 = tl.arange(0, BLOCK3)[None, :]
+    inside3 = columns3 < DIM_heads - TILE_F1 * place_F1
+    columns4, inside4 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK4)
+    columns5 = tl.arange(0, BLOCK5)[None, :]
+    inside5 = columns5 < (H // DIM_heads) - TILE_F2 * place_F2
+    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns4[:, None, :, None] * ((H // DIM_heads)) + columns5[:, None, None, :]
+    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None] & inside4[:, None, :, None] & inside5[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
-    columns_block1 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns3[:, None, :]
-    inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :]
+    columns_block1 = tl.zeros((1, 1, 1), tl.int32) + columns3[:, :, None] * ((H // DIM_heads)) + columns5[:, None, :]
+    inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside3[:, :, None] & inside5[:, None, :]
     mask_block1 = (present)[:, :, None] & inside_block1
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns3[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, None, :]
-    mask_block4 = (present)[:, :, None, None] & inside_block4
+    columns_block5 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None] * ((H // DIM_heads)) + columns5[:, None, None, :]
+    inside_block5 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None] & inside5[:, None, None, :]
+    mask_block5 = (present)[:, :, None, None] & inside_block5
     (alive, s_0, sub_0, s_1, sum_2) = kept1
     if saved_s_0_ptr is not None:
-        tl.store((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, tl.where((alive)[:, :, None, None], s_0, 0), mask_block0)
+        tl.store((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), tl.where((alive)[:, :, None, None], s_0, 0), mask_block0)
     if saved_sub_0_ptr is not None:
-        tl.store((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1, tl.where((alive)[:, :, None], sub_0, 0), mask_block1)
+        tl.store((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1 + (TILE_F1 * place_F1 * (H // DIM_heads) + TILE_F2 * place_F2), tl.where((alive)[:, :, None], sub_0, 0), mask_block1)
     if output_1_ptr is not None:
-        tl.store((output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, tl.where((alive)[:, :, None, None], s_1, 0), mask_block0)
-    tl.store((output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block4, tl.where((alive)[:, :, None, None], sum_2, 0), mask_block4)
+        tl.store((output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), tl.where((alive)[:, :, None, None], s_1, 0), mask_block0)
+    tl.store((output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block5 + (TILE_F1 * place_F1 * (H // DIM_heads) + TILE_F2 * place_F2), tl.where((alive)[:, :, None, None], sum_2, 0), mask_block5)
 
 
 @triton.jit
 def forward_loop1_recall(
-    start, end, wave, tile, slots, state_0_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
+    start, end, wave, tile, slots, state_0_ptr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr,
+    BLOCK5: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
-    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
-    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns3[:, None, None, :]
-    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
+    place_F1 = tile // (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    place_F2 = tile % (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    columns3 = tl.arange(0, BLOCK3)[None, :]
+    inside3 = columns3 < DIM_heads - TILE_F1 * place_F1
+    columns4, inside4 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK4)
+    columns5 = tl.arange(0, BLOCK5)[None, :]
+    inside5 = columns5 < (H // DIM_heads) - TILE_F2 * place_F2
+    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns4[:, None, :, None] * ((H // DIM_heads)) + columns5[:, None, None, :]
+    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None] & inside4[:, None, :, None] & inside5[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
-    state_0_part0 = tl.load((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, mask_block0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    state_0_part0 = tl.load((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), mask_block0, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return state_0_part0
 
 
 @triton.jit
 def forward_loop1_leave(
     start, end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK3: tl.constexpr,
-    DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK4: tl.constexpr, BLOCK5: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr,
+    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
-    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns3[:, None, None, :]
-    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside3[:, None, :, None] & inside3[:, None, None, :]
+    place_F1 = tile // (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    place_F2 = tile % (((TILE_F2 + (H // DIM_heads) - 1) // TILE_F2))
+    columns3 = tl.arange(0, BLOCK3)[None, :]
+    inside3 = columns3 < DIM_heads - TILE_F1 * place_F1
+    columns4, inside4 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK4)
+    columns5 = tl.arange(0, BLOCK5)[None, :]
+    inside5 = columns5 < (H // DIM_heads) - TILE_F2 * place_F2
+    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32) + columns3[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns4[:, None, :, None] * ((H // DIM_heads)) + columns5[:, None, None, :]
+    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside3[:, :, None, None] & inside4[:, None, :, None] & inside5[:, None, None, :]
     mask_block0 = (present)[:, :, None, None] & inside_block0
     if PIPELINED:
-        tl.store((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, state_0_part0, mask_block0)
-        tl.store((state_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0, state_0_part0, mask_block0)
+        tl.store((state_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), state_0_part0, mask_block0)
+        tl.store((state_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block0 + (TILE_F1 * place_F1 * (H // DIM_heads) * (H // DIM_heads) + TILE_F2 * place_F2), state_0_part0, mask_block0)
 
 
 @triton.jit
 def forward_loop1(
     wave, first, begin, end, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
     mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
-    output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
+    ROWS: tl.constexpr, TILES1: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
+            vectors1 = forward_loop1_vectors(
+                tile, weight_3_ptr, weight_2_ptr, BLOCK3, DIM_heads, H, TILE_F1, TILE_F2,
+            )
             early1 = forward_loop1_early(
                 start, end, first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
-                input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
+                input_3_ptr, live, BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H, ROWS, TILE_F1, TILE_F2,
             )
             kept1, state_0_part0_next = forward_loop1_work(
                 start, end, wave, tile, vectors1, early1, None, slots, state_0_ptr, live, input_2_ptr, input_3_ptr,
-                BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
+                BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILE_F1, TILE_F2,
             )
             forward_loop1_keep(
                 start, end, first, tile, kept1, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, BLOCK3,
-                DIM_heads, H, ROWS,
+                BLOCK4, BLOCK5, DIM_heads, H, ROWS, TILE_F1, TILE_F2,
             )
 
 
@@ -353,15 +402,17 @@ def forward_loop1(
 def forward_loop1_kernel(
     wave, first, count, share, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
     mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
-    output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    output_1_ptr, output_0_ptr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES1: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
     forward_loop1(
         wave, first, begin, end, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
         mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
-        output_1_ptr, output_0_ptr, BLOCK3, DIM_heads, FLOAT, H, False, ROWS, TILES1,
+        output_1_ptr, output_0_ptr, BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H, False, ROWS, TILES1,
+        TILE_F1, TILE_F2,
     )
 
 
@@ -369,8 +420,9 @@ def forward_loop1_kernel(
 def forward_prefetch(
     start, whole_end, tile, wave, left, starts, origin, slots, ragged, matmul_1_ptr, mul_1_ptr,
     div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3: tl.constexpr,
-    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PREFETCH: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK4: tl.constexpr, BLOCK5: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, PREFETCH: tl.constexpr, ROWS: tl.constexpr, TILE_F1: tl.constexpr,
+    TILE_F2: tl.constexpr,
 ):
     """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
     firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, +1, PREFETCH)
@@ -379,7 +431,7 @@ def forward_prefetch(
         first, end = firsts[turn], tl.minimum(whole_end, counts[turn])
         early1 = forward_loop1_early(
             start, end, first, tile, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr,
-            input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H, ROWS,
+            input_3_ptr, live, BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H, ROWS, TILE_F1, TILE_F2,
         )
         coming = coming + ((first, end, early1),)
     return coming
@@ -390,9 +442,10 @@ def forward_persistent(
     share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
     slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr,
     input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr,
-    output_0_ptr, ALONE: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
-    PREFETCH: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    output_0_ptr, ALONE: tl.constexpr, BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, BLOCK5: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr,
+    PIPELINED: tl.constexpr, PREFETCH: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
+    TILES1: tl.constexpr, TILE_F1: tl.constexpr, TILE_F2: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -402,40 +455,45 @@ def forward_persistent(
             whole_end = tl.minimum(start + ROWS, slots)
             waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave
-            vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
+            vectors1 = forward_loop1_vectors(
+                tile, weight_3_ptr, weight_2_ptr, BLOCK3, DIM_heads, H, TILE_F1, TILE_F2,
+            )
             state_0_part0 = forward_loop1_recall(
-                start, whole_end, wave, tile, slots, state_0_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
+                start, whole_end, wave, tile, slots, state_0_ptr, BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H,
+                PIPELINED, ROWS, TILE_F1, TILE_F2,
             )
             coming = forward_prefetch(
                 start, whole_end, tile, wave, waves, starts, origin, slots, ragged, matmul_1_ptr, mul_1_ptr,
-                div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3, DIM_heads, FLOAT, H,
-                PREFETCH, ROWS,
+                div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3, BLOCK4, BLOCK5, DIM_heads,
+                FLOAT, H, PREFETCH, ROWS, TILE_F1, TILE_F2,
             )
             for done in tl.range(0, waves, PREFETCH, disable_licm=True):
                 arrived = coming
                 coming = forward_prefetch(
                     start, whole_end, tile, wave + PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
                     matmul_1_ptr, mul_1_ptr, div_1_ptr, mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, BLOCK3,
-                    DIM_heads, FLOAT, H, PREFETCH, ROWS,
+                    BLOCK4, BLOCK5, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_F1, TILE_F2,
                 )
                 for turn in tl.static_range(PREFETCH):
                     first, end, early1 = arrived[turn]
                     kept1, state_0_part0_next = forward_loop1_work(
                         start, end, wave, tile, vectors1, early1, state_0_part0, slots, state_0_ptr, live, input_2_ptr,
-                        input_3_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS,
+                        input_3_ptr, BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILE_F1, TILE_F2,
                     )
                     goal = lib.arrive(None, goal, False, not (PIPELINED))
                     forward_loop1_keep(
                         start, end, first, tile, kept1, saved_s_0_ptr, saved_sub_0_ptr, output_1_ptr, output_0_ptr, BLOCK3,
-                        DIM_heads, H, ROWS,
+                        BLOCK4, BLOCK5, DIM_heads, H, ROWS, TILE_F1, TILE_F2,
                     )
                     if not PINNED:
-                        vectors1 = forward_loop1_vectors(tile, weight_3_ptr, weight_2_ptr, DIM_heads)
+                        vectors1 = forward_loop1_vectors(
+                            tile, weight_3_ptr, weight_2_ptr, BLOCK3, DIM_heads, H, TILE_F1, TILE_F2,
+                        )
                     state_0_part0 = state_0_part0_next
                     wave += 1
             forward_loop1_leave(
-                start, whole_end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK3, DIM_heads, H, PIPELINED,
-                ROWS,
+                start, whole_end, wave, tile, state_0_part0, slots, state_0_ptr, BLOCK3, BLOCK4, BLOCK5, DIM_heads,
+                H, PIPELINED, ROWS, TILE_F1, TILE_F2,
             )
     else:
         waves = last_wave - first_wave
@@ -449,7 +507,8 @@ def forward_persistent(
             forward_loop1(
                 wave, first, begin, end, slots, weight_3_ptr, weight_2_ptr, matmul_1_ptr, mul_1_ptr, div_1_ptr,
                 mul_0_ptr, div_0_ptr, input_2_ptr, input_3_ptr, live, state_0_ptr, saved_s_0_ptr, saved_sub_0_ptr,
-                output_1_ptr, output_0_ptr, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1,
+                output_1_ptr, output_0_ptr, BLOCK3, BLOCK4, BLOCK5, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1,
+                TILE_F1, TILE_F2,
             )
             goal = lib.arrive(None, goal, False, True)
             wave += 1
@@ -501,12 +560,15 @@ def backward_before0_kernel(
 # gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
 @triton.jit
 def backward_loop1_vectors(
-    tile, weight_3_ptr, DIM_heads: tl.constexpr,
+    tile, weight_3_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
-    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block3, inside_block3, 0)
+    place_B0 = tile
+    columns1 = tl.arange(0, BLOCK1)[None, :]
+    inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
+    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block3 + (TILE_B0 * place_B0), inside_block3, 0)
     return (weight_0,)
 
 
@@ -514,48 +576,52 @@ def backward_loop1_vectors(
 def backward_loop1_early(
     start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
     saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-    saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1: tl.constexpr,
+    saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
     DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILE_B0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
-    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
+    place_B0 = tile
+    columns1 = tl.arange(0, BLOCK1)[None, :]
+    inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
+    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
     columns_block0 = tl.zeros((1, 1, 1), tl.int32)
-    inside_block0 = tl.full((1, 1, 1), 1, tl.int1)
+    inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & (place_B0 < ((TILE_B0 + DIM_heads - 1) // TILE_B0))
     mask_block0 = (present)[:, :, None] & inside_block0
     columns_block1 = tl.zeros((1, 1, 1, 1), tl.int32)
-    inside_block1 = tl.full((1, 1, 1, 1), 1, tl.int1)
+    inside_block1 = tl.full((1, 1, 1, 1), 1, tl.int1) & (place_B0 < ((TILE_B0 + DIM_heads - 1) // TILE_B0))
     mask_block1 = (present)[:, :, None, None] & inside_block1
-    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, None, :]
-    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, None, :]
+    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, None, :]
     mask_block2 = (present)[:, :, None, None] & inside_block2
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
     mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
-    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :]
-    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :]
+    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
+    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
     mask_block5 = (present)[:, :, None] & inside_block5
-    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
-    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
+    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
+    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
     mask_block6 = (present)[:, :, None] & inside_block6
     input_0 = (tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None] + columns_block0, mask_block0, 0))
     input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
-    d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block2, mask_block2, 0))
-    saved_add_0 = tl.load((saved_add_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3, mask_block3, 0)
-    s_0 = tl.load((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0)
-    saved_slice_0 = tl.load((saved_slice_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5, mask_block5, 0)
-    saved_sum_0 = tl.load((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    rate_0 = tl.load((saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    saved_sub_0 = tl.load((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, mask_block5, 0)
-    saved_sum_1 = tl.load((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, mask_block6, 0)
-    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5, mask_block5, 0)
+    d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block2 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block2, 0))
+    saved_add_0 = tl.load((saved_add_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0), mask_block3, 0)
+    s_0 = tl.load((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0)
+    saved_slice_0 = tl.load((saved_slice_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block5, 0)
+    saved_sum_0 = tl.load((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), mask_block6, 0)
+    rate_0 = tl.load((saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), mask_block6, 0)
+    saved_sub_0 = tl.load((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block5, 0)
+    saved_sum_1 = tl.load((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), mask_block6, 0)
+    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block5, 0)
     input_2 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
-    d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0))
+    d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
         input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
@@ -567,8 +633,8 @@ def backward_loop1_early(
 def backward_loop1_work(
     start, end, wave, tile, vectors1, early1, d_state0_0_part0, slots, d_state0_0_ptr, live,
     input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1: tl.constexpr,
-    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
@@ -576,16 +642,19 @@ def backward_loop1_work(
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     sequence = slot * directions + direction
-    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
+    place_B0 = tile
+    columns1 = tl.arange(0, BLOCK1)[None, :]
+    inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
+    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
     (weight_0,) = vectors1
     (
         input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
         saved_sum_1, saved_matmul_0, input_2, d_output_1, running,
     ) = early1
-    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
     input_0 = tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else input_0.to(FLOAT)
     input_1 = tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else input_1.to(FLOAT)
@@ -602,7 +671,7 @@ def backward_loop1_work(
     input_2 = tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else input_2.to(FLOAT)
     d_output_1 = tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else d_output_1.to(FLOAT)
     if d_input_3_ptr is not None:
-        sum0 = tl.load((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4 & (alive)[:, :, None, None], 0)
+        sum0 = tl.load((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4 & (alive)[:, :, None, None], 0)
     const_0 = tl.full((1, 1), 0.0, FLOAT)
     const_1 = tl.full((1, 1), 20.0, FLOAT)
     const_2 = const_1[:, None, None, :]
@@ -636,7 +705,7 @@ def backward_loop1_work(
     mul_6 = d_output_0 * s_1
     const_8 = const_0[:, None, None, :]
     where_3 = tl.where(input_1 != 0, const_8, mul_6)
-    sum_0 = lib.row_sum(where_3, inside1[:, None, None, :], 3)
+    sum_0 = lib.row_sum(where_3, inside2[:, None, None, :], 3)
     d_q_0 = tl.sum(sum_0, 3)
     const_9 = tl.full((1, 1), (H // DIM_heads), FLOAT)
     sqrt_1 = lib.sqrt(const_9)
@@ -658,7 +727,7 @@ def backward_loop1_work(
     mul_10 = div_1 * mul_9
     q_0 = lib.divide(mul_9, sqrt_2)
     q_1 = q_0[:, :, :, None]
-    sum_1 = lib.row_sum(mul_10, inside1[:, None, :], 2)
+    sum_1 = lib.row_sum(mul_10, inside2[:, None, :], 2)
     div_3 = lib.divide(sum_1, where_6)
     neg_0 = div_3 * -1
     where_8 = tl.where(input_0 != 0, const_5, neg_0)
@@ -676,7 +745,7 @@ def backward_loop1_work(
     add_1 = add_0 + where_13
     where_14 = tl.where(input_2 != 0, d_state0_0, const_8)
     if d_input_3_ptr is not None:
-        tl.store((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, sum0 + where_14, mask_block4 & (alive)[:, :, None, None])
+        tl.store((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), sum0 + where_14, mask_block4 & (alive)[:, :, None, None])
     where_15 = tl.where(input_2 != 0, const_8, d_state0_0)
     add_2 = where_15 + d_output_1
     mul_13 = d_output_0 * q_1
@@ -684,30 +753,30 @@ def backward_loop1_work(
     d_s_0 = add_2 + where_16
     mul_14 = d_s_0 * mul_4
     mul_15 = d_s_0 * k_1
-    sum_2 = lib.row_sum(mul_15, inside1[:, None, :, None], 2)
+    sum_2 = lib.row_sum(mul_15, inside2[:, None, :, None], 2)
     sum_3 = tl.sum(sum_2, 2)
-    sum_4 = lib.row_sum(mul_14, inside1[:, None, None, :], 3)
+    sum_4 = lib.row_sum(mul_14, inside2[:, None, None, :], 3)
     d_v_0 = sum_3 * rate_0
     neg_1 = d_v_0 * -1
     neg_2 = neg_1[:, :, None, :]
     mul_16 = sum_3 * saved_sub_0
-    d_rate_0 = lib.row_sum(mul_16, inside1[:, None, :], 2)
+    d_rate_0 = lib.row_sum(mul_16, inside2[:, None, :], 2)
     mul_17 = neg_2 * mul_1
-    sum_5 = lib.row_sum(mul_17, inside1[:, None, None, :], 3)
+    sum_5 = lib.row_sum(mul_17, inside2[:, None, None, :], 3)
     add_3 = sum_4 + sum_5
     d_k_0 = tl.sum(add_3, 3)
     mul_18 = neg_2 * k_1
     add_4 = d_s_0 + mul_18
     d_s_1 = add_4 * keep_0
     mul_19 = add_4 * s_0
-    sum_6 = lib.row_sum(mul_19, inside1[:, None, None, :], 3)
-    d_keep_0 = lib.row_sum(sum_6, inside1[:, None, :, None], 2)
+    sum_6 = lib.row_sum(mul_19, inside2[:, None, None, :], 3)
+    d_keep_0 = lib.row_sum(sum_6, inside2[:, None, :, None], 2)
     d_state0_0_part0_next = tl.where(mask_block4 & (alive)[:, :, None, None], d_s_1, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_s_1, mask_block4 & (alive)[:, :, None, None])
+        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), d_s_1, mask_block4 & (alive)[:, :, None, None])
     mul_20 = d_k_0 * div_0
     mul_21 = d_k_0 * k_0
-    sum_7 = lib.row_sum(mul_21, inside1[:, None, :], 2)
+    sum_7 = lib.row_sum(mul_21, inside2[:, None, :], 2)
     div_5 = lib.divide(sum_7, where_2)
     neg_3 = div_5 * -1
     where_17 = tl.where(le_0 != 0, neg_3, const_5)
@@ -724,72 +793,83 @@ def backward_loop1_work(
 @triton.jit
 def backward_loop1_keep(
     start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr,
+    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
+    DIM_heads: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
     this_copy = ((wave & 1) * slots + slot) * directions + direction
-    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * 1
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
+    place_B0 = tile
+    columns1 = tl.arange(0, BLOCK1)[None, :]
+    inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
+    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
     mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :]
-    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :]
+    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
+    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
     mask_block5 = (present)[:, :, None] & inside_block5
-    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + tile * 1
-    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & (tile < DIM_heads)
+    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
+    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
     mask_block6 = (present)[:, :, None] & inside_block6
-    columns_block7 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads)) + columns1[:, None, :, None]
-    inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None]
+    columns_block7 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads)) + columns2[:, None, :, None]
+    inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None]
     mask_block7 = (present)[:, :, None, None] & inside_block7
     (alive, add_1, sum_4, d_v_0, d_rate_0, sum_5, sum_6, d_keep_0, add_6) = kept1
-    tl.store((add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_1, 0), mask_block5)
-    tl.store((sum_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
-    tl.store((d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], d_v_0, 0), mask_block5)
-    tl.store((d_rate_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6, tl.where((alive)[:, :, None], d_rate_0, 0), mask_block6)
-    tl.store((sum_1_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
-    tl.store((sum_2_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7, tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
-    tl.store((d_keep_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3, tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block3)
-    tl.store((add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5, tl.where((alive)[:, :, None], add_6, 0), mask_block5)
+    tl.store((add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None], add_1, 0), mask_block5)
+    tl.store((sum_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
+    tl.store((d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None], d_v_0, 0), mask_block5)
+    tl.store((d_rate_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), tl.where((alive)[:, :, None], d_rate_0, 0), mask_block6)
+    tl.store((sum_1_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
+    tl.store((sum_2_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
+    tl.store((d_keep_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0), tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block3)
+    tl.store((add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None], add_6, 0), mask_block5)
 
 
 @triton.jit
 def backward_loop1_recall(
-    start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr,
-    FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
+    start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
+    ROWS: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
+    place_B0 = tile
+    columns1 = tl.arange(0, BLOCK1)[None, :]
+    inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
+    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
-    d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, mask_block4, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
 @triton.jit
 def backward_loop1_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1: tl.constexpr,
-    DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
+    ROWS: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    columns1, inside1 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK1)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + tile * ((H // DIM_heads) * (H // DIM_heads)) + columns1[:, None, :, None] * ((H // DIM_heads)) + columns1[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & (tile < DIM_heads) & inside1[:, None, :, None] & inside1[:, None, None, :]
+    place_B0 = tile
+    columns1 = tl.arange(0, BLOCK1)[None, :]
+    inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
+    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
+    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
     mask_block4 = (present)[:, :, None, None] & inside_block4
     if PIPELINED:
-        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
-        tl.store((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4, d_state0_0_part0, mask_block4)
+        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), d_state0_0_part0, mask_block4)
+        tl.store((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), d_state0_0_part0, mask_block4)
 
 
 @triton.jit
@@ -798,25 +878,27 @@ def backward_loop1(
     saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
     saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
     d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-    add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    add_2_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    TILE_B0: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
+            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, BLOCK1, DIM_heads, TILE_B0)
             early1 = backward_loop1_early(
                 start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
                 saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
+                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, ROWS,
+                TILE_B0,
             )
             kept1, d_state0_0_part0_next = backward_loop1_work(
                 start, end, wave, tile, vectors1, early1, None, slots, d_state0_0_ptr, live, input_1_ptr,
-                d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED,
-                ROWS,
+                d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H,
+                PIPELINED, ROWS, TILE_B0,
             )
             backward_loop1_keep(
                 start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, DIM_heads, H, ROWS,
+                sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, BLOCK2, DIM_heads, H, ROWS, TILE_B0,
             )
 
 
@@ -826,8 +908,8 @@ def backward_loop1_kernel(
     saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
     saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
     d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-    add_2_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    ROWS: tl.constexpr, TILES1: tl.constexpr,
+    add_2_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -836,7 +918,7 @@ def backward_loop1_kernel(
         saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
         saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
         d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-        add_2_ptr, BLOCK1, DIM_heads, FLOAT, H, False, ROWS, TILES1,
+        add_2_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, False, ROWS, TILES1, TILE_B0,
     )
 
 
@@ -849,33 +931,33 @@ def backward_after2(
     wave, first, begin, end, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
     saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
     saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr,
-    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES2, tl.num_programs(0), disable_licm=True):
-        total0 = tl.zeros((ROWS, BLOCK3), FLOAT)
-        total1 = tl.zeros((ROWS, BLOCK3), FLOAT)
+        total0 = tl.zeros((ROWS, BLOCK4), FLOAT)
+        total1 = tl.zeros((ROWS, BLOCK4), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
             direction, directions = tl.program_id(2), tl.num_programs(2)
             slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
-            columns2, inside2 = lib.tile_columns(tile, H, 1, BLOCK2)
-            mask2 = present & inside2
-            columns3, inside3 = lib.tile_columns(tile, DIM_heads, 1, BLOCK3)
+            columns3, inside3 = lib.tile_columns(tile, H, 1, BLOCK3)
             mask3 = present & inside3
-            weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns3, inside3, 0)
+            columns4, inside4 = lib.tile_columns(tile, DIM_heads, 1, BLOCK4)
+            mask4 = present & inside4
+            weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns4, inside4, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            add_0 = tl.load(add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
-            d_keep_0 = tl.load(d_keep_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
-            saved_add_0 = tl.load(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
-            add_3 = tl.load(add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_slice_0 = tl.load(saved_slice_0_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
-            d_v_0 = tl.load(d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns2, mask2, 0)
-            saved_slice_1 = tl.load(saved_slice_1_ptr + row.to(tl.int64) * H + columns2, mask2, 0)
-            d_rate_0 = tl.load(d_rate_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
-            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns3, mask3, 0)
+            add_0 = tl.load(add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns3, mask3, 0)
+            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
+            d_keep_0 = tl.load(d_keep_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
+            saved_add_0 = tl.load(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
+            add_3 = tl.load(add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns3, mask3, 0)
+            saved_slice_0 = tl.load(saved_slice_0_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
+            d_v_0 = tl.load(d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns3, mask3, 0)
+            saved_slice_1 = tl.load(saved_slice_1_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
+            d_rate_0 = tl.load(d_rate_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
+            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
@@ -901,7 +983,7 @@ def backward_after2(
             mul_3 = mul_2 * sigmoid_0
             where_1 = tl.where(unused_0 != 0, const_0, mul_3)
             add_1 = where_0 + where_1
-            tl.store(add_1_ptr + row.to(tl.int64) * H + columns2, tl.where(alive, add_1, 0), mask2)
+            tl.store(add_1_ptr + row.to(tl.int64) * H + columns3, tl.where(alive, add_1, 0), mask3)
             const_2 = tl.full((1, 1), 20.0, FLOAT)
             lt_0 = (const_2 < saved_add_0).to(FLOAT)
             softplus_0 = lib.softplus(saved_add_0)
@@ -925,7 +1007,7 @@ def backward_after2(
             mul_10 = mul_9 * sub_1
             mul_11 = mul_10 * sigmoid_2
             add_4 = mul_8 + mul_11
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2, tl.where(alive, add_4, 0), mask2)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3, tl.where(alive, add_4, 0), mask3)
             sigmoid_3 = lib.sigmoid(saved_slice_1)
             mul_12 = d_v_0 * sigmoid_3
             mul_13 = d_v_0 * saved_slice_1
@@ -933,18 +1015,18 @@ def backward_after2(
             mul_14 = mul_13 * sub_2
             mul_15 = mul_14 * sigmoid_3
             add_5 = mul_12 + mul_15
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns2 + H, tl.where(alive, add_5, 0), mask2)
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3 + (2 * H), tl.where(alive, add_2, 0), mask3)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3 + H, tl.where(alive, add_5, 0), mask3)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns4 + (2 * H), tl.where(alive, add_2, 0), mask4)
             sub_3 = const_1 - saved_sigmoid_0
             mul_16 = d_rate_0 * sub_3
             mul_17 = mul_16 * saved_sigmoid_0
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask3)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns4 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask4)
         direction, directions = tl.program_id(2), tl.num_programs(2)
-        columns3, inside3 = lib.tile_columns(tile, DIM_heads, 1, BLOCK3)
+        columns4, inside4 = lib.tile_columns(tile, DIM_heads, 1, BLOCK4)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns3, total0, inside3)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns4, total0, inside4)
         if d_weight_2_ptr is not None:
-            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns3, total1, inside3)
+            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns4, total1, inside4)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
@@ -952,7 +1034,7 @@ def backward_after2_kernel(
     wave, first, count, share, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
     saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
     saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr,
-    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
@@ -960,7 +1042,7 @@ def backward_after2_kernel(
     backward_after2(
         wave, first, begin, end, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
         saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
-        saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr, BLOCK2, BLOCK3,
+        saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr, BLOCK3, BLOCK4,
         DIM_heads, FLOAT, H, ROWS, TILES2,
     )
 
@@ -969,7 +1051,7 @@ def backward_after2_kernel(
 @triton.jit
 def backward_after3(
     wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr,
-    BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK5: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
     TILES3: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES3, tl.num_programs(0), disable_licm=True):
@@ -978,11 +1060,11 @@ def backward_after3(
             slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
-            columns4, inside4 = lib.tile_columns(tile, D, 1, BLOCK4)
-            mask4 = present & inside4
-            matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * D + columns4, mask4, 0)
+            columns5, inside5 = lib.tile_columns(tile, D, 1, BLOCK5)
+            mask5 = present & inside5
+            matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * D + columns5, mask5, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * D + columns4, mask4, 0)
+            matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * D + columns5, mask5, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             matmul_0 = matmul_0.to(FLOAT)
@@ -992,19 +1074,19 @@ def backward_after3(
             where_0 = tl.where(unused_0 != 0, const_0, matmul_1)
             add_0 = matmul_0 + where_0
             if d_input_0_ptr is not None:
-                tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns4, tl.where(alive, add_0, 0), mask4)
+                tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns5, tl.where(alive, add_0, 0), mask5)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
 def backward_after3_kernel(
     wave, first, count, share, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr,
-    BLOCK4: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK5: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
     TILES3: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
     backward_after3(
-        wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr, BLOCK4, D,
+        wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr, BLOCK5, D,
         FLOAT, ROWS, TILES3,
     )
 
@@ -1014,8 +1096,8 @@ def backward_prefetch(
     start, whole_end, tile, wave, left, starts, origin, slots, ragged, input_1_ptr, d_output_0_ptr,
     saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr,
     saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live,
-    BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PREFETCH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, PREFETCH: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
     firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, -1, PREFETCH)
@@ -1025,7 +1107,8 @@ def backward_prefetch(
         early1 = backward_loop1_early(
             start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
             saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-            saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, ROWS,
+            saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, ROWS,
+            TILE_B0,
         )
         coming = coming + ((first, end, early1),)
     return coming
@@ -1038,9 +1121,9 @@ def backward_persistent(
     saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr,
     input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr,
     d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, ALONE: tl.constexpr,
-    BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PINNED: tl.constexpr, PIPELINED: tl.constexpr, PREFETCH: tl.constexpr, RESIDENT: tl.constexpr,
-    ROWS: tl.constexpr, TILES1: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PREFETCH: tl.constexpr,
+    RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr, TILE_B0: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -1050,15 +1133,16 @@ def backward_persistent(
             whole_end = tl.minimum(start + ROWS, slots)
             waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
+            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, BLOCK1, DIM_heads, TILE_B0)
             d_state0_0_part0 = backward_loop1_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED, ROWS,
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, PIPELINED,
+                ROWS, TILE_B0,
             )
             coming = backward_prefetch(
                 start, whole_end, tile, wave, waves, starts, origin, slots, ragged, input_1_ptr, d_output_0_ptr,
                 saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr,
                 saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1,
-                DIM_heads, FLOAT, H, PREFETCH, ROWS,
+                BLOCK2, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_B0,
             )
             for done in tl.range(0, waves, PREFETCH, disable_licm=True):
                 arrived = coming
@@ -1066,27 +1150,27 @@ def backward_persistent(
                     start, whole_end, tile, wave - PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
                     input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
                     saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
-                    d_output_1_ptr, live, BLOCK1, DIM_heads, FLOAT, H, PREFETCH, ROWS,
+                    d_output_1_ptr, live, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_B0,
                 )
                 for turn in tl.static_range(PREFETCH):
                     first, end, early1 = arrived[turn]
                     kept1, d_state0_0_part0_next = backward_loop1_work(
                         start, end, wave, tile, vectors1, early1, d_state0_0_part0, slots, d_state0_0_ptr, live,
-                        input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, DIM_heads, FLOAT,
-                        H, PIPELINED, ROWS,
+                        input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, BLOCK2, DIM_heads,
+                        FLOAT, H, PIPELINED, ROWS, TILE_B0,
                     )
                     goal = lib.arrive(None, goal, False, not (False))
                     backward_loop1_keep(
                         start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                        sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, DIM_heads, H, ROWS,
+                        sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, BLOCK2, DIM_heads, H, ROWS, TILE_B0,
                     )
                     if not PINNED:
-                        vectors1 = backward_loop1_vectors(tile, weight_3_ptr, DIM_heads)
+                        vectors1 = backward_loop1_vectors(tile, weight_3_ptr, BLOCK1, DIM_heads, TILE_B0)
                     d_state0_0_part0 = d_state0_0_part0_next
                     wave -= 1
             backward_loop1_leave(
-                start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1, DIM_heads, H,
-                PIPELINED, ROWS,
+                start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1, BLOCK2, DIM_heads, H,
+                PIPELINED, ROWS, TILE_B0,
             )
     else:
         waves = last_wave - first_wave
@@ -1102,7 +1186,7 @@ def backward_persistent(
                 saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
                 saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
                 d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-                add_2_ptr, BLOCK1, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1,
+                add_2_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1, TILE_B0,
             )
             goal = lib.arrive(None, goal, False, True)
             wave -= 1
@@ -1115,10 +1199,12 @@ def backend(cell):
     SizedDot, SizedSpan, SizedStage, SizedSweep = terms.SizedDot, terms.SizedSpan, terms.SizedStage, terms.SizedSweep
     SizedProduct, SizedWeightGradient = terms.SizedProduct, terms.SizedWeightGradient
     [D, H, DIM_heads] = cell.dims
+    [TILE_F0] = terms.split_sizes([(DIM_heads, 1)], (H // DIM_heads), in_loop=False)
+    [TILE_F1, TILE_F2] = terms.split_sizes([(DIM_heads, 1), ((H // DIM_heads), 8)], (H // DIM_heads), in_loop=True)
     forward = SizedProgram(
         name="forward",
         backward=False,
-        constants=dict(D=D, H=H, DIM_heads=DIM_heads),
+        constants=dict(D=D, H=H, DIM_heads=DIM_heads, TILE_F0=TILE_F0, TILE_F1=TILE_F1, TILE_F2=TILE_F2),
         buffers={
             "state_0": SizedBuffer("carry", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "input_0": SizedBuffer("input", D, lowered=True),
@@ -1154,10 +1240,11 @@ def backend(cell):
                 forward_before0_kernel,
                 writes=("saved_matmul_0", "mul_0", "saved_slice_0", "mul_1", "saved_slice_1", "saved_sum_0",
                     "div_0", "saved_sum_1", "div_1", "saved_add_0", "saved_sigmoid_0"),
-                spans=(SizedSpan(0, H, 1), SizedSpan(1, (H // DIM_heads), 1), SizedSpan(2, DIM_heads, 1)),
-                segments=(H, H, (H // DIM_heads), (H // DIM_heads), H, H, (H // DIM_heads), (H // DIM_heads), H, H,
-                    DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads),
-                vectors=(DIM_heads,),
+                spans=(SizedSpan(0, H, 1), SizedSpan(1, TILE_F0, 1), SizedSpan(2, (H // DIM_heads), 1)),
+                segments=(H, H, TILE_F0 * (H // DIM_heads), TILE_F0 * (H // DIM_heads), H, H, TILE_F0 * (H //
+                    DIM_heads), TILE_F0 * (H // DIM_heads), H, H, TILE_F0, TILE_F0, TILE_F0, TILE_F0, TILE_F0,
+                    TILE_F0, TILE_F0, TILE_F0, TILE_F0),
+                vectors=(TILE_F0,),
                 loads=7,
                 statements=51,
                 whole_rows=False,
@@ -1165,8 +1252,8 @@ def backend(cell):
                 dots=(),
                 divisible=False,
                 sums=False,
-                blocks=((H,), ((H // DIM_heads),), (1,), (1, 1), (DIM_heads,)),
-                heads=DIM_heads,
+                blocks=((H,), (TILE_F0, (H // DIM_heads)), (TILE_F0, 1), (1,), (1, 1), (TILE_F0,)),
+                split_tiles=(((TILE_F0 + DIM_heads - 1) // TILE_F0)),
             ),
         ),
         loop=(
@@ -1174,12 +1261,12 @@ def backend(cell):
                 1,
                 forward_loop1_kernel,
                 writes=("saved_s_0", "saved_sub_0", "output_1", "output_0", "state_0"),
-                spans=(SizedSpan(3, (H // DIM_heads), 1),),
-                segments=((H // DIM_heads) * (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H //
-                    DIM_heads), (H // DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H //
-                    DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads) * (H //
-                    DIM_heads)),
-                vectors=(),
+                spans=(SizedSpan(3, TILE_F1, 1), SizedSpan(4, (H // DIM_heads), 1), SizedSpan(5, TILE_F2, 1)),
+                segments=(TILE_F1 * TILE_F2 * (H // DIM_heads), TILE_F1 * TILE_F2 * (H // DIM_heads), TILE_F1 *
+                    TILE_F2, TILE_F1 * (H // DIM_heads), TILE_F1, TILE_F1, TILE_F1, TILE_F1, TILE_F1 * TILE_F2,
+                    TILE_F1, TILE_F1 * TILE_F2 * (H // DIM_heads), TILE_F1 * (H // DIM_heads), TILE_F1, TILE_F1 *
+                    TILE_F2, TILE_F1 * TILE_F2 * (H // DIM_heads), TILE_F1 * TILE_F2 * (H // DIM_heads)),
+                vectors=(TILE_F1, TILE_F1),
                 loads=10,
                 statements=48,
                 whole_rows=False,
@@ -1187,9 +1274,11 @@ def backend(cell):
                 dots=(),
                 divisible=False,
                 sums=False,
-                blocks=(((H // DIM_heads), (H // DIM_heads)), ((H // DIM_heads),), (1,), ((H // DIM_heads), 1), (1,
-                    1), (1, 1, 1), (1, (H // DIM_heads))),
-                heads=DIM_heads,
+                blocks=((TILE_F1, (H // DIM_heads), TILE_F2), (TILE_F1, TILE_F2), (TILE_F1, (H // DIM_heads)),
+                    (TILE_F1, 1), (TILE_F1, (H // DIM_heads), 1), (TILE_F1, 1, 1), (1,), (1, 1, 1), (TILE_F1, 1,
+                    TILE_F2), (1, 1)),
+                split_tiles=(((TILE_F1 + DIM_heads - 1) // TILE_F1)) * (((TILE_F2 + (H // DIM_heads) - 1) //
+                    TILE_F2)),
             ),
         ),
         after=(
@@ -1198,10 +1287,11 @@ def backend(cell):
         barriers=0,
         further_barriers=0,
     )
+    [TILE_B0] = terms.split_sizes([(DIM_heads, 1)], (H // DIM_heads) * (H // DIM_heads), in_loop=True)
     backward = SizedProgram(
         name="backward",
         backward=True,
-        constants=dict(D=D, H=H, DIM_heads=DIM_heads),
+        constants=dict(D=D, H=H, DIM_heads=DIM_heads, TILE_B0=TILE_B0),
         buffers={
             "d_state0_0": SizedBuffer("carry", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "input_1": SizedBuffer("input", 1, position=1, optional=True),
@@ -1264,12 +1354,15 @@ def backend(cell):
                 backward_loop1_kernel,
                 writes=("add_0", "d_input_3", "sum_0", "d_v_0", "d_rate_0", "sum_1", "sum_2", "d_state0_0",
                     "d_keep_0", "add_2"),
-                spans=(SizedSpan(1, (H // DIM_heads), 1),),
-                segments=((H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads), (H // DIM_heads),
-                    (H // DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads) * (H
-                    // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads), (H // DIM_heads), (H //
-                    DIM_heads), (H // DIM_heads), (H // DIM_heads) * (H // DIM_heads), (H // DIM_heads)),
-                vectors=(),
+                spans=(SizedSpan(1, TILE_B0, 1), SizedSpan(2, (H // DIM_heads), 1)),
+                segments=(TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0, TILE_B0 * (H // DIM_heads) * (H //
+                    DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0, TILE_B0 * (H // DIM_heads), TILE_B0,
+                    TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads) * (H //
+                    DIM_heads), TILE_B0 * (H // DIM_heads) * (H // DIM_heads), TILE_B0 * (H // DIM_heads) * (H //
+                    DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0 * (H //
+                    DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads) * (H // DIM_heads), TILE_B0,
+                    TILE_B0 * (H // DIM_heads)),
+                vectors=(TILE_B0,),
                 loads=14,
                 statements=135,
                 whole_rows=False,
@@ -1277,9 +1370,10 @@ def backend(cell):
                 dots=(),
                 divisible=False,
                 sums=False,
-                blocks=((1, 1), (1,), (1, 1, 1), (1, (H // DIM_heads)), ((H // DIM_heads), (H // DIM_heads)), ((H //
-                    DIM_heads),), ((H // DIM_heads), 1)),
-                heads=DIM_heads,
+                blocks=((1, 1), (1,), (1, 1, 1), (TILE_B0, 1, (H // DIM_heads)), (TILE_B0, 1, 1), (TILE_B0, (H //
+                    DIM_heads), (H // DIM_heads)), (TILE_B0, (H // DIM_heads)), (TILE_B0, 1), (TILE_B0, (H //
+                    DIM_heads), 1)),
+                split_tiles=(((TILE_B0 + DIM_heads - 1) // TILE_B0)),
             ),
         ),
         after=(
@@ -1287,7 +1381,7 @@ def backend(cell):
                 2,
                 backward_after2_kernel,
                 writes=("add_1", "d_weight_3", "d_weight_2", "concat_0"),
-                spans=(SizedSpan(2, H, 1), SizedSpan(3, DIM_heads, 1)),
+                spans=(SizedSpan(3, H, 1), SizedSpan(4, DIM_heads, 1)),
                 segments=(H, H, H, DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads, H, H, H, H, H, H,
                     DIM_heads, DIM_heads, DIM_heads, DIM_heads),
                 vectors=(DIM_heads,),
@@ -1305,7 +1399,7 @@ def backend(cell):
                 3,
                 backward_after3_kernel,
                 writes=("d_input_0",),
-                spans=(SizedSpan(4, D, 1),),
+                spans=(SizedSpan(5, D, 1),),
                 segments=(D, D, D),
                 vectors=(),
                 loads=3,

@@ -110,8 +110,8 @@ def unrolled(h, x):
 @pytest.mark.parametrize(
     ("step", "state", "words"),
     [
-        (lambda h, x: h + x[:, None], (513, 513), "263169 numbers for each sequence"),
-        (lambda h, x: (h[:, None] * x[..., None]).tanh().sum(1), (513,), "263169 numbers for each sequence"),
+        (lambda h, x: h + x[:, None], (8200, 513), "4206600 numbers for each sequence"),
+        (lambda h, x: (h[:, None] * x[..., None]).tanh().sum(1), (8200,), "4206600 numbers for each sequence"),
         (unrolled, (513,), "more than 10000 operations"),
     ],
 )
@@ -125,9 +125,11 @@ def test_what_is_too_large_is_refused_before_any_copy_is_made(step, state, words
         from_module(Stepping(step), xs[0], init)
 
 
-def test_the_terms_of_a_product_count_against_the_limit():
-    with pytest.raises(CellError, match=r"274625 numbers for each sequence(.|\n)*h @ h"):
-        scan(lambda h, x: (h @ h, None), torch.zeros(2, 65, 65), torch.zeros(1, 2), backend="torch")
+def test_the_limit_falls_on_the_axes_whose_entries_meet():
+    init, xs = torch.ones(1, 513, 513), torch.zeros(1, 1)
+    assert torch.equal(scan(lambda h, x: (h + h, None), init, xs, backend="torch")[0], 2 * init)
+    with pytest.raises(CellError, match="263169 wide, all axes counted whose entries meet"):
+        scan(lambda h, x: (h @ h, None), init, xs, backend="torch")
 
 
 @pytest.mark.parametrize(

@@ -60,14 +60,20 @@ static void run_product(const Run *run, const Worker *worker, int p, int64_t fir
 }
 
 // Runs a phase in pieces of a few hundred rows, so that even the widest wave can be stopped.
-static void run_phase(const Run *run, const Worker *worker, int p, const Frame *frame, Span *span) {
+static void run_phase(const Run *run, const Worker *worker, int p, Frame *frame, Span *span) {
     const Phase *phase = &run->program->phases[p];
     const int edges = phase->kind != ROWS && run->program->buffers[phase->operand.buffer].on_edges;
     const int by_sequence = phase->kind == WEIGHT_GRADIENT && run->program->buffers[phase->result].by_sequence;
     int64_t first = span->first[edges], last = span->last[edges];
     if (phase->kind == ROWS) {
         const int64_t rows = last - first, size = run->plan.size;
-        last = first + rows * (worker->rank + 1) / size, first += rows * worker->rank / size;
+        frame->first_tile = 0, frame->last_tile = phase->tiles;
+        // Threads share the rows or the tiles, whichever leaves the busiest less. Tiles stay in one core's cache.
+        if (phase->tiles > 1 && parts_of(phase->tiles, size) * rows <= parts_of(rows, size) * phase->tiles) {
+            frame->first_tile = phase->tiles * worker->rank / size;
+            frame->last_tile = phase->tiles * (worker->rank + 1) / size;
+            if (frame->first_tile == frame->last_tile) return;
+        } else last = first + rows * (worker->rank + 1) / size, first += rows * worker->rank / size;
     }
     const int64_t piece = last - first <= GRADIENT_DEPTH || by_sequence
                               ? last - first
@@ -88,7 +94,7 @@ static void run_phase(const Run *run, const Worker *worker, int p, const Frame *
 
 static void run_phases(const Run *run, const Worker *worker, int first, int last, Span *span) {
     const Call *call = run->call;
-    const Frame frame = {worker->views,      worker->sums,   worker->scratch,     run->program->lengths,
+    Frame frame = {worker->views,      worker->sums,   worker->scratch,     run->program->lengths,
                          call->child_starts, call->children, call->parent_starts, call->parent_edges,
                          multiply_value_tiles, run->program->subnormals};
     int ran = 0;

@@ -73,6 +73,7 @@ typedef struct {
     const int64_t *lengths, *child_starts, *children, *parent_starts, *parent_edges;
     void (*multiply_tiles)(const ValueProduct *product, Subnormals subnormals);
     Subnormals subnormals;
+    int64_t first_tile, last_tile;  // of a split phase: those that this thread runs
 } Frame;
 
 // The sizes are constants here, so a small product compiles to a few instructions.
@@ -103,7 +104,7 @@ typedef struct {
 typedef struct {
     PhaseKind kind;
     void (*run)(const Frame *frame, int64_t first, int64_t last);
-    int64_t scratch;
+    int64_t scratch, tiles;  // `tiles` is 0 unless it is split
     int result, weight;
     Columns operand, gradient;
     Left left;

@@ -1,0 +1,181 @@
+"""Splits fused phases along axes whose entries never meet: heads, Mamba's channels, the columns of a delta rule.
+
+A tile of such an axis is as independent as a row. It stays in a core's cache or a program's registers, and one sequence
+can use many threads. Sums across the axis are allowed if the recurrence does not wait for them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from ...ir.buffers import Buffer, Lifetime, Per
+from ...ir.kernel import Contract, Load, Loop, Split, Statement, Store, used_by, walk
+from ...ir.names import Namer
+from ...ir.program import BatchedProduct, Phase, Product, Program, Rows, Tiling
+from ...ir.types import size_of, without_ones
+from ...ir.width import ZERO
+from .axes import Axes, Axis, Shaped
+from .partial_sums import following, part_at_sums
+
+_TYPICAL_EXTENT = 128  # stands for a symbolic one, as the choice of axes is made once for all sizes
+_VECTOR, _LEAST_ON_GPU = 16, 8
+
+
+def split_phases(program: Program, for_gpu: bool, prefix: str) -> Program:
+    """The names of the splits start with `prefix`."""
+    splitter = _Splitter(program, for_gpu, prefix)
+    before = tuple(splitter.outside(program.before))
+    loop, tails = splitter.loop()
+    after = (*splitter.outside(tails, may_sum=False), *splitter.outside(program.after))
+    return Program(before, loop, after, program.carries, tuple(splitter.tilings))
+
+
+def _bulk(shaped: Shaped) -> tuple[int, int]:
+    extents = without_ones(shaped.shape)
+    return len(extents), math.prod(extent.number or _TYPICAL_EXTENT for extent in extents)
+
+
+class _Choice:
+    """The axes chosen so far to split one phase, all of which its largest value has."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.axes = rows, Axes(rows.body)
+        self.largest = max(reversed(self.axes.shaped), key=_bulk)
+        self.extents, self.folds = self.axes.extents(), self.axes.folds()
+        swept = {getattr(s.axis, "tile", None) for s in rows.body if isinstance(s, Loop)}
+        self.mixed = self.axes.mixed() | {a for a, e in self.extents.items() if e.lengths or e in swept}
+        self.has_loops = bool(swept or rows.lengths)
+        self.groups: list[set[Axis]] = []  # the axes of each split
+        self.summed: Axis | None = None
+
+    def candidates(self) -> list[Axis]:
+        """Those with no sum across them come first."""
+        own = [axis for axis in self.axes.of(self.largest).values() if axis not in self.mixed]
+        return sorted(own, key=lambda axis: axis in self.folds) if _bulk(self.largest)[0] > 1 else []
+
+    def group_of(self, axis: Axis) -> set[Axis]:
+        """`axis`, and axes of its extent in work that has nothing to do with it, which can share its tiles."""
+        group, taken = {axis}, set().union(*self.groups)
+        for other, extent in self.extents.items():
+            is_free = other not in self.mixed and other not in self.folds and other not in taken
+            if is_free and extent == self.extents[axis] and other not in self.axes.neighbours(group):
+                group.add(other)
+        return group
+
+    def leads_all(self, group: Collection[Axis]) -> bool:
+        """Whether it is the first axis of every value with several, as heads are."""
+        firsts = (self.axes.of(one).get(0) for one in self.axes.shaped if len(one.shape) > 1)
+        return all(first is None or first in group for first in firsts)
+
+    def divides_states(self, group: Collection[Axis]) -> bool:
+        """Whether each tile has its own part of every state."""
+        accesses = (s for s in walk(self.rows.body) if isinstance(s, Load | Store) and s.buffer.carried)
+        return all(self.has(s if isinstance(s, Store) else s.target, group) for s in accesses)
+
+    def has(self, shaped: Shaped, group: Collection[Axis]) -> bool:
+        return any(axis in group for axis in self.axes.of(shaped).values())
+
+    def after_sums(self, axis: Axis) -> list[Statement] | None:
+        """The statements that need the sums across `axis`, or None if they go back to that axis."""
+        late = following(self.rows.body, self.folds[axis])
+        shaped = (one for s in late for one in (*used_by(s), s if isinstance(s, Store) else getattr(s, "target", s)))
+        return None if self.has_loops or any(self.has(one, {axis}) for one in shaped) else late  # type: ignore[arg-type]
+
+
+class _Splitter:
+    def __init__(self, program: Program, for_gpu: bool, prefix: str) -> None:
+        self._program, self._for_gpu = program, for_gpu
+        self._names = (f"{prefix}{number}" for number in itertools.count())
+        self._buffer_name = Namer(taken=(buffer.name for buffer in program.buffers))
+        self._read_in_loop = {buffer for phase in program.loop for buffer in phase.reads}
+        statements = (s for phase in program.phases if isinstance(phase, Rows) for s in walk(phase.body))
+        # A step with products of matrices is long, and its values large. A barrier or a launch then costs little.
+        self._is_heavy = any(isinstance(one, Contract | BatchedProduct) for one in (*statements, *program.phases))
+        self.tilings: list[Tiling] = []
+
+    def outside(self, phases: Sequence[Phase], may_sum: bool = True) -> Iterator[Phase]:
+        for phase in phases:
+            if not isinstance(phase, Rows):
+                yield phase
+                continue
+            choice = self._choose(phase, in_loop=False, may_sum=may_sum and self._for_gpu and self._is_heavy)
+            rows, *tail = self._split(choice, self._new_splits(choice, in_loop=False), in_loop=False)
+            yield rows
+            yield from self.outside(tail, may_sum=False)
+
+    def loop(self) -> tuple[tuple[Phase, ...], list[Rows]]:
+        """The loop's phases, and those that add their partial sums after it."""
+        phases = self._program.loop
+        if self._for_gpu and any(isinstance(phase, Product) for phase in phases):
+            return phases, []  # a product needs many rows in a tile, and a large value few
+        choices = {id(p): self._choose(p, in_loop=True, may_sum=True) for p in phases if isinstance(p, Rows)}
+        # Phases with the same tiles pass values on within one thread or program.
+        shared: dict[object, tuple[Split, ...]] = {}
+        found: dict[int, list[Rows]] = {}
+        for key, choice in sorted(choices.items(), key=lambda item: _bulk(item[1].largest), reverse=True):
+            extents = tuple(choice.extents[next(iter(group))] for group in choice.groups)
+            shared[extents] = shared.get(extents) or self._new_splits(choice, in_loop=True)
+            found[key] = self._split(choice, shared[extents], in_loop=True)
+        tails = [tail for key in choices for tail in found[key][1:]]
+        return tuple(found[id(phase)][0] if id(phase) in found else phase for phase in phases), tails
+
+    def _choose(self, rows: Rows, in_loop: bool, may_sum: bool) -> _Choice:
+        choice = _Choice(rows)
+        # Threads need only one axis. A program's registers need small tiles, so there one axis stays whole.
+        most = _bulk(choice.largest)[0] - 1 if self._for_gpu else int(not choice.has_loops)
+        for axis in choice.candidates():
+            group, is_summed = choice.group_of(axis), axis in choice.folds
+            if len(choice.groups) == most or (is_summed and (choice.summed or not may_sum)):
+                break
+            if is_summed and not self._may_wait(choice.after_sums(axis), in_loop):
+                continue
+            is_heads = not is_summed and choice.axes.of(choice.largest).get(0) == axis and choice.leads_all(group)
+            if self._for_gpu and not is_heads:
+                needs_barrier = len(self._program.loop) > 1 or not choice.divides_states(group)
+                if choice.has_loops or (in_loop and needs_barrier and not self._is_heavy):
+                    continue
+            choice.groups.append(group)
+            choice.summed = axis if is_summed else choice.summed
+        return choice
+
+    def _may_wait(self, late: Sequence[Statement] | None, in_loop: bool) -> bool:
+        """Whether these statements can be a phase of their own, which must be outside the loop."""
+        written = [s.buffer for s in late or () if isinstance(s, Store)]
+        is_needed = any(not _lasts(b) or b.per is Per.SEQUENCE or b in self._read_in_loop for b in written)
+        return late is not None and not (in_loop and is_needed)
+
+    def _new_splits(self, choice: _Choice, in_loop: bool) -> tuple[Split, ...]:
+        own, multiplied = choice.axes.of(choice.largest), choice.axes.in_products()
+        splits: list[Split] = []
+        for group in choice.groups:
+            least = _VECTOR if not multiplied.isdisjoint(group) else 1
+            if least == 1 and (own[max(own)] in group or (splits and choice.summed in group)):
+                least = _LEAST_ON_GPU if self._for_gpu else _VECTOR
+            splits.append(Split(next(self._names), choice.extents[next(iter(group))], least))
+        taken = set().union(*choice.groups)
+        rest = size_of([choice.largest.shape[place] for place, axis in own.items() if axis not in taken])
+        if splits:
+            self.tilings.append(Tiling(tuple(splits), ZERO if choice.has_loops else rest, in_loop))
+        return tuple(splits)
+
+    def _split(self, choice: _Choice, splits: tuple[Split, ...], in_loop: bool) -> list[Rows]:
+        """The phase in tiles, and then any that adds its partial sums."""
+        if not splits:
+            return [choice.rows]
+        body: Sequence[Statement] = choice.rows.body
+        by_axis, tails = {axis: split for group, split in zip(choice.groups, splits) for axis in group}, []
+        if choice.summed:
+            sums, lasts = choice.folds[choice.summed], lambda buffer: not in_loop or _lasts(buffer)
+            body, stores, tail = part_at_sums(body, sums, by_axis[choice.summed], self._buffer_name, lasts)
+            tails.append(replace(choice.rows, body=tuple(tail)))
+            for store in stores:
+                choice.axes.add(store)
+        return [replace(choice.rows, body=choice.axes.in_tiles(body, by_axis), splits=splits), *tails]
+
+
+def _lasts(buffer: Buffer) -> bool:
+    """Whether a phase after the loop can use it."""
+    return not buffer.carried and buffer.lifetime is not Lifetime.WAVE
