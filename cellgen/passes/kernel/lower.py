@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from ...ir.algebra import precedes
-from ...ir.buffers import Buffer
+from ...ir.buffers import Buffer, Owner
 from ...ir.graph import Location, Node, kept_axes, parts, viewed
-from ...ir.kernel import Load, Shape, walk
+from ...ir.kernel import Load, Shape, Store, walk
 from ...ir.ops import Kind, oriented
 from ...ir.program import Columns, Phase, Product, Program, Rows
 from ...ir.types import CONST, broadcast, strides_of
@@ -46,7 +46,19 @@ def lower(draft: Draft, cuts: Mapping[Node, Cuts], tiled: bool = False) -> Progr
 
     before, loop, after = (tuple(lowered(p, part == LOOP) for p in phases) for part, phases in enumerate(draft.parts))
     loop = tuple(_with_segments(phase, loaded[phase.result]) if isinstance(phase, Product) else phase for phase in loop)
+    read = {buffer for phase in (*before, *loop, *after) for buffer in phase.reads}
+    before, loop, after = (tuple(_without_unread(phase, read) for phase in part) for part in (before, loop, after))
     return Program(before, loop, after, draft.carries)
+
+
+def _without_unread(phase: Phase, read: Container[Buffer]) -> Phase:
+    """Placement keeps a large value's reductions in case a later phase wants them, and none may."""
+    if not isinstance(phase, Rows):
+        return phase
+    body = (
+        s for s in phase.body if not isinstance(s, Store) or s.buffer.owner is not Owner.PROGRAM or s.buffer in read
+    )
+    return replace(phase, body=tuple(body))
 
 
 def _with_segments(product: Product, stops: Mapping[Width, Width]) -> Product:

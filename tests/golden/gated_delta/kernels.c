@@ -3,7 +3,7 @@
 #include "maths.h"
 
 // Whether the lanes of a vector are sequences, rather than the columns of one row.
-#define NARROW (IS_NARROW(28 * TILE_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + 13 * TILE_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + 8 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 46 * TILE_B0 * FLOOR_DIVIDE(H, DIM_heads) + 24 * TILE_F0 * FLOOR_DIVIDE(H, DIM_heads) + 6 * DIM_heads * D + 9 * H * D + 8 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 44 * TILE_B0 + 36 * TILE_F0 + 44 * DIM_heads + 52 * H + 14 * D + 39, 28 * TILE_B0 * FLOOR_DIVIDE(H, DIM_heads) + 13 * TILE_F0 * FLOOR_DIVIDE(H, DIM_heads) + 46 * TILE_B0 + 24 * TILE_F0 + 6 * DIM_heads + 9 * H + 239) && FLOOR_DIVIDE((TILE_F0 + DIM_heads - 1), TILE_F0) == 1 && FLOOR_DIVIDE((TILE_B0 + DIM_heads - 1), TILE_B0) == 1)
+#define NARROW (IS_NARROW(28 * TILE_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + 13 * TILE_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + 8 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 43 * TILE_B0 * FLOOR_DIVIDE(H, DIM_heads) + 24 * TILE_F0 * FLOOR_DIVIDE(H, DIM_heads) + 6 * DIM_heads * D + 9 * H * D + 5 * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads + 44 * TILE_B0 + 36 * TILE_F0 + 44 * DIM_heads + 52 * H + 14 * D + 39, 28 * TILE_B0 * FLOOR_DIVIDE(H, DIM_heads) + 13 * TILE_F0 * FLOOR_DIVIDE(H, DIM_heads) + 43 * TILE_B0 + 24 * TILE_F0 + 6 * DIM_heads + 9 * H + 236) && FLOOR_DIVIDE((TILE_F0 + DIM_heads - 1), TILE_F0) == 1 && FLOOR_DIVIDE((TILE_B0 + DIM_heads - 1), TILE_B0) == 1)
 #if NARROW
 enum { place_F0 = 0, place_B0 = 0 };
 #endif
@@ -505,11 +505,8 @@ enum {
     BACKWARD_ADD_0,
     BACKWARD_WHERE_0,
     BACKWARD_D_INPUT_3,
-    BACKWARD_SUM_0,
     BACKWARD_D_V_0,
     BACKWARD_D_RATE_0,
-    BACKWARD_SUM_1,
-    BACKWARD_SUM_2,
     BACKWARD_D_KEEP_0,
     BACKWARD_ADD_2,
     BACKWARD_SAVED_SLICE_1,
@@ -593,11 +590,8 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         real *const d_state0_0_row = row_of(&frame->views[BACKWARD_D_STATE0_0], row);
         real *const d_input_3_row = row_of(&frame->views[BACKWARD_D_INPUT_3], row);
         real *const d_output_1_row = row_of(&frame->views[BACKWARD_D_OUTPUT_1], row);
-        real *const sum_0_row = row_of(&frame->views[BACKWARD_SUM_0], row);
         real *const d_v_0_row = row_of(&frame->views[BACKWARD_D_V_0], row);
         real *const d_rate_0_row = row_of(&frame->views[BACKWARD_D_RATE_0], row);
-        real *const sum_1_row = row_of(&frame->views[BACKWARD_SUM_1], row);
-        real *const sum_2_row = row_of(&frame->views[BACKWARD_SUM_2], row);
         real *const d_state0_0_next = row_of(&frame->views[BACKWARD_D_STATE0_0_NEXT], row);
         real *const d_keep_0_row = row_of(&frame->views[BACKWARD_D_KEEP_0], row);
         real *const add_2_row = row_of(&frame->views[BACKWARD_ADD_2], row);
@@ -778,7 +772,6 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                     const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
                     const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    const vec sum_4 = load(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     const vec mul_9 = load(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     const vec sum_0 = load(sum_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                     if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
@@ -789,7 +782,6 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                     const vec mul_10 = div_1 * mul_9;
                     sum_1 = sum_1 + first_lanes(mul_10, n, 0);
                     const vec sum_3 = sum_2;
-                    store(sum_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sum_4, n);
                     const vec d_v_0 = sum_3 * splat(*(saved_sigmoid_0_row + (TILE_B0 * place_B0) + i0));
                     store(d_v_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, d_v_0, n);
                     const vec neg_1 = -d_v_0;
@@ -882,11 +874,9 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                         const vec add_0 = where_7 + where_13;
                         const vec add_1 = add_0 + where_13;
                         store(add_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, add_1, n);
-                        store(sum_1_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sum_5, n);
                         const vec add_3 = sum_4 + sum_5;
                         const vec d_k_0 = add_3;
                         store(d_k_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, d_k_0, LANES);
-                        store(sum_2_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sum_6, n);
                         d_keep_0 = d_keep_0 + first_lanes(sum_6, n, 0);
                         const vec mul_21 = d_k_0 * k_0;
                         sum_7 = sum_7 + first_lanes(mul_21, n, 0);
@@ -1114,11 +1104,8 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
     while (steps--) {
         vec add_0_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec where_0_held[D];
-        vec sum_0_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec d_v_0_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec d_rate_0_held[DIM_heads];
-        vec sum_1_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
-        vec sum_2_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec d_keep_0_held[DIM_heads];
         vec add_2_held[FLOOR_DIVIDE(H, DIM_heads) * DIM_heads];
         vec add_1_held[H];
@@ -1240,7 +1227,6 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec sum_3[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_3[i0][i1] = sum_2[i0][i1];
             vec sum_4[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_4[i0][i1] = splat(0);
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) sum_4[i0][i1] = sum_4[i0][i1] + mul_14[i0][i1][i2];
-            EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_0_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = sum_4[i0][i1];
             vec d_v_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) d_v_0[i0][i1] = sum_3[i0][i1] * rate_0[i0];
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) d_v_0_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = d_v_0[i0][i1];
             vec neg_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) neg_1[i0][i1] = -d_v_0[i0][i1];
@@ -1252,7 +1238,6 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec mul_17[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_17[i0][i1][i2] = neg_2[i0][i2] * mul_1[i0][i1][i2];
             vec sum_5[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_5[i0][i1] = splat(0);
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) sum_5[i0][i1] = sum_5[i0][i1] + mul_17[i0][i1][i2];
-            EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_1_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = sum_5[i0][i1];
             vec add_3[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_3[i0][i1] = sum_4[i0][i1] + sum_5[i0][i1];
             vec d_k_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) d_k_0[i0][i1] = add_3[i0][i1];
             vec mul_18[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_18[i0][i1][i2] = neg_2[i0][i2] * k_1[i0][i1];
@@ -1261,7 +1246,6 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec mul_19[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_19[i0][i1][i2] = add_4[i0][i1][i2] * s_0[i0][i1][i2];
             vec sum_6[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_6[i0][i1] = splat(0);
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) sum_6[i0][i1] = sum_6[i0][i1] + mul_19[i0][i1][i2];
-            EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_2_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = sum_6[i0][i1];
             vec d_keep_0[TILE_B0]; EACH(i0, TILE_B0) d_keep_0[i0] = splat(0);
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) d_keep_0[i0] = d_keep_0[i0] + sum_6[i0][i1];
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_state0_0_next[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2] = d_s_1[i0][i1][i2];
@@ -1435,7 +1419,7 @@ typedef struct {
     Buffer saved[9 + 1];
     Buffer forward_buffers[22];
     Phase forward_phases[3];
-    Buffer backward_buffers[38];
+    Buffer backward_buffers[35];
     Phase backward_phases[7];
 } Tables;
 
@@ -1541,11 +1525,8 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->backward_buffers[BACKWARD_ADD_0] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_WHERE_0] = (Buffer){BLOCK, 0, 0, 0, -1, D, 0};
     t->backward_buffers[BACKWARD_D_INPUT_3] = (Buffer){INPUT_GRAD, 0, 0, 1, 3, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
-    t->backward_buffers[BACKWARD_SUM_0] = (Buffer){WAVE, 0, 1, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_D_V_0] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_D_RATE_0] = (Buffer){BLOCK, 0, 0, 0, -1, DIM_heads, 0};
-    t->backward_buffers[BACKWARD_SUM_1] = (Buffer){WAVE, 0, 1, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
-    t->backward_buffers[BACKWARD_SUM_2] = (Buffer){WAVE, 0, 1, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_D_KEEP_0] = (Buffer){BLOCK, 0, 0, 0, -1, DIM_heads, 0};
     t->backward_buffers[BACKWARD_ADD_2] = (Buffer){BLOCK, 0, 0, 0, -1, FLOOR_DIVIDE(H, DIM_heads) * DIM_heads, 0};
     t->backward_buffers[BACKWARD_SAVED_SLICE_1] = (Buffer){SAVED, 0, 0, 0, 3, H, 0};
@@ -1561,7 +1542,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->backward_buffers[BACKWARD_D_WEIGHT_1] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 1, D, 2 * DIM_heads + 2 * H};
     t->backward_buffers[BACKWARD_D_WEIGHT_0] = (Buffer){WEIGHT_GRAD, 0, 0, 0, 0, D, H};
 #if !NARROW
-    // backward_loop_0: fused rows in tiles of heads (82 operations, 9 reductions) -> add_0, where_0, d_input_3, sum_0, d_v_0, d_rate_0, sum_1, sum_2, d_state0_0, d_keep_0, add_2
+    // backward_loop_0: fused rows in tiles of heads (82 operations, 9 reductions) -> add_0, where_0, d_input_3, d_v_0, d_rate_0, d_state0_0, d_keep_0, add_2
     t->backward_phases[0] = (Phase){
         .kind = ROWS,
         .run = backward_loop_0,
@@ -1648,7 +1629,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
     t->programs[1] = (Program){
         .backward = 1, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
         .weights = 4, .inputs = 4, .states = 1, .outputs = 2,
-        .buffers = t->backward_buffers, .buffer_count = 38,
+        .buffers = t->backward_buffers, .buffer_count = 35,
         .saved = t->saved, .saved_count = 9,
         .phases = t->backward_phases, .phase_count = 7,
         .loop_start = 0, .loop_end = 1,

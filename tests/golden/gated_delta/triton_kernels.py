@@ -560,15 +560,16 @@ def backward_before0_kernel(
 # gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
 @triton.jit
 def backward_loop1_vectors(
-    tile, weight_3_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, TILE_B0: tl.constexpr,
+    tile, weight_3_ptr, BLOCK1: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr,
+    TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
-    place_B0 = tile
+    place_B0 = tile // (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
     columns1 = tl.arange(0, BLOCK1)[None, :]
     inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
-    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block3 + (TILE_B0 * place_B0), inside_block3, 0)
+    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
+    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
+    weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns_block2 + (TILE_B0 * place_B0), inside_block2, 0)
     return (weight_0,)
 
 
@@ -577,55 +578,57 @@ def backward_loop1_early(
     start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
     saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
     saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
-    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
-    TILE_B0: tl.constexpr,
+    BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    ROWS: tl.constexpr, TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
-    place_B0 = tile
+    place_B0 = tile // (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
+    place_B1 = tile % (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
     columns1 = tl.arange(0, BLOCK1)[None, :]
     inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
-    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
-    columns_block0 = tl.zeros((1, 1, 1), tl.int32)
-    inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & (place_B0 < ((TILE_B0 + DIM_heads - 1) // TILE_B0))
-    mask_block0 = (present)[:, :, None] & inside_block0
-    columns_block1 = tl.zeros((1, 1, 1, 1), tl.int32)
-    inside_block1 = tl.full((1, 1, 1, 1), 1, tl.int1) & (place_B0 < ((TILE_B0 + DIM_heads - 1) // TILE_B0))
+    columns2 = tl.arange(0, BLOCK2)[None, :]
+    inside2 = columns2 < (H // DIM_heads) - TILE_B1 * place_B1
+    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
+    columns_block0 = tl.zeros((1, 1, 1, 1), tl.int32)
+    inside_block0 = tl.full((1, 1, 1, 1), 1, tl.int1) & (place_B0 < ((TILE_B0 + DIM_heads - 1) // TILE_B0))
+    mask_block0 = (present)[:, :, None, None] & inside_block0
+    columns_block1 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block1 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, None, :]
     mask_block1 = (present)[:, :, None, None] & inside_block1
-    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
-    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, None, :]
+    columns_block2 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
+    inside_block2 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
     mask_block2 = (present)[:, :, None, None] & inside_block2
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside3[:, None, :, None] & inside2[:, None, None, :]
     mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
-    mask_block4 = (present)[:, :, None, None] & inside_block4
-    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
-    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
+    columns_block4 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns3[:, None, :]
+    inside_block4 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside3[:, None, :]
+    mask_block4 = (present)[:, :, None] & inside_block4
+    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
+    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
     mask_block5 = (present)[:, :, None] & inside_block5
-    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
-    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
+    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
+    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
     mask_block6 = (present)[:, :, None] & inside_block6
-    input_0 = (tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None] + columns_block0, mask_block0, 0))
-    input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
-    d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block2 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block2, 0))
-    saved_add_0 = tl.load((saved_add_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0), mask_block3, 0)
-    s_0 = tl.load((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0)
-    saved_slice_0 = tl.load((saved_slice_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block5, 0)
-    saved_sum_0 = tl.load((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), mask_block6, 0)
-    rate_0 = tl.load((saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), mask_block6, 0)
-    saved_sub_0 = tl.load((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block5, 0)
-    saved_sum_1 = tl.load((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), mask_block6, 0)
-    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block5, 0)
-    input_2 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block1, mask_block1, 0))
-    d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0))
+    input_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None, None] + columns_block0, mask_block0, 0))
+    d_output_0 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else tl.load((d_output_0_ptr + row.to(tl.int64) * H)[:, :, None, None] + columns_block1 + (TILE_B0 * place_B0 * (H // DIM_heads) + TILE_B1 * place_B1), mask_block1, 0))
+    saved_add_0 = tl.load((saved_add_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block2 + (TILE_B0 * place_B0), mask_block2, 0)
+    s_0 = tl.load((saved_s_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), mask_block3, 0)
+    saved_slice_0 = tl.load((saved_slice_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block4, 0)
+    saved_sum_0 = tl.load((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block5 + (TILE_B0 * place_B0), mask_block5, 0)
+    rate_0 = tl.load((saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block5 + (TILE_B0 * place_B0), mask_block5, 0)
+    saved_sub_0 = tl.load((saved_sub_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block6 + (TILE_B0 * place_B0 * (H // DIM_heads) + TILE_B1 * place_B1), mask_block6, 0)
+    saved_sum_1 = tl.load((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block5 + (TILE_B0 * place_B0), mask_block5, 0)
+    saved_matmul_0 = tl.load((saved_matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads)), mask_block4, 0)
+    input_2 = (tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else tl.load((input_2_ptr + row)[:, :, None, None] + columns_block0, mask_block0, 0))
+    d_output_1 = (tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else tl.load((d_output_1_ptr + row.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), mask_block3, 0))
     running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
     return (
-        input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
-        saved_sum_1, saved_matmul_0, input_2, d_output_1, running,
+        input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0, saved_sum_1,
+        saved_matmul_0, input_2, d_output_1, running,
     )
 
 
@@ -633,8 +636,9 @@ def backward_loop1_early(
 def backward_loop1_work(
     start, end, wave, tile, vectors1, early1, d_state0_0_part0, slots, d_state0_0_ptr, live,
     input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1: tl.constexpr,
-    BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
+    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
+    TILE_B1: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
@@ -642,21 +646,23 @@ def backward_loop1_work(
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
     sequence = slot * directions + direction
-    place_B0 = tile
+    place_B0 = tile // (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
+    place_B1 = tile % (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
     columns1 = tl.arange(0, BLOCK1)[None, :]
     inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
-    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
-    mask_block4 = (present)[:, :, None, None] & inside_block4
+    columns2 = tl.arange(0, BLOCK2)[None, :]
+    inside2 = columns2 < (H // DIM_heads) - TILE_B1 * place_B1
+    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside3[:, None, :, None] & inside2[:, None, None, :]
+    mask_block3 = (present)[:, :, None, None] & inside_block3
     (weight_0,) = vectors1
     (
-        input_0, input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0,
-        saved_sum_1, saved_matmul_0, input_2, d_output_1, running,
+        input_1, d_output_0, saved_add_0, s_0, saved_slice_0, saved_sum_0, rate_0, saved_sub_0, saved_sum_1,
+        saved_matmul_0, input_2, d_output_1, running,
     ) = early1
-    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0).to(FLOAT)
+    d_state0_0 = d_state0_0_part0 if PIPELINED else tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), mask_block3, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
-    input_0 = tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else input_0.to(FLOAT)
     input_1 = tl.zeros((1, 1, 1, 1), FLOAT) if input_1_ptr is None else input_1.to(FLOAT)
     d_output_0 = tl.zeros((1, 1, 1, 1), FLOAT) if d_output_0_ptr is None else d_output_0.to(FLOAT)
     weight_0 = weight_0.to(FLOAT)
@@ -671,7 +677,7 @@ def backward_loop1_work(
     input_2 = tl.zeros((1, 1, 1, 1), FLOAT) if input_2_ptr is None else input_2.to(FLOAT)
     d_output_1 = tl.zeros((1, 1, 1, 1), FLOAT) if d_output_1_ptr is None else d_output_1.to(FLOAT)
     if d_input_3_ptr is not None:
-        sum0 = tl.load((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4 & (alive)[:, :, None, None], 0)
+        sum0 = tl.load((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), mask_block3 & (alive)[:, :, None, None], 0)
     const_0 = tl.full((1, 1), 0.0, FLOAT)
     const_1 = tl.full((1, 1), 20.0, FLOAT)
     const_2 = const_1[:, None, None, :]
@@ -706,11 +712,9 @@ def backward_loop1_work(
     const_8 = const_0[:, None, None, :]
     where_3 = tl.where(input_1 != 0, const_8, mul_6)
     sum_0 = lib.row_sum(where_3, inside2[:, None, None, :], 3)
-    d_q_0 = tl.sum(sum_0, 3)
     const_9 = tl.full((1, 1), (H // DIM_heads), FLOAT)
     sqrt_1 = lib.sqrt(const_9)
     sqrt_2 = sqrt_1[:, None, :]
-    div_1 = lib.divide(d_q_0, sqrt_2)
     eq_1 = (saved_sum_1 == const_5).to(FLOAT)
     where_4 = tl.where(eq_1 != 0, const_6, saved_sum_1)
     sqrt_3 = lib.sqrt(where_4)
@@ -719,33 +723,14 @@ def backward_loop1_work(
     maximum_1 = lib.maximum(where_5, const_7)
     where_6 = tl.where(le_1 != 0, where_5, maximum_1)
     div_2 = lib.divide(const_6, where_6)
-    mul_7 = div_1 * div_2
-    where_7 = tl.where(input_0 != 0, const_5, mul_7)
     sigmoid_1 = lib.sigmoid(saved_matmul_0)
     mul_8 = sigmoid_1 * saved_matmul_0
     mul_9 = mul_8 * div_2
-    mul_10 = div_1 * mul_9
     q_0 = lib.divide(mul_9, sqrt_2)
     q_1 = q_0[:, :, :, None]
-    sum_1 = lib.row_sum(mul_10, inside2[:, None, :], 2)
-    div_3 = lib.divide(sum_1, where_6)
-    neg_0 = div_3 * -1
-    where_8 = tl.where(input_0 != 0, const_5, neg_0)
-    where_9 = tl.where(le_1 != 0, where_8, const_5)
-    where_10 = tl.where(eq_1 != 0, const_5, where_9)
-    const_10 = tl.full((1, 1), 0.5, FLOAT)
-    const_11 = const_10[:, None, :]
-    mul_11 = where_10 * const_11
-    div_4 = lib.divide(mul_11, sqrt_3)
-    where_11 = tl.where(input_0 != 0, const_5, div_4)
-    where_12 = tl.where(eq_1 != 0, const_5, where_11)
-    mul_12 = where_12 * mul_8
-    where_13 = tl.where(input_0 != 0, const_5, mul_12)
-    add_0 = where_7 + where_13
-    add_1 = add_0 + where_13
     where_14 = tl.where(input_2 != 0, d_state0_0, const_8)
     if d_input_3_ptr is not None:
-        tl.store((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), sum0 + where_14, mask_block4 & (alive)[:, :, None, None])
+        tl.store((d_input_3_ptr + sequence.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), sum0 + where_14, mask_block3 & (alive)[:, :, None, None])
     where_15 = tl.where(input_2 != 0, const_8, d_state0_0)
     add_2 = where_15 + d_output_1
     mul_13 = d_output_0 * q_1
@@ -753,7 +738,7 @@ def backward_loop1_work(
     d_s_0 = add_2 + where_16
     mul_14 = d_s_0 * mul_4
     mul_15 = d_s_0 * k_1
-    sum_2 = lib.row_sum(mul_15, inside2[:, None, :, None], 2)
+    sum_2 = lib.row_sum(mul_15, inside3[:, None, :, None], 2)
     sum_3 = tl.sum(sum_2, 2)
     sum_4 = lib.row_sum(mul_14, inside2[:, None, None, :], 3)
     d_v_0 = sum_3 * rate_0
@@ -763,113 +748,101 @@ def backward_loop1_work(
     d_rate_0 = lib.row_sum(mul_16, inside2[:, None, :], 2)
     mul_17 = neg_2 * mul_1
     sum_5 = lib.row_sum(mul_17, inside2[:, None, None, :], 3)
-    add_3 = sum_4 + sum_5
-    d_k_0 = tl.sum(add_3, 3)
     mul_18 = neg_2 * k_1
     add_4 = d_s_0 + mul_18
     d_s_1 = add_4 * keep_0
     mul_19 = add_4 * s_0
     sum_6 = lib.row_sum(mul_19, inside2[:, None, None, :], 3)
-    d_keep_0 = lib.row_sum(sum_6, inside2[:, None, :, None], 2)
-    d_state0_0_part0_next = tl.where(mask_block4 & (alive)[:, :, None, None], d_s_1, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    d_state0_0_part0_next = tl.where(mask_block3 & (alive)[:, :, None, None], d_s_1, d_state0_0_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
-        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), d_s_1, mask_block4 & (alive)[:, :, None, None])
-    mul_20 = d_k_0 * div_0
-    mul_21 = d_k_0 * k_0
-    sum_7 = lib.row_sum(mul_21, inside2[:, None, :], 2)
-    div_5 = lib.divide(sum_7, where_2)
-    neg_3 = div_5 * -1
-    where_17 = tl.where(le_0 != 0, neg_3, const_5)
-    where_18 = tl.where(eq_0 != 0, const_5, where_17)
-    mul_22 = where_18 * const_11
-    div_6 = lib.divide(mul_22, sqrt_0)
-    where_19 = tl.where(eq_0 != 0, const_5, div_6)
-    mul_23 = where_19 * mul_2
-    add_5 = mul_20 + mul_23
-    add_6 = add_5 + mul_23
-    return (alive, add_1, sum_4, d_v_0, d_rate_0, sum_5, sum_6, d_keep_0, add_6), d_state0_0_part0_next
+        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), d_s_1, mask_block3 & (alive)[:, :, None, None])
+    return (alive, d_v_0, sum_0, sum_4, d_rate_0, sum_5, sum_6), d_state0_0_part0_next
 
 
 @triton.jit
 def backward_loop1_keep(
-    start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-    sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
+    start, end, first, tile, kept1, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr,
+    sum_parts_2_ptr, sum_parts_3_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr,
     DIM_heads: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
+    TILE_B1: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     row = (first + slot) * directions + direction
-    this_copy = ((wave & 1) * slots + slot) * directions + direction
-    place_B0 = tile
+    place_B0 = tile // (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
+    place_B1 = tile % (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
     columns1 = tl.arange(0, BLOCK1)[None, :]
     inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
-    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
-    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None]
-    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None]
-    mask_block3 = (present)[:, :, None, None] & inside_block3
-    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
-    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
+    columns2 = tl.arange(0, BLOCK2)[None, :]
+    inside2 = columns2 < (H // DIM_heads) - TILE_B1 * place_B1
+    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
+    columns_block5 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
+    inside_block5 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
     mask_block5 = (present)[:, :, None] & inside_block5
-    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None]
-    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None]
+    columns_block6 = tl.zeros((1, 1, 1), tl.int32) + columns1[:, :, None] * ((H // DIM_heads)) + columns2[:, None, :]
+    inside_block6 = tl.full((1, 1, 1), 1, tl.int1) & inside1[:, :, None] & inside2[:, None, :]
     mask_block6 = (present)[:, :, None] & inside_block6
-    columns_block7 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads)) + columns2[:, None, :, None]
-    inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None]
+    columns_block7 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads)) + columns3[:, None, :, None]
+    inside_block7 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside3[:, None, :, None]
     mask_block7 = (present)[:, :, None, None] & inside_block7
-    (alive, add_1, sum_4, d_v_0, d_rate_0, sum_5, sum_6, d_keep_0, add_6) = kept1
-    tl.store((add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None], add_1, 0), mask_block5)
-    tl.store((sum_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
-    tl.store((d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None], d_v_0, 0), mask_block5)
-    tl.store((d_rate_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block6 + (TILE_B0 * place_B0), tl.where((alive)[:, :, None], d_rate_0, 0), mask_block6)
-    tl.store((sum_1_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
-    tl.store((sum_2_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
-    tl.store((d_keep_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0), tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block3)
-    tl.store((add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 * (H // DIM_heads)), tl.where((alive)[:, :, None], add_6, 0), mask_block5)
+    (alive, d_v_0, sum_0, sum_4, d_rate_0, sum_5, sum_6) = kept1
+    tl.store((d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block6 + (TILE_B0 * place_B0 * (H // DIM_heads) + TILE_B1 * place_B1), tl.where((alive)[:, :, None], d_v_0, 0), mask_block6)
+    tl.store((sum_parts_0_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads) + place_B1 * (H // DIM_heads) * DIM_heads), tl.where((alive)[:, :, None, None], sum_0, 0), mask_block7)
+    tl.store((sum_parts_1_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads) + place_B1 * (H // DIM_heads) * DIM_heads), tl.where((alive)[:, :, None, None], sum_4, 0), mask_block7)
+    tl.store((d_rate_parts_0_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * DIM_heads))[:, :, None] + columns_block5 + (TILE_B0 * place_B0 + place_B1 * DIM_heads), tl.where((alive)[:, :, None], d_rate_0, 0), mask_block5)
+    tl.store((sum_parts_2_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads) + place_B1 * (H // DIM_heads) * DIM_heads), tl.where((alive)[:, :, None, None], sum_5, 0), mask_block7)
+    tl.store((sum_parts_3_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block7 + (TILE_B0 * place_B0 * (H // DIM_heads) + place_B1 * (H // DIM_heads) * DIM_heads), tl.where((alive)[:, :, None, None], sum_6, 0), mask_block7)
 
 
 @triton.jit
 def backward_loop1_recall(
     start, end, wave, tile, slots, d_state0_0_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr,
-    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
-    ROWS: tl.constexpr, TILE_B0: tl.constexpr,
+    BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    place_B0 = tile
+    place_B0 = tile // (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
+    place_B1 = tile % (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
     columns1 = tl.arange(0, BLOCK1)[None, :]
     inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
-    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
-    mask_block4 = (present)[:, :, None, None] & inside_block4
-    d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), mask_block4, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
+    columns2 = tl.arange(0, BLOCK2)[None, :]
+    inside2 = columns2 < (H // DIM_heads) - TILE_B1 * place_B1
+    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside3[:, None, :, None] & inside2[:, None, None, :]
+    mask_block3 = (present)[:, :, None, None] & inside_block3
+    d_state0_0_part0 = tl.load((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), mask_block3, 0).to(FLOAT) if PIPELINED else tl.zeros((1, 1), FLOAT)
     return d_state0_0_part0
 
 
 @triton.jit
 def backward_loop1_leave(
     start, end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1: tl.constexpr,
-    BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
-    ROWS: tl.constexpr, TILE_B0: tl.constexpr,
+    BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr, H: tl.constexpr,
+    PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
     present = slot < end
     this_copy = ((wave & 1) * slots + slot) * directions + direction
     other_copy = ((1 - (wave & 1)) * slots + slot) * directions + direction
-    place_B0 = tile
+    place_B0 = tile // (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
+    place_B1 = tile % (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1))
     columns1 = tl.arange(0, BLOCK1)[None, :]
     inside1 = columns1 < DIM_heads - TILE_B0 * place_B0
-    columns2, inside2 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK2)
-    columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns2[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
-    inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside2[:, None, :, None] & inside2[:, None, None, :]
-    mask_block4 = (present)[:, :, None, None] & inside_block4
+    columns2 = tl.arange(0, BLOCK2)[None, :]
+    inside2 = columns2 < (H // DIM_heads) - TILE_B1 * place_B1
+    columns3, inside3 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK3)
+    columns_block3 = tl.zeros((1, 1, 1, 1), tl.int32) + columns1[:, :, None, None] * ((H // DIM_heads) * (H // DIM_heads)) + columns3[:, None, :, None] * ((H // DIM_heads)) + columns2[:, None, None, :]
+    inside_block3 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside1[:, :, None, None] & inside3[:, None, :, None] & inside2[:, None, None, :]
+    mask_block3 = (present)[:, :, None, None] & inside_block3
     if PIPELINED:
-        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), d_state0_0_part0, mask_block4)
-        tl.store((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads)), d_state0_0_part0, mask_block4)
+        tl.store((d_state0_0_ptr + this_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), d_state0_0_part0, mask_block3)
+        tl.store((d_state0_0_ptr + other_copy.to(tl.int64) * ((H // DIM_heads) * (H // DIM_heads) * DIM_heads))[:, :, None, None] + columns_block3 + (TILE_B0 * place_B0 * (H // DIM_heads) * (H // DIM_heads) + TILE_B1 * place_B1), d_state0_0_part0, mask_block3)
 
 
 @triton.jit
@@ -877,28 +850,30 @@ def backward_loop1(
     wave, first, begin, end, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
     saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
     saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
-    d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-    add_2_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PIPELINED: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
-    TILE_B0: tl.constexpr,
+    d_input_3_ptr, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+    sum_parts_3_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
+    ROWS: tl.constexpr, TILES1: tl.constexpr, TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     for tile in tl.range(tl.program_id(0), TILES1, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
-            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, BLOCK1, DIM_heads, TILE_B0)
+            vectors1 = backward_loop1_vectors(
+                tile, weight_3_ptr, BLOCK1, DIM_heads, H, TILE_B0, TILE_B1,
+            )
             early1 = backward_loop1_early(
                 start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
                 saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, ROWS,
-                TILE_B0,
+                saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, BLOCK2, BLOCK3, DIM_heads, FLOAT, H,
+                ROWS, TILE_B0, TILE_B1,
             )
             kept1, d_state0_0_part0_next = backward_loop1_work(
                 start, end, wave, tile, vectors1, early1, None, slots, d_state0_0_ptr, live, input_1_ptr,
-                d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H,
-                PIPELINED, ROWS, TILE_B0,
+                d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, BLOCK2, BLOCK3, DIM_heads,
+                FLOAT, H, PIPELINED, ROWS, TILE_B0, TILE_B1,
             )
             backward_loop1_keep(
-                start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, BLOCK2, DIM_heads, H, ROWS, TILE_B0,
+                start, end, first, tile, kept1, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr,
+                sum_parts_2_ptr, sum_parts_3_ptr, BLOCK1, BLOCK2, BLOCK3, DIM_heads, H, ROWS, TILE_B0, TILE_B1,
             )
 
 
@@ -907,9 +882,10 @@ def backward_loop1_kernel(
     wave, first, count, share, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
     saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
     saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
-    d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-    add_2_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr, TILE_B0: tl.constexpr,
+    d_input_3_ptr, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+    sum_parts_3_ptr, BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr,
+    DIM_heads: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    TILES1: tl.constexpr, TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
@@ -917,8 +893,177 @@ def backward_loop1_kernel(
         wave, first, begin, end, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
         saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
         saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
-        d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-        add_2_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, False, ROWS, TILES1, TILE_B0,
+        d_input_3_ptr, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+        sum_parts_3_ptr, BLOCK1, BLOCK2, BLOCK3, DIM_heads, FLOAT, H, False, ROWS, TILES1, TILE_B0, TILE_B1,
+    )
+
+
+# gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
+# gated_delta.py:37  q, k = normalize(q) / sqrt(K), normalize(k)
+# gated_delta.py:39  keep = exp(-exp(param("log_decay", N, partial(uniform_, a=0, b=2.77))) * elapsed).view(N, 1, 1)
+# gated_delta.py:41  S = keep * S
+# gated_delta.py:42  S = S + outer(k, rate * (v - einsum("nk,nkv->nv", k, S)))
+# gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
+@triton.jit
+def backward_after2(
+    wave, first, begin, end, input_1_ptr, saved_slice_0_ptr, saved_sum_1_ptr, sum_parts_0_ptr,
+    saved_sum_0_ptr, saved_matmul_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+    sum_parts_3_ptr, live, add_0_ptr, d_rate_0_ptr, d_keep_0_ptr, add_2_ptr, BLOCK4: tl.constexpr,
+    BLOCK5: tl.constexpr, BLOCK6: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr, TILE_B1: tl.constexpr,
+    TILE_B2: tl.constexpr,
+):
+    for tile in tl.range(tl.program_id(0), TILES2, tl.num_programs(0), disable_licm=True):
+        for start in tl.range(begin, end, ROWS, disable_licm=True):
+            direction, directions = tl.program_id(2), tl.num_programs(2)
+            slot = start + tl.arange(0, ROWS)[:, None]
+            present = slot < end
+            row = (first + slot) * directions + direction
+            place_B2 = tile
+            columns4 = tl.arange(0, BLOCK4)[None, :]
+            inside4 = columns4 < DIM_heads - TILE_B2 * place_B2
+            columns5, inside5 = lib.tile_columns(0, (H // DIM_heads), 1, BLOCK5)
+            columns6, inside6 = lib.tile_columns(0, ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1), 1, BLOCK6)
+            columns_block0 = tl.zeros((1, 1, 1), tl.int32)
+            inside_block0 = tl.full((1, 1, 1), 1, tl.int1) & (place_B2 < ((TILE_B2 + DIM_heads - 1) // TILE_B2))
+            mask_block0 = (present)[:, :, None] & inside_block0
+            columns_block1 = tl.zeros((1, 1, 1), tl.int32) + columns4[:, :, None] * ((H // DIM_heads)) + columns5[:, None, :]
+            inside_block1 = tl.full((1, 1, 1), 1, tl.int1) & inside4[:, :, None] & inside5[:, None, :]
+            mask_block1 = (present)[:, :, None] & inside_block1
+            columns_block2 = tl.zeros((1, 1, 1), tl.int32) + columns4[:, :, None]
+            inside_block2 = tl.full((1, 1, 1), 1, tl.int1) & inside4[:, :, None]
+            mask_block2 = (present)[:, :, None] & inside_block2
+            columns_block3 = tl.zeros((1, 1, 1, 1, 1), tl.int32) + columns6[:, :, None, None, None] * ((H // DIM_heads) * DIM_heads) + columns4[:, None, :, None, None] * ((H // DIM_heads)) + columns5[:, None, None, :, None]
+            inside_block3 = tl.full((1, 1, 1, 1, 1), 1, tl.int1) & inside6[:, :, None, None, None] & inside4[:, None, :, None, None] & inside5[:, None, None, :, None]
+            mask_block3 = (present)[:, :, None, None, None] & inside_block3
+            columns_block4 = tl.zeros((1, 1, 1, 1), tl.int32) + columns6[:, :, None, None] * DIM_heads + columns4[:, None, :, None]
+            inside_block4 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside6[:, :, None, None] & inside4[:, None, :, None]
+            mask_block4 = (present)[:, :, None, None] & inside_block4
+            columns_block5 = tl.zeros((1, 1, 1, 1), tl.int32) + columns4[:, :, None, None]
+            inside_block5 = tl.full((1, 1, 1, 1), 1, tl.int1) & inside4[:, :, None, None]
+            mask_block5 = (present)[:, :, None, None] & inside_block5
+            input_0 = (tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else tl.load((input_1_ptr + row)[:, :, None] + columns_block0, mask_block0, 0))
+            saved_slice_0 = tl.load((saved_slice_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block1 + (TILE_B2 * place_B2 * (H // DIM_heads)), mask_block1, 0)
+            saved_sum_0 = tl.load((saved_sum_1_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2 + (TILE_B2 * place_B2), mask_block2, 0)
+            sum_parts_0 = tl.load((sum_parts_0_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None, None] + columns_block3 + (TILE_B2 * place_B2 * (H // DIM_heads)), mask_block3, 0)
+            saved_sum_1 = tl.load((saved_sum_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2 + (TILE_B2 * place_B2), mask_block2, 0)
+            saved_matmul_0 = tl.load((saved_matmul_0_ptr + row.to(tl.int64) * H)[:, :, None] + columns_block1 + (TILE_B2 * place_B2 * (H // DIM_heads)), mask_block1, 0)
+            sum_parts_1 = tl.load((sum_parts_1_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None, None] + columns_block3 + (TILE_B2 * place_B2 * (H // DIM_heads)), mask_block3, 0)
+            d_rate_parts_0 = tl.load((d_rate_parts_0_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * DIM_heads))[:, :, None, None] + columns_block4 + (TILE_B2 * place_B2), mask_block4, 0)
+            sum_parts_2 = tl.load((sum_parts_2_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None, None] + columns_block3 + (TILE_B2 * place_B2 * (H // DIM_heads)), mask_block3, 0)
+            sum_parts_3 = tl.load((sum_parts_3_ptr + row.to(tl.int64) * (((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads))[:, :, None, None, None] + columns_block3 + (TILE_B2 * place_B2 * (H // DIM_heads)), mask_block3, 0)
+            running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
+            alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
+            input_0 = tl.zeros((1, 1, 1), FLOAT) if input_1_ptr is None else input_0.to(FLOAT)
+            saved_slice_0 = saved_slice_0.to(FLOAT)
+            saved_sum_0 = saved_sum_0.to(FLOAT)
+            sum_parts_0 = sum_parts_0.to(FLOAT)
+            saved_sum_1 = saved_sum_1.to(FLOAT)
+            saved_matmul_0 = saved_matmul_0.to(FLOAT)
+            sum_parts_1 = sum_parts_1.to(FLOAT)
+            d_rate_parts_0 = d_rate_parts_0.to(FLOAT)
+            sum_parts_2 = sum_parts_2.to(FLOAT)
+            sum_parts_3 = sum_parts_3.to(FLOAT)
+            const_0 = tl.full((1, 1), 0.0, FLOAT)
+            sigmoid_0 = lib.sigmoid(saved_slice_0)
+            mul_2 = sigmoid_0 * saved_slice_0
+            const_3 = tl.full((1, 1), 1.0, FLOAT)
+            const_4 = tl.full((1, 1), 1e-12, FLOAT)
+            const_5 = const_0[:, None, :]
+            eq_0 = (saved_sum_0 == const_5).to(FLOAT)
+            const_6 = const_3[:, None, :]
+            where_0 = tl.where(eq_0 != 0, const_6, saved_sum_0)
+            sqrt_0 = lib.sqrt(where_0)
+            where_1 = tl.where(eq_0 != 0, const_5, sqrt_0)
+            const_7 = const_4[:, None, :]
+            le_0 = (const_7 <= where_1).to(FLOAT)
+            maximum_0 = lib.maximum(where_1, const_7)
+            where_2 = tl.where(le_0 != 0, where_1, maximum_0)
+            div_0 = lib.divide(const_6, where_2)
+            k_0 = mul_2 * div_0
+            total_0 = lib.row_sum(sum_parts_0, inside6[:, :, None, None, None], 1)
+            sum_0 = tl.sum(total_0, 1)
+            const_9 = tl.full((1, 1), (H // DIM_heads), FLOAT)
+            sqrt_1 = lib.sqrt(const_9)
+            sqrt_2 = sqrt_1[:, None, :]
+            eq_1 = (saved_sum_1 == const_5).to(FLOAT)
+            where_4 = tl.where(eq_1 != 0, const_6, saved_sum_1)
+            sqrt_3 = lib.sqrt(where_4)
+            where_5 = tl.where(eq_1 != 0, const_5, sqrt_3)
+            le_1 = (const_7 <= where_5).to(FLOAT)
+            maximum_1 = lib.maximum(where_5, const_7)
+            where_6 = tl.where(le_1 != 0, where_5, maximum_1)
+            div_2 = lib.divide(const_6, where_6)
+            sigmoid_1 = lib.sigmoid(saved_matmul_0)
+            mul_8 = sigmoid_1 * saved_matmul_0
+            mul_9 = mul_8 * div_2
+            const_10 = tl.full((1, 1), 0.5, FLOAT)
+            const_11 = const_10[:, None, :]
+            total_1 = lib.row_sum(sum_parts_1, inside6[:, :, None, None, None], 1)
+            sum_4 = tl.sum(total_1, 1)
+            total_2 = lib.row_sum(d_rate_parts_0, inside6[:, :, None, None], 1)
+            d_rate_0 = tl.sum(total_2, 1)
+            total_3 = lib.row_sum(sum_parts_2, inside6[:, :, None, None, None], 1)
+            sum_5 = tl.sum(total_3, 1)
+            total_4 = lib.row_sum(sum_parts_3, inside6[:, :, None, None, None], 1)
+            sum_6 = tl.sum(total_4, 1)
+            d_q_0 = tl.sum(sum_0, 3)
+            div_1 = lib.divide(d_q_0, sqrt_2)
+            mul_7 = div_1 * div_2
+            where_7 = tl.where(input_0 != 0, const_5, mul_7)
+            mul_10 = div_1 * mul_9
+            sum_1 = lib.row_sum(mul_10, inside5[:, None, :], 2)
+            div_3 = lib.divide(sum_1, where_6)
+            neg_0 = div_3 * -1
+            where_8 = tl.where(input_0 != 0, const_5, neg_0)
+            where_9 = tl.where(le_1 != 0, where_8, const_5)
+            where_10 = tl.where(eq_1 != 0, const_5, where_9)
+            mul_11 = where_10 * const_11
+            div_4 = lib.divide(mul_11, sqrt_3)
+            where_11 = tl.where(input_0 != 0, const_5, div_4)
+            where_12 = tl.where(eq_1 != 0, const_5, where_11)
+            mul_12 = where_12 * mul_8
+            where_13 = tl.where(input_0 != 0, const_5, mul_12)
+            add_0 = where_7 + where_13
+            add_1 = add_0 + where_13
+            tl.store((add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1 + (TILE_B2 * place_B2 * (H // DIM_heads)), tl.where((alive)[:, :, None], add_1, 0), mask_block1)
+            tl.store((d_rate_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None] + columns_block2 + (TILE_B2 * place_B2), tl.where((alive)[:, :, None], d_rate_0, 0), mask_block2)
+            add_3 = sum_4 + sum_5
+            d_k_0 = tl.sum(add_3, 3)
+            d_keep_0 = lib.row_sum(sum_6, inside5[:, None, :, None], 2)
+            tl.store((d_keep_0_ptr + row.to(tl.int64) * DIM_heads)[:, :, None, None] + columns_block5 + (TILE_B2 * place_B2), tl.where((alive)[:, :, None, None], d_keep_0, 0), mask_block5)
+            mul_20 = d_k_0 * div_0
+            mul_21 = d_k_0 * k_0
+            sum_7 = lib.row_sum(mul_21, inside5[:, None, :], 2)
+            div_5 = lib.divide(sum_7, where_2)
+            neg_3 = div_5 * -1
+            where_17 = tl.where(le_0 != 0, neg_3, const_5)
+            where_18 = tl.where(eq_0 != 0, const_5, where_17)
+            mul_22 = where_18 * const_11
+            div_6 = lib.divide(mul_22, sqrt_0)
+            where_19 = tl.where(eq_0 != 0, const_5, div_6)
+            mul_23 = where_19 * mul_2
+            add_5 = mul_20 + mul_23
+            add_6 = add_5 + mul_23
+            tl.store((add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads))[:, :, None] + columns_block1 + (TILE_B2 * place_B2 * (H // DIM_heads)), tl.where((alive)[:, :, None], add_6, 0), mask_block1)
+
+
+@triton.jit(do_not_specialize=["wave", "first", "count", "share"])
+def backward_after2_kernel(
+    wave, first, count, share, input_1_ptr, saved_slice_0_ptr, saved_sum_1_ptr, sum_parts_0_ptr,
+    saved_sum_0_ptr, saved_matmul_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+    sum_parts_3_ptr, live, add_0_ptr, d_rate_0_ptr, d_keep_0_ptr, add_2_ptr, BLOCK4: tl.constexpr,
+    BLOCK5: tl.constexpr, BLOCK6: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr, TILE_B1: tl.constexpr,
+    TILE_B2: tl.constexpr,
+):
+    begin = tl.program_id(1) * share
+    end = tl.minimum(begin + share, count)
+    backward_after2(
+        wave, first, begin, end, input_1_ptr, saved_slice_0_ptr, saved_sum_1_ptr, sum_parts_0_ptr,
+        saved_sum_0_ptr, saved_matmul_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+        sum_parts_3_ptr, live, add_0_ptr, d_rate_0_ptr, d_keep_0_ptr, add_2_ptr, BLOCK4, BLOCK5, BLOCK6,
+        DIM_heads, FLOAT, H, ROWS, TILES2, TILE_B1, TILE_B2,
     )
 
 
@@ -927,37 +1072,37 @@ def backward_loop1_kernel(
 # gated_delta.py:39  keep = exp(-exp(param("log_decay", N, partial(uniform_, a=0, b=2.77))) * elapsed).view(N, 1, 1)
 # gated_delta.py:40  rate = sigmoid(linear(x, N, "rate", bias=False)).view(N, 1)
 @triton.jit
-def backward_after2(
+def backward_after3(
     wave, first, begin, end, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
     saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
     saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr,
-    BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
+    BLOCK7: tl.constexpr, BLOCK8: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES3: tl.constexpr,
 ):
-    for tile in tl.range(tl.program_id(0), TILES2, tl.num_programs(0), disable_licm=True):
-        total0 = tl.zeros((ROWS, BLOCK4), FLOAT)
-        total1 = tl.zeros((ROWS, BLOCK4), FLOAT)
+    for tile in tl.range(tl.program_id(0), TILES3, tl.num_programs(0), disable_licm=True):
+        total0 = tl.zeros((ROWS, BLOCK8), FLOAT)
+        total1 = tl.zeros((ROWS, BLOCK8), FLOAT)
         for start in tl.range(begin, end, ROWS, disable_licm=True):
             direction, directions = tl.program_id(2), tl.num_programs(2)
             slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
-            columns3, inside3 = lib.tile_columns(tile, H, 1, BLOCK3)
-            mask3 = present & inside3
-            columns4, inside4 = lib.tile_columns(tile, DIM_heads, 1, BLOCK4)
-            mask4 = present & inside4
-            weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns4, inside4, 0)
+            columns7, inside7 = lib.tile_columns(tile, H, 1, BLOCK7)
+            mask7 = present & inside7
+            columns8, inside8 = lib.tile_columns(tile, DIM_heads, 1, BLOCK8)
+            mask8 = present & inside8
+            weight_0 = tl.load(weight_3_ptr + direction.to(tl.int64) * DIM_heads + columns8, inside8, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            add_0 = tl.load(add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns3, mask3, 0)
-            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
-            d_keep_0 = tl.load(d_keep_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
-            saved_add_0 = tl.load(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
-            add_3 = tl.load(add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns3, mask3, 0)
-            saved_slice_0 = tl.load(saved_slice_0_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
-            d_v_0 = tl.load(d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns3, mask3, 0)
-            saved_slice_1 = tl.load(saved_slice_1_ptr + row.to(tl.int64) * H + columns3, mask3, 0)
-            d_rate_0 = tl.load(d_rate_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
-            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns4, mask4, 0)
+            add_0 = tl.load(add_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns7, mask7, 0)
+            saved_matmul_0 = tl.load(saved_matmul_0_ptr + row.to(tl.int64) * H + columns7, mask7, 0)
+            d_keep_0 = tl.load(d_keep_0_ptr + row.to(tl.int64) * DIM_heads + columns8, mask8, 0)
+            saved_add_0 = tl.load(saved_add_0_ptr + row.to(tl.int64) * DIM_heads + columns8, mask8, 0)
+            add_3 = tl.load(add_2_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns7, mask7, 0)
+            saved_slice_0 = tl.load(saved_slice_0_ptr + row.to(tl.int64) * H + columns7, mask7, 0)
+            d_v_0 = tl.load(d_v_0_ptr + row.to(tl.int64) * ((H // DIM_heads) * DIM_heads) + columns7, mask7, 0)
+            saved_slice_1 = tl.load(saved_slice_1_ptr + row.to(tl.int64) * H + columns7, mask7, 0)
+            d_rate_0 = tl.load(d_rate_0_ptr + row.to(tl.int64) * DIM_heads + columns8, mask8, 0)
+            saved_sigmoid_0 = tl.load(saved_sigmoid_0_ptr + row.to(tl.int64) * DIM_heads + columns8, mask8, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             unused_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_0.to(FLOAT)
@@ -983,7 +1128,7 @@ def backward_after2(
             mul_3 = mul_2 * sigmoid_0
             where_1 = tl.where(unused_0 != 0, const_0, mul_3)
             add_1 = where_0 + where_1
-            tl.store(add_1_ptr + row.to(tl.int64) * H + columns3, tl.where(alive, add_1, 0), mask3)
+            tl.store(add_1_ptr + row.to(tl.int64) * H + columns7, tl.where(alive, add_1, 0), mask7)
             const_2 = tl.full((1, 1), 20.0, FLOAT)
             lt_0 = (const_2 < saved_add_0).to(FLOAT)
             softplus_0 = lib.softplus(saved_add_0)
@@ -1007,7 +1152,7 @@ def backward_after2(
             mul_10 = mul_9 * sub_1
             mul_11 = mul_10 * sigmoid_2
             add_4 = mul_8 + mul_11
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3, tl.where(alive, add_4, 0), mask3)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns7, tl.where(alive, add_4, 0), mask7)
             sigmoid_3 = lib.sigmoid(saved_slice_1)
             mul_12 = d_v_0 * sigmoid_3
             mul_13 = d_v_0 * saved_slice_1
@@ -1015,56 +1160,56 @@ def backward_after2(
             mul_14 = mul_13 * sub_2
             mul_15 = mul_14 * sigmoid_3
             add_5 = mul_12 + mul_15
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns3 + H, tl.where(alive, add_5, 0), mask3)
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns4 + (2 * H), tl.where(alive, add_2, 0), mask4)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns7 + H, tl.where(alive, add_5, 0), mask7)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns8 + (2 * H), tl.where(alive, add_2, 0), mask8)
             sub_3 = const_1 - saved_sigmoid_0
             mul_16 = d_rate_0 * sub_3
             mul_17 = mul_16 * saved_sigmoid_0
-            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns4 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask4)
+            tl.store(concat_0_ptr + row.to(tl.int64) * (2 * DIM_heads + 2 * H) + columns8 + (DIM_heads + 2 * H), tl.where(alive, mul_17, 0), mask8)
         direction, directions = tl.program_id(2), tl.num_programs(2)
-        columns4, inside4 = lib.tile_columns(tile, DIM_heads, 1, BLOCK4)
+        columns8, inside8 = lib.tile_columns(tile, DIM_heads, 1, BLOCK8)
         if d_weight_3_ptr is not None:
-            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns4, total0, inside4)
+            lib.add_rows(d_weight_3_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns8, total0, inside8)
         if d_weight_2_ptr is not None:
-            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns4, total1, inside4)
+            lib.add_rows(d_weight_2_ptr + (direction + (tl.program_id(1)) * directions).to(tl.int64) * DIM_heads + columns8, total1, inside8)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
-def backward_after2_kernel(
+def backward_after3_kernel(
     wave, first, count, share, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
     saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
     saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr,
-    BLOCK3: tl.constexpr, BLOCK4: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, ROWS: tl.constexpr, TILES2: tl.constexpr,
+    BLOCK7: tl.constexpr, BLOCK8: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, TILES3: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
-    backward_after2(
+    backward_after3(
         wave, first, begin, end, weight_3_ptr, input_1_ptr, add_0_ptr, saved_matmul_0_ptr, d_keep_0_ptr,
         saved_add_0_ptr, add_2_ptr, saved_slice_0_ptr, d_v_0_ptr, saved_slice_1_ptr, d_rate_0_ptr,
-        saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr, BLOCK3, BLOCK4,
-        DIM_heads, FLOAT, H, ROWS, TILES2,
+        saved_sigmoid_0_ptr, live, add_1_ptr, concat_0_ptr, d_weight_3_ptr, d_weight_2_ptr, BLOCK7, BLOCK8,
+        DIM_heads, FLOAT, H, ROWS, TILES3,
     )
 
 
 # gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
 @triton.jit
-def backward_after3(
+def backward_after4(
     wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr,
-    BLOCK5: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
-    TILES3: tl.constexpr,
+    BLOCK9: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    TILES4: tl.constexpr,
 ):
-    for tile in tl.range(tl.program_id(0), TILES3, tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), TILES4, tl.num_programs(0), disable_licm=True):
         for start in tl.range(begin, end, ROWS, disable_licm=True):
             direction, directions = tl.program_id(2), tl.num_programs(2)
             slot = start + tl.arange(0, ROWS)[:, None]
             present = slot < end
             row = (first + slot) * directions + direction
-            columns5, inside5 = lib.tile_columns(tile, D, 1, BLOCK5)
-            mask5 = present & inside5
-            matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * D + columns5, mask5, 0)
+            columns9, inside9 = lib.tile_columns(tile, D, 1, BLOCK9)
+            mask9 = present & inside9
+            matmul_0 = tl.load(matmul_1_ptr + row.to(tl.int64) * D + columns9, mask9, 0)
             unused_0 = (tl.zeros((1, 1), FLOAT) if input_1_ptr is None else tl.load(input_1_ptr + row, present, 0))
-            matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * D + columns5, mask5, 0)
+            matmul_1 = tl.load(matmul_0_ptr + row.to(tl.int64) * D + columns9, mask9, 0)
             running = tl.zeros((1, 1), FLOAT) if live is None else tl.load(live + first + slot, present, 0)
             alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
             matmul_0 = matmul_0.to(FLOAT)
@@ -1074,20 +1219,20 @@ def backward_after3(
             where_0 = tl.where(unused_0 != 0, const_0, matmul_1)
             add_0 = matmul_0 + where_0
             if d_input_0_ptr is not None:
-                tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns5, tl.where(alive, add_0, 0), mask5)
+                tl.store(d_input_0_ptr + row.to(tl.int64) * D + columns9, tl.where(alive, add_0, 0), mask9)
 
 
 @triton.jit(do_not_specialize=["wave", "first", "count", "share"])
-def backward_after3_kernel(
+def backward_after4_kernel(
     wave, first, count, share, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr,
-    BLOCK5: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
-    TILES3: tl.constexpr,
+    BLOCK9: tl.constexpr, D: tl.constexpr, FLOAT: tl.constexpr, ROWS: tl.constexpr,
+    TILES4: tl.constexpr,
 ):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, count)
-    backward_after3(
-        wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr, BLOCK5, D,
-        FLOAT, ROWS, TILES3,
+    backward_after4(
+        wave, first, begin, end, matmul_1_ptr, input_1_ptr, matmul_0_ptr, live, d_input_0_ptr, BLOCK9, D,
+        FLOAT, ROWS, TILES4,
     )
 
 
@@ -1096,8 +1241,9 @@ def backward_prefetch(
     start, whole_end, tile, wave, left, starts, origin, slots, ragged, input_1_ptr, d_output_0_ptr,
     saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr,
     saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live,
-    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PREFETCH: tl.constexpr, ROWS: tl.constexpr, TILE_B0: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, PREFETCH: tl.constexpr, ROWS: tl.constexpr,
+    TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     """With no product to hide behind, the loads of several waves are on their way while the waves before them run."""
     firsts, counts = lib.rows_of_waves(starts, wave, left, origin, ragged, slots, -1, PREFETCH)
@@ -1107,8 +1253,8 @@ def backward_prefetch(
         early1 = backward_loop1_early(
             start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr,
             saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr,
-            saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, ROWS,
-            TILE_B0,
+            saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1, BLOCK2, BLOCK3, DIM_heads, FLOAT, H,
+            ROWS, TILE_B0, TILE_B1,
         )
         coming = coming + ((first, end, early1),)
     return coming
@@ -1119,11 +1265,12 @@ def backward_persistent(
     share, first_wave, last_wave, origin, patience, ragged, starts, lengths, counters, failed, alarm,
     slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr,
     saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr,
-    input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr,
-    d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, ALONE: tl.constexpr,
-    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, DIM_heads: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr, PREFETCH: tl.constexpr,
-    RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr, TILE_B0: tl.constexpr,
+    input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr, d_input_3_ptr, d_v_0_ptr, sum_parts_0_ptr,
+    sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr, sum_parts_3_ptr, ALONE: tl.constexpr,
+    BLOCK1: tl.constexpr, BLOCK2: tl.constexpr, BLOCK3: tl.constexpr, DIM_heads: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, PINNED: tl.constexpr, PIPELINED: tl.constexpr,
+    PREFETCH: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, TILES1: tl.constexpr,
+    TILE_B0: tl.constexpr, TILE_B1: tl.constexpr,
 ):
     counter = lib.team_counter(counters, False) if counters is not None else None
     goal = tl.zeros((), tl.int64)
@@ -1133,16 +1280,18 @@ def backward_persistent(
             whole_end = tl.minimum(start + ROWS, slots)
             waves = tl.minimum(tl.load(lengths + start, ragged != 0, last_wave).to(last_wave.dtype), last_wave) - first_wave
             wave = first_wave + waves - 1
-            vectors1 = backward_loop1_vectors(tile, weight_3_ptr, BLOCK1, DIM_heads, TILE_B0)
+            vectors1 = backward_loop1_vectors(
+                tile, weight_3_ptr, BLOCK1, DIM_heads, H, TILE_B0, TILE_B1,
+            )
             d_state0_0_part0 = backward_loop1_recall(
-                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, PIPELINED,
-                ROWS, TILE_B0,
+                start, whole_end, wave, tile, slots, d_state0_0_ptr, BLOCK1, BLOCK2, BLOCK3, DIM_heads, FLOAT, H,
+                PIPELINED, ROWS, TILE_B0, TILE_B1,
             )
             coming = backward_prefetch(
                 start, whole_end, tile, wave, waves, starts, origin, slots, ragged, input_1_ptr, d_output_0_ptr,
                 saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr,
                 saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, BLOCK1,
-                BLOCK2, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_B0,
+                BLOCK2, BLOCK3, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_B0, TILE_B1,
             )
             for done in tl.range(0, waves, PREFETCH, disable_licm=True):
                 arrived = coming
@@ -1150,27 +1299,29 @@ def backward_persistent(
                     start, whole_end, tile, wave - PREFETCH, waves - done - PREFETCH, starts, origin, slots, ragged,
                     input_1_ptr, d_output_0_ptr, saved_add_0_ptr, saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr,
                     saved_sigmoid_0_ptr, saved_sub_0_ptr, saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr,
-                    d_output_1_ptr, live, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_B0,
+                    d_output_1_ptr, live, BLOCK1, BLOCK2, BLOCK3, DIM_heads, FLOAT, H, PREFETCH, ROWS, TILE_B0, TILE_B1,
                 )
                 for turn in tl.static_range(PREFETCH):
                     first, end, early1 = arrived[turn]
                     kept1, d_state0_0_part0_next = backward_loop1_work(
                         start, end, wave, tile, vectors1, early1, d_state0_0_part0, slots, d_state0_0_ptr, live,
-                        input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, BLOCK2, DIM_heads,
-                        FLOAT, H, PIPELINED, ROWS, TILE_B0,
+                        input_1_ptr, d_output_0_ptr, input_2_ptr, d_output_1_ptr, d_input_3_ptr, BLOCK1, BLOCK2, BLOCK3,
+                        DIM_heads, FLOAT, H, PIPELINED, ROWS, TILE_B0, TILE_B1,
                     )
                     goal = lib.arrive(None, goal, False, not (False))
                     backward_loop1_keep(
-                        start, end, first, wave, tile, kept1, slots, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr,
-                        sum_1_ptr, sum_2_ptr, d_keep_0_ptr, add_2_ptr, BLOCK1, BLOCK2, DIM_heads, H, ROWS, TILE_B0,
+                        start, end, first, tile, kept1, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr,
+                        sum_parts_2_ptr, sum_parts_3_ptr, BLOCK1, BLOCK2, BLOCK3, DIM_heads, H, ROWS, TILE_B0, TILE_B1,
                     )
                     if not PINNED:
-                        vectors1 = backward_loop1_vectors(tile, weight_3_ptr, BLOCK1, DIM_heads, TILE_B0)
+                        vectors1 = backward_loop1_vectors(
+                            tile, weight_3_ptr, BLOCK1, DIM_heads, H, TILE_B0, TILE_B1,
+                        )
                     d_state0_0_part0 = d_state0_0_part0_next
                     wave -= 1
             backward_loop1_leave(
-                start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1, BLOCK2, DIM_heads, H,
-                PIPELINED, ROWS, TILE_B0,
+                start, whole_end, wave, tile, d_state0_0_part0, slots, d_state0_0_ptr, BLOCK1, BLOCK2, BLOCK3,
+                DIM_heads, H, PIPELINED, ROWS, TILE_B0, TILE_B1,
             )
     else:
         waves = last_wave - first_wave
@@ -1185,8 +1336,9 @@ def backward_persistent(
                 wave, first, begin, end, slots, weight_3_ptr, input_1_ptr, d_output_0_ptr, saved_add_0_ptr,
                 saved_s_0_ptr, saved_slice_0_ptr, saved_sum_1_ptr, saved_sigmoid_0_ptr, saved_sub_0_ptr,
                 saved_sum_0_ptr, saved_matmul_0_ptr, input_2_ptr, d_output_1_ptr, live, d_state0_0_ptr,
-                d_input_3_ptr, add_0_ptr, sum_0_ptr, d_v_0_ptr, d_rate_0_ptr, sum_1_ptr, sum_2_ptr, d_keep_0_ptr,
-                add_2_ptr, BLOCK1, BLOCK2, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1, TILE_B0,
+                d_input_3_ptr, d_v_0_ptr, sum_parts_0_ptr, sum_parts_1_ptr, d_rate_parts_0_ptr, sum_parts_2_ptr,
+                sum_parts_3_ptr, BLOCK1, BLOCK2, BLOCK3, DIM_heads, FLOAT, H, PIPELINED, ROWS, TILES1, TILE_B0,
+                TILE_B1,
             )
             goal = lib.arrive(None, goal, False, True)
             wave -= 1
@@ -1287,11 +1439,12 @@ def backend(cell):
         barriers=0,
         further_barriers=0,
     )
-    [TILE_B0] = terms.split_sizes([(DIM_heads, 1)], (H // DIM_heads) * (H // DIM_heads), in_loop=True)
+    [TILE_B0, TILE_B1] = terms.split_sizes([(DIM_heads, 1), ((H // DIM_heads), 8)], (H // DIM_heads), in_loop=True)
+    [TILE_B2] = terms.split_sizes([(DIM_heads, 1)], ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads), in_loop=False)
     backward = SizedProgram(
         name="backward",
         backward=True,
-        constants=dict(D=D, H=H, DIM_heads=DIM_heads, TILE_B0=TILE_B0),
+        constants=dict(D=D, H=H, DIM_heads=DIM_heads, TILE_B0=TILE_B0, TILE_B1=TILE_B1, TILE_B2=TILE_B2),
         buffers={
             "d_state0_0": SizedBuffer("carry", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "input_1": SizedBuffer("input", 1, position=1, optional=True),
@@ -1309,13 +1462,15 @@ def backend(cell):
             "saved_matmul_0": SizedBuffer("saved", H, position=1, lowered=True),
             "input_2": SizedBuffer("input", 1, position=2, optional=True),
             "d_output_1": SizedBuffer("output_grad", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, position=1, optional=True),
-            "add_0": SizedBuffer("block", (H // DIM_heads) * DIM_heads, exact=True),
             "d_input_3": SizedBuffer("input_grad", (H // DIM_heads) * (H // DIM_heads) * DIM_heads, position=3, sequences=True, exact=True, optional=True),
-            "sum_0": SizedBuffer("wave", (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "d_v_0": SizedBuffer("block", (H // DIM_heads) * DIM_heads, exact=True),
+            "sum_parts_0": SizedBuffer("block", ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads, exact=True),
+            "sum_parts_1": SizedBuffer("block", ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads, exact=True),
+            "d_rate_parts_0": SizedBuffer("block", ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * DIM_heads, exact=True),
+            "sum_parts_2": SizedBuffer("block", ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads, exact=True),
+            "sum_parts_3": SizedBuffer("block", ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads) * DIM_heads, exact=True),
+            "add_0": SizedBuffer("block", (H // DIM_heads) * DIM_heads, exact=True),
             "d_rate_0": SizedBuffer("block", DIM_heads, exact=True),
-            "sum_1": SizedBuffer("wave", (H // DIM_heads) * DIM_heads, slots=True, exact=True),
-            "sum_2": SizedBuffer("wave", (H // DIM_heads) * DIM_heads, slots=True, exact=True),
             "d_keep_0": SizedBuffer("block", DIM_heads, exact=True),
             "add_2": SizedBuffer("block", (H // DIM_heads) * DIM_heads, exact=True),
             "saved_slice_1": SizedBuffer("saved", H, position=3, lowered=True),
@@ -1352,36 +1507,60 @@ def backend(cell):
             SizedStage(
                 1,
                 backward_loop1_kernel,
-                writes=("add_0", "d_input_3", "sum_0", "d_v_0", "d_rate_0", "sum_1", "sum_2", "d_state0_0",
-                    "d_keep_0", "add_2"),
-                spans=(SizedSpan(1, TILE_B0, 1), SizedSpan(2, (H // DIM_heads), 1)),
-                segments=(TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0, TILE_B0 * (H // DIM_heads) * (H //
-                    DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0, TILE_B0 * (H // DIM_heads), TILE_B0,
-                    TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads) * (H //
-                    DIM_heads), TILE_B0 * (H // DIM_heads) * (H // DIM_heads), TILE_B0 * (H // DIM_heads) * (H //
-                    DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0 * (H //
-                    DIM_heads), TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads) * (H // DIM_heads), TILE_B0,
-                    TILE_B0 * (H // DIM_heads)),
+                writes=("d_input_3", "d_v_0", "d_state0_0", "sum_parts_0", "sum_parts_1", "d_rate_parts_0",
+                    "sum_parts_2", "sum_parts_3"),
+                spans=(SizedSpan(1, TILE_B0, 1), SizedSpan(2, TILE_B1, 1), SizedSpan(3, (H // DIM_heads), 1)),
+                segments=(TILE_B0 * TILE_B1, TILE_B0, TILE_B0, TILE_B0 * TILE_B1 * (H // DIM_heads), TILE_B0 * (H //
+                    DIM_heads), TILE_B0, TILE_B0, TILE_B0 * TILE_B1, TILE_B0, TILE_B0 * (H // DIM_heads), TILE_B0 *
+                    TILE_B1 * (H // DIM_heads), TILE_B0 * TILE_B1 * (H // DIM_heads), TILE_B0 * TILE_B1 * (H //
+                    DIM_heads), TILE_B0 * TILE_B1, TILE_B0 * TILE_B1 * (H // DIM_heads), TILE_B0 * (H // DIM_heads),
+                    TILE_B0 * (H // DIM_heads), TILE_B0, TILE_B0 * (H // DIM_heads), TILE_B0 * (H // DIM_heads)),
                 vectors=(TILE_B0,),
-                loads=14,
-                statements=135,
+                loads=13,
+                statements=95,
                 whole_rows=False,
                 edges=False,
                 dots=(),
                 divisible=False,
                 sums=False,
-                blocks=((1, 1), (1,), (1, 1, 1), (TILE_B0, 1, (H // DIM_heads)), (TILE_B0, 1, 1), (TILE_B0, (H //
-                    DIM_heads), (H // DIM_heads)), (TILE_B0, (H // DIM_heads)), (TILE_B0, 1), (TILE_B0, (H //
-                    DIM_heads), 1)),
-                split_tiles=(((TILE_B0 + DIM_heads - 1) // TILE_B0)),
+                blocks=((1,), (1, 1, 1), (TILE_B0, 1, TILE_B1), (TILE_B0, 1, 1), (TILE_B0, (H // DIM_heads),
+                    TILE_B1), (TILE_B0, (H // DIM_heads)), (TILE_B0, 1), (1, 1), (TILE_B0, (H // DIM_heads), 1),
+                    (TILE_B0, TILE_B1)),
+                split_tiles=(((TILE_B0 + DIM_heads - 1) // TILE_B0)) * (((TILE_B1 + (H // DIM_heads) - 1) //
+                    TILE_B1)),
             ),
         ),
         after=(
             SizedStage(
                 2,
                 backward_after2_kernel,
+                writes=("add_0", "d_rate_0", "d_keep_0", "add_2"),
+                spans=(SizedSpan(4, TILE_B2, 1), SizedSpan(5, (H // DIM_heads), 1), SizedSpan(6, ((TILE_B1 + (H //
+                    DIM_heads) - 1) // TILE_B1), 1)),
+                segments=(TILE_B2 * (H // DIM_heads), TILE_B2, TILE_B2 * ((TILE_B1 + (H // DIM_heads) - 1) //
+                    TILE_B1) * (H // DIM_heads), TILE_B2, TILE_B2 * (H // DIM_heads), TILE_B2 * ((TILE_B1 + (H //
+                    DIM_heads) - 1) // TILE_B1) * (H // DIM_heads), TILE_B2 * ((TILE_B1 + (H // DIM_heads) - 1) //
+                    TILE_B1), TILE_B2 * ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads), TILE_B2 *
+                    ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads), TILE_B2 * (H // DIM_heads),
+                    TILE_B2, TILE_B2, TILE_B2 * (H // DIM_heads)),
+                vectors=(),
+                loads=10,
+                statements=92,
+                whole_rows=False,
+                edges=False,
+                dots=(),
+                divisible=False,
+                sums=False,
+                blocks=((1, 1), (1,), (TILE_B2, (H // DIM_heads)), (TILE_B2, 1), (((TILE_B1 + (H // DIM_heads) - 1)
+                    // TILE_B1), TILE_B2, (H // DIM_heads), 1), (TILE_B2, (H // DIM_heads), 1), (((TILE_B1 + (H //
+                    DIM_heads) - 1) // TILE_B1), TILE_B2, 1), (TILE_B2, 1, 1)),
+                split_tiles=(((TILE_B2 + DIM_heads - 1) // TILE_B2)),
+            ),
+            SizedStage(
+                3,
+                backward_after3_kernel,
                 writes=("add_1", "d_weight_3", "d_weight_2", "concat_0"),
-                spans=(SizedSpan(3, H, 1), SizedSpan(4, DIM_heads, 1)),
+                spans=(SizedSpan(7, H, 1), SizedSpan(8, DIM_heads, 1)),
                 segments=(H, H, H, DIM_heads, DIM_heads, DIM_heads, DIM_heads, DIM_heads, H, H, H, H, H, H,
                     DIM_heads, DIM_heads, DIM_heads, DIM_heads),
                 vectors=(DIM_heads,),
@@ -1396,10 +1575,10 @@ def backend(cell):
             SizedProduct("matmul_0", SizedColumns("add_1", 0, H), "weight_0", transposed=True, groups=1, skip_leaves=False),
             SizedProduct("matmul_1", SizedColumns("concat_0", 0, 2 * DIM_heads + 2 * H), "weight_1", transposed=True, groups=1, skip_leaves=False),
             SizedStage(
-                3,
-                backward_after3_kernel,
+                4,
+                backward_after4_kernel,
                 writes=("d_input_0",),
-                spans=(SizedSpan(5, D, 1),),
+                spans=(SizedSpan(9, D, 1),),
                 segments=(D, D, D),
                 vectors=(),
                 loads=3,
