@@ -80,6 +80,16 @@ class Groups:
             if self._chosen([case.name]):
                 kinds.measure(self._report, self._best, case, self._options.backend, self._options.tiny)
 
+    def chunks(self) -> None:
+        """Linear recurrences through `scan`, against transformers' chunked code and against running step by step."""
+        import linear_steps
+
+        for case in linear_steps.CASES[: 1 if self._options.tiny else None]:
+            if self._chosen([case.name]):
+                linear_steps.against_transformers(
+                    self._report, self._best, case, self._options.backend, self._options.tiny
+                )
+
     def headline(self) -> None:
         """LayerNorm LSTM against the eager loop, plain nn.LSTM and the floor of its products."""
         self._ln_lstm(HEADLINE)

@@ -37,7 +37,7 @@ class Cell:
         self, input_size: int | None = None, hidden_size: int | None = None, num_layers: int = 1, **keywords: Any
     ) -> Any:
         """An `nn.Module`. Keywords: `batch_first`, `dropout`, `bidirectional`, `device`, `dtype`, `backend`,
-        `schedule`, and the cell's own widths and options. A size that the cell does not use may be left out."""
+        `schedule`, `chunked`, and the cell's own widths and options. A size that it does not use may be left out."""
         traced, custom_inits = self._trace(keywords)
         rest = {name: value for name, value in keywords.items() if name not in traced.options}
         return build_layer(packages.load(traced), input_size, hidden_size, num_layers, rest, custom_inits)

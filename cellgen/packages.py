@@ -24,6 +24,7 @@ from .ir.cell import TracedCell
 from .ir.graph import ancestors
 from .ir.stored import restore, store, upgrade, without_source
 from .runtime import CompiledCell, cache
+from .runtime.calls.chunking import CHUNK_STEPS
 from .runtime.imports import whole_imports
 
 _MANIFEST = ".cellgen-files"
@@ -49,9 +50,18 @@ def load_stored(stored: dict[str, Any]) -> CompiledCell:
             compiled.recipe = load_stored, (stored,)
             compiled.equations = without_source(stored)
             compiled.restore_files = functools.partial(_restore_files, name, stored)
+            compiled.load_part = functools.partial(_load_part, stored)
             _loaded[name] = weakref.ref(compiled)
             _loaded.setdefault(_name_of(compiled.equations), _loaded[name])  # so that loading a copy compiles nothing
     return compiled
+
+
+@whole_imports()
+def _load_part(stored: dict[str, Any], name: str) -> CompiledCell:
+    """A part of a linear cell is compiled only when a call needs it."""
+    from .passes.linear.parts import split
+
+    return load(split(restore(stored)).part(name))
 
 
 def _name_of(stored: dict[str, Any]) -> str:
@@ -70,7 +80,7 @@ def write(cell: TracedCell, parent: Path) -> Path:
                 "package. Use a number, a tuple or a function of torch.nn.init, or set it after construction",
                 *(node.location or ()),
             )
-    files = {name: text.encode() for name, text in _generate(store(cell)).items()}
+    files = {name: text.encode() for name, text in _with_parts(store(cell)).items()}
     root = Path(runtime.__file__).parent
     files |= {f"_runtime/{path.relative_to(root).as_posix()}": path.read_bytes() for path in _sources(root)}
     files[_MANIFEST] = "".join(f"{name}\n" for name in sorted(files)).encode()
@@ -97,6 +107,17 @@ def write(cell: TracedCell, parent: Path) -> Path:
                 old.rename(target)
             raise
     return target
+
+
+def _with_parts(stored: dict[str, Any]) -> dict[str, str]:
+    """A cell's files, and a package for each part that a call may ask for, as it will have no compiler."""
+    from .passes.linear.parts import all_parts
+
+    files = _generate(stored)
+    for name, part, may_split in all_parts(restore(stored), CHUNK_STEPS):
+        own = (_with_parts if may_split else _generate)(store(part)) | {"__init__.py": ""}
+        files |= {f"_{name}/{path}": text for path, text in own.items()}
+    return files
 
 
 def _foreign_files(package: Path) -> list[str]:

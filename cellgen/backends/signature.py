@@ -6,16 +6,19 @@ import hashlib
 import json
 import keyword
 import re
+from typing import Any
 
 from ..ir.cell import Condition, TracedCell
 from ..ir.graph import Node, ancestors
 from ..ir.indices import index_limits
 from ..ir.step import Step
-from ..ir.stored import store
+from ..ir.stored import restore, store
 from ..ir.types import EDGE, SEQUENCE, STEP, Outer
 from ..ir.width import ONE, Width, dim_identifier, length_identifier
 from ..passes.graph.autocast import lowered_results
 from ..passes.graph.reach import depending_on, find_reach
+from ..passes.linear.groups import NotChunked
+from ..passes.linear.parts import split
 from .text import KEYS, render_template
 from .torch.padding import length_axes
 
@@ -67,8 +70,18 @@ def render(cell: TracedCell, step: Step, held: tuple[Width, ...]) -> dict[str, s
         "draws_in_eval": any(draw.attrs["always"] for draw in draws),
         "random_spaces": tuple(name for rows, name in KEYS.items() if any(draw.type.rows == rows for draw in draws)),
         "conditions": [_condition(condition) for condition in cell.conditions],
+        "linear": _linear(cell),
     }
     return {"__init__.py": render_template("init.py.j2", **values), "cell.py": render_template("cell.py.j2", **values)}
+
+
+def _linear(cell: TracedCell) -> tuple[str, tuple[Any, ...]]:
+    """A `runtime.signature.LinearForm` or a `NotLinear`, and its fields."""
+    try:
+        found = split(restore(store(cell)))  # which adds to the graph, and so gets a copy
+    except NotChunked as cause:
+        return "NotLinear", (cause.reason, tuple(cause.location or ()))
+    return "LinearForm", (found.parts, found.results, found.leaves_a_loop, *found.sizes)
 
 
 def _form(cell: TracedCell, shape: tuple[Width, ...], indices: bool) -> tuple[tuple[int | None, ...], bool, bool]:

@@ -157,6 +157,12 @@ def _through_dot(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
     )
 
 
+def _through_causal_dot(g: Value, y: Value, matrix: Value, values: Value, *order: Value) -> tuple[Value, Value]:
+    back = g.graph.add("causal_dot", matrix, g, *order, transposed=True, solves=y.attrs["solves"])
+    left, right = (back, y) if y.attrs["solves"] else (g, values)
+    return g.graph.dot(left, g.graph.transpose(right)), back
+
+
 def _without(whole: Type, axis: Ragged) -> Type:
     return whole._replace(axes=tuple(other for other in whole.axes if other is not axis))
 
@@ -273,6 +279,17 @@ OPS: dict[str, Op] = {
         lambda a, matrix, width, **_: a.resized(width)._replace(indices=False),
         _multiplies,
         lambda g, y, a, w: (g.graph.add("matmul", g, w, **y.attrs | {"transposed": True, "width": a.width}), None),
+    ),
+    # (a matrix, values, last_seen, time, perhaps episode), of which the last three are columns. In `matrix @ values`,
+    # row t has only the terms of rows s with `time[s] <= last_seen[t]`, in the same episode. If it `solves`, which is
+    # then the number of steps, the matrix is strictly triangular in time, and stands for the inverse of `I - matrix`.
+    "causal_dot": Op(
+        Kind.PRODUCT,
+        ("transposed", "solves"),
+        lambda matrix, values, *_, **__: broadcast((matrix.resized(ONE), values)),
+        _same_rows,
+        _through_causal_dot,
+        gradient_to=slice(2),
     ),
     # Uniform numbers from a pair of keys. With `always` they are drawn in eval mode too.
     "noise": Op(

@@ -2,12 +2,25 @@
 
 from .c.backend import CBackend, tile_for_cache
 from .constructor import build_layer
-from .errors import BackendError
+from .errors import BackendError, CellError
 from .forest import Forest
 from .layouts import Steps, Waves
 from .noise import random_like
 from .parameters import Parameter
-from .signature import CompiledCell, Form, Limit, Signature, SizedArgument, SizedInput, State, WeightUse, require
+from .signature import (
+    CompiledCell,
+    Form,
+    Limit,
+    LinearForm,
+    NotLinear,
+    Signature,
+    SizedArgument,
+    SizedInput,
+    State,
+    WeightUse,
+    require,
+)
+from .torch.causal import causal_dot
 from .torch.operations import (
     custom_grad,
     embedding,
@@ -23,10 +36,13 @@ from .torch.positions import at_positions, filled
 __all__ = [
     "BackendError",
     "CBackend",
+    "CellError",
     "CompiledCell",
     "Forest",
     "Form",
     "Limit",
+    "LinearForm",
+    "NotLinear",
     "Parameter",
     "Signature",
     "SizedArgument",
@@ -37,6 +53,7 @@ __all__ = [
     "WeightUse",
     "at_positions",
     "build_layer",
+    "causal_dot",
     "custom_grad",
     "embedding",
     "filled",

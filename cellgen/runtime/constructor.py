@@ -20,7 +20,7 @@ MOST_LAYERS = 10_000
 
 _SETTINGS = ("dropout", "backend", "schedule")
 _LAYERS: dict[type, tuple[Any, tuple[str, ...]]] = {
-    Steps: (SequenceLayer, (*_SETTINGS, "batch_first", "bidirectional")),
+    Steps: (SequenceLayer, (*_SETTINGS, "batch_first", "bidirectional", "chunked")),
     Waves: (TreeLayer, _SETTINGS),
 }
 
@@ -39,6 +39,7 @@ def build_layer(
     custom_inits: Mapping[str, Any] | None = None,
 ) -> Layer:
     layer_class, settings = _LAYERS[compiled.layout]
+    settings = tuple(name for name in settings if name not in (*compiled.dims, *compiled.options))
     known = (*settings, "device", "dtype", *list(compiled.dims)[2:], *compiled.options)
     for name, value in keywords.items():
         if name not in known:

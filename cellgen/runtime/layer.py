@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import parameters
 from .calls.backends import BACKENDS, SCHEDULES
+from .calls.chunking import check_chunked, check_setting
 from .calls.run import run
 from .export.mode import is_exporting
 from .export.record import record
@@ -38,6 +39,7 @@ class Layer(nn.Module):
     dropout: float
     backend: str
     schedule: str
+    chunked: bool | None = None
     _sized: list[SizedCell]
     _custom_inits: parameters.CustomInits
     _lowered_outputs: Literal["all", "some", "none"] = "some"  # see `Stack`
@@ -52,6 +54,7 @@ class Layer(nn.Module):
         dropout: float = 0.0,
         backend: str = "auto",
         schedule: str = "auto",
+        chunked: bool | None = None,
         custom_inits: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -64,6 +67,9 @@ class Layer(nn.Module):
         self.num_layers = len(sized) // (2 if bidirectional else 1)
         self.bidirectional, self.batch_first, self.dropout = bool(bidirectional), bool(batch_first), float(dropout)
         self.backend, self.schedule = backend, schedule
+        self.chunked = dict(zip(sized[0].compiled.dims, sized[0].dims)).get("chunked", chunked)
+        for cell in sized if chunked else ():
+            check_chunked(cell)
         for name, size in ({"proj_size": 0} | dict(zip(sized[0].compiled.dims, sized[0].dims))).items():
             if not hasattr(self, name):
                 setattr(self, name, size)
@@ -72,6 +78,8 @@ class Layer(nn.Module):
         choices = {"backend": BACKENDS, "schedule": SCHEDULES}.get(name)
         if choices and value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+        if name == "chunked" and "chunked" not in self._sized[0].compiled.dims:
+            check_setting(value)
         if name == "bidirectional" and value != self.__dict__.get(name, value):  # it decides what feeds each cell
             raise ValueError("bidirectional cannot change once a layer is built. Build another layer")
         super().__setattr__(name, value)
@@ -84,7 +92,7 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         defaults = {"num_layers": 1, "batch_first": False, "dropout": 0, "bidirectional": False}
-        settings = (defaults | {"backend": "auto", "schedule": "auto"}).items()
+        settings = (defaults | {"backend": "auto", "schedule": "auto", "chunked": None}).items()
         changed = [f"{name}={getattr(self, name)!r}" for name, default in settings if getattr(self, name) != default]
         return ", ".join([self._sized[0].compiled.name, str(self.input_size), str(self.hidden_size), *changed])
 
@@ -116,5 +124,6 @@ class Layer(nn.Module):
         precision: Precision | None = None,
     ) -> Stack:
         parameters.refuse_opacus(self, values)
-        settings = self.bidirectional, self.batch_first, self.dropout, self._lowered_outputs, precision
+        chunked = None if "chunked" in cells[0].compiled.dims else self.chunked  # it gives way to a width of that name
+        settings = self.bidirectional, self.batch_first, self.dropout, self._lowered_outputs, precision, chunked
         return Stack(cells, values, self.backend, self.schedule, self.training, draws, *settings)

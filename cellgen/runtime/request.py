@@ -26,6 +26,7 @@ class Stack(NamedTuple):
     # Which outputs have the dtype of autocast: "all", as with `nn.GRU`, or "some", as the signature says.
     lowered_outputs: Literal["all", "some", "none"] = "none"
     precision: Precision | None = None  # an imported step's; otherwise it follows from the parameters
+    chunked: bool | None = None
     execute: Callable[..., Sequence[Any]] | None = None  # an exporter's stand-in for the back ends
     onnx_level: Callable[..., Sequence[Any] | None] | None = None  # a level as one operator of ONNX, if it has one
 

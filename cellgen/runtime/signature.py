@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .imports import whole_imports
+from .internals import constant_for_dynamo
 from .layouts import Steps, Waves
 from .parameters import Parameter, paths_of
 
@@ -20,6 +22,7 @@ _lock = threading.RLock()
 
 # An imported step emits this if it has integers that a float might not hold. No name of a user's has a space.
 LARGEST_INTEGER = "largest integer"
+OUTPUT = "the output"  # among the names of a cell's results
 
 
 class SizedArgument(NamedTuple):
@@ -86,6 +89,26 @@ class WeightUse(NamedTuple):
     sources: tuple[int, ...]  # the operands that its left side passes a gradient to
 
 
+class LinearForm(NamedTuple):
+    """How a cell can run in chunks: with a matrix state if it has `writes`, and otherwise with time as rows."""
+
+    parts: tuple[str, ...]  # the cells that it is split into, in running order
+    results: Mapping[str, str]  # for the output and all that can be collected, the name that a part gives it
+    leaves_a_loop: bool  # whether other states run outside the chunks
+    width: int  # of the states that run in them
+    keys: int  # the sides of a head's matrix
+    values: int
+    writes: int  # outer products in a step
+    recalls: int  # those of them that read the state
+    decays: int  # for each head
+    block: int  # with time as rows, about how many entries of the states feed each one
+
+
+class NotLinear(NamedTuple):
+    reason: str
+    location: tuple[Any, ...]  # the user's file, line and source, if they are known
+
+
 class Signature(NamedTuple):
     """The first three fields and the shapes face the caller; the rest, with `states`, face the kernels.
 
@@ -110,6 +133,7 @@ class Signature(NamedTuple):
     exact_outputs: tuple[bool, ...]  # at least float32, whatever the job's dtype
     lowered_outputs: tuple[bool, ...]  # under autocast the caller gets these in its dtype, and the rest in float32
     limits: Mapping[str, Limit]  # by the name of each argument and state that holds indices
+    linear: LinearForm | NotLinear
 
 
 class CompiledCell:
@@ -151,6 +175,7 @@ class CompiledCell:
         self.recipe: tuple[Callable[..., CompiledCell], tuple[Any, ...]] = (cell_of_package, (package,))
         self.equations: Any = None  # without their source, for pickles and programs, which otherwise name the package
         self.restore_files: Callable[[], None] = lambda: None  # for a package in a cache, which may be cleared
+        self.load_part: Callable[[str], CompiledCell] = functools.partial(_import_part, package)
 
     def module(self, name: str) -> Any:
         path = f"{self.package}.{name}"
@@ -225,6 +250,7 @@ class SizedCell:
         self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`
         self.distrusted: set[Any] = set()  # of a base: the dtypes in which its Triton kernels failed on a GPU
         self.plans: tuple[Any, ...] = ()  # of calls in which it is the first cell: see `plan.plan_of`
+        self.parts: dict[str, SizedCell] = {}  # of its `LinearForm`, once `load_part` has them
 
     def at(self, lengths: tuple[int, ...]) -> SizedCell:
         """The cell with the capacity for these lengths, each at least 1. It may be forgotten, and then made again."""
@@ -276,6 +302,22 @@ def cell_of_key(key: str) -> SizedCell:
 def cell_of_package(package: str) -> CompiledCell:
     cell: CompiledCell = importlib.import_module(f"{package}.cell").CELL
     return cell
+
+
+@constant_for_dynamo
+def load_part(key: str, name: str) -> bool:
+    cell = cell_of_key(key)
+    if name not in cell.parts:
+        cell.parts[name] = cell.compiled.load_part(name).sized(cell.dims)
+    return True
+
+
+def _import_part(package: str, name: str) -> CompiledCell:
+    """An emitted package holds its parts as packages, which share its runtime."""
+    path, runtime = f"{package}._{name}", sys.modules[f"{package}._runtime"]
+    with whole_imports():
+        sys.modules[f"{path}._runtime"] = vars(importlib.import_module(path))["_runtime"] = runtime
+        return cell_of_package(path)
 
 
 def sized_cell(compiled: CompiledCell, dims: tuple[int, ...]) -> SizedCell:

@@ -75,9 +75,9 @@ SIGNATURES = {
     "Dim": "name, default=None",
     "Init": "value",
     "from_module": "module, x, state, *, call=None, inputs=None, static=None, bidirectional=False, batch_first=False, "
-    f"dropout=0.0, {SETTINGS}",
+    f"dropout=0.0, {SETTINGS}, chunked=None",
     "scan": "step, init, xs, *, static=None, dim=0, length=None, reverse=False, lengths=None, mask=None, reset=None, "
-    + SETTINGS,
+    + f"{SETTINGS}, chunked=None",
     "from_rnn": f"rnn, {SETTINGS}",
     "from_tree_module": f"module, x, children, *, call=None, leaves='zeros', {SETTINGS}",
     "explain": "layer, *, kernels=False",

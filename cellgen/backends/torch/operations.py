@@ -95,6 +95,7 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "dot": _dot,
     "fold": lambda _, node, a: f"wave.{node.attrs['how']}_children({a})",
     "matmul": _matmul,
+    "causal_dot": lambda _, node, *args: f"_runtime.causal_dot({bool(node.attrs['solves'])}, {', '.join(args)})",
     "noise": _noise,
     "detach": "{0}.detach()",
     "custom_grad": "_runtime.custom_grad({0}, {1}, {2})",

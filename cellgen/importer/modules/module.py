@@ -37,6 +37,7 @@ def from_module(
     dropout: float = 0.0,
     backend: str = "auto",
     schedule: str = "auto",
+    chunked: bool | None = None,
 ) -> ModuleLayer:
     """A layer that runs `module(x_t, state)` over whole sequences, fused, on the module's own Parameters.
 
@@ -80,7 +81,7 @@ def from_module(
             raise ValueError("every module of a stack must have the same number of tensors in its state")
         if index % directions and pair[0].cell.compiled.collectable != variants[-2][0].cell.compiled.collectable:
             raise ValueError("in both directions of a layer the output must be the same state, or in both be none")
-    settings = {"bidirectional": bidirectional, "batch_first": batch_first, "dropout": dropout}
+    settings = {"bidirectional": bidirectional, "batch_first": batch_first, "dropout": dropout, "chunked": chunked}
     return ModuleLayer(modules, variants, callings, backend=backend, schedule=schedule, **settings)
 
 

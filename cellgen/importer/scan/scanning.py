@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...errors import CellError
 from ...runtime.calls.backends import BACKENDS, SCHEDULES
+from ...runtime.calls.chunking import check_setting
 from ...runtime.internals import is_compiling
 from ...runtime.precision import FLOAT_TYPES
 from ..capture.effects import running_watch
@@ -41,35 +42,37 @@ def scan(
     reset: Tensor | None = None,
     backend: str = "auto",
     schedule: str = "auto",
+    chunked: bool | None = None,
 ) -> tuple[Any, Any]:
     """Returns `(state, ys)` of `state = init; for x in xs: state, y = step(state, x, **static)`, and runs it fused.
 
     `init`, `xs`, `y` and the values of `static` are tensors or nests of them, whose first axis within a step is the
     batch. `dim` is the time axis of `xs`, `ys`, `mask` and `reset`. A step that cannot be fused runs as the plain loop,
-    with a warning, or raises a `CellError` if `backend` names one.
+    with a warning, or raises a `CellError` if `backend` names one or `chunked` is True.
     """
     result: tuple[Any, Any] = _scan(
-        step, init, xs, static, dim, length, reverse, lengths, mask, reset, backend, schedule
+        step, init, xs, static, dim, length, reverse, lengths, mask, reset, backend, schedule, chunked
     )
     return result
 
 
 @without_dynamo
 def _scan(*arguments: Any) -> tuple[Any, Any]:
-    *basics, lengths, mask, reset, backend, schedule = arguments
+    *basics, lengths, mask, reset, backend, schedule, chunked = arguments
     for name, value, choices in (("backend", backend, BACKENDS), ("schedule", schedule, SCHEDULES)):
         if value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+    check_setting(chunked)
     loop, refusal = ScanLoop(*basics), None
     loop.read_flags(lengths, mask, reset)
     if loop.batch != 0 and running_watch() is None:  # within a step of another loop, this one is part of that step
-        settings = {"backend": backend, "schedule": schedule, "batch_first": loop.dim == 1}
+        settings = {"backend": backend, "schedule": schedule, "chunked": chunked, "batch_first": loop.dim == 1}
         try:
             return _exported(loop, settings) if is_compiling() else _peeled(loop, settings)
         except CellError as cause:
             message = f"step {cause.message}" if isinstance(cause, StepFailed) else cause.message
             refusal = CellError(message, *cause.args[1:])
-            if backend != "auto":
+            if backend != "auto" or chunked:
                 raise refusal from cause.__cause__
         if has_saving_hooks():
             # Traced steps bypass saved-tensor hooks, and a checkpoint's hooks must get the same number of tensors when

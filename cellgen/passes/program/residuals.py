@@ -14,6 +14,7 @@ from ...ir.step import Step, Work, Write, is_carry, read
 from ...ir.types import Outer
 from ...ir.width import ONE, Floor
 from ..graph.autocast import is_product
+from ..linear.causal import lower_causal_dot
 
 
 def _typical_sizes(nodes: list[Node]) -> dict[str, int]:
@@ -38,6 +39,8 @@ def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ..
                 return read(graph, inputs[node.attrs["index"]], node.type)
             case "state":
                 return read(graph, states[node.attrs["index"]], node.type)
+            case "causal_dot":
+                return lower_causal_dot(graph, node, args)
             case "div" if args[1].width == ONE and args[1].outer is not Outer.CONST and node.width != ONE:
                 return args[0] * (graph.value(1) / args[1])
         return args[0] if node.kind is Kind.MARKER else None

@@ -23,6 +23,12 @@ Axes = tuple[tuple[int, ...], str]  # sizes, and their names for a message, as i
 
 def batch_of(request: Request, cell: SizedCell, batch_first: bool) -> Batching:
     """Checks the shape of `x`."""
+    batch = _batching(request, cell, batch_first)
+    batch.resets = request.reset is not None
+    return batch
+
+
+def _batching(request: Request, cell: SizedCell, batch_first: bool) -> Batching:
     shape = cell.signature.argument_shapes[0]
     if request.forest is not None:
         return Nodes(request.x, request.forest, cell)
@@ -53,6 +59,8 @@ class Batching:
     leading: Mapping[str, Axes]  # by the kind of an argument, the axes before its shape
     flag_axes: Axes  # of a mask or a reset
     supplied: Mapping[str, Sequence[Tensor]]  # row inputs that describe the batch, by source
+    resets = False
+    can_chunk = True
 
     def _describe(self, layout: Steps, device: torch.device, axes: Axes, is_batched: bool = True) -> None:
         self.layout, self.device, self.rows, self.sequences = layout, device, layout.steps * layout.batch, layout.batch
@@ -81,8 +89,17 @@ class Batching:
         return finals
 
 
+class Rows(Batching):
+    """What one part of a linear cell hands to another."""
+
+    def __init__(self, layout: Steps, device: torch.device) -> None:
+        self._describe(layout, device, ((layout.steps * layout.batch,), "rows, "))
+
+
 class OneStep(Batching):
     """`[B, ...]`."""
+
+    can_chunk = False
 
     def __init__(self, x: Any, shape: tuple[int, ...]) -> None:
         sizes = checks.leading_sizes("x_t", x, shape, "B")

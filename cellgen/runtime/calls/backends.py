@@ -42,6 +42,14 @@ def choose(key: str, backend: str, schedule: str, device_type: str, dtype: torch
     return cell.choices[request]
 
 
+@constant_for_dynamo
+def preferred(backend: str, device_type: str) -> str:
+    """The back end that `choose` tries first."""
+    if backend == "auto":
+        backend = os.environ.get("CELLGEN_BACKEND") or backend
+    return backend if backend != "auto" else {"cpu": "cpu", "cuda": "triton"}.get(device_type, "torch")
+
+
 def _choose_anew(cell: SizedCell, backend: str, schedule: str, device_type: str, dtype: torch.dtype) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"CELLGEN_BACKEND must be one of {BACKENDS}, not {backend!r}")

@@ -51,8 +51,22 @@ class Shared(NamedTuple):
 def plan_launch(
     stack: Stack, batch: Batching, precision: Precision, first: int, reverse: tuple[bool, ...], wanted: tuple[bool, ...]
 ) -> Launch:
+    key, asked = stack.cells[first].key, backend_under_transforms(stack.backend)
+    backend = choose(key, asked, stack.schedule, batch.device.type, precision.products)
+    return launch_on(backend, stack, batch, precision, first, reverse, wanted)
+
+
+def launch_on(
+    backend: str,
+    stack: Stack,
+    batch: Batching,
+    precision: Precision,
+    first: int,
+    reverse: tuple[bool, ...],
+    wanted: tuple[bool, ...],
+) -> Launch:
+    """It does not load the back end's kernels."""
     cell, device, parameters = stack.cells[first], batch.device, stack.parameters[first : first + len(reverse)]
-    backend = choose(cell.key, backend_under_transforms(stack.backend), stack.schedule, device.type, precision.products)
     for values in parameters:
         checks.parameters(cell.signature.parameters, values, device)
     on_triton = backend in ("triton", TRITON_OR_TORCH)

@@ -19,7 +19,8 @@ from ..precision import PLAIN, Precision, autocast_dtype, has_float32, has_float
 from ..request import Request, Stack
 from ..signature import LARGEST_INTEGER, SizedCell
 from .job import Job
-from .launch import Launch, plan_launch
+from .launch import Launch
+from .parts import Parts, plan_level, whole_of
 
 _MOST_PLANS = 8  # for each cell and set of sizes
 
@@ -38,7 +39,7 @@ class Direct(NamedTuple):
 class CallPlan(NamedTuple):
     batch: Batching
     precision: Precision
-    levels: Sequence[Sequence[Launch]]  # one for each level, or two if its directions have different cells
+    levels: Sequence[Sequence[Launch | Parts]]  # one for each level, or one for each of its directions
     needs_grad: bool | None = None  # known for a cached plan, whose tensors are also known to be plain
     direct: Direct | None = None
 
@@ -116,10 +117,7 @@ def _make_plan(stack: Stack, request: Request) -> CallPlan:
     for first in range(0, len(cells), len(reverse)):
         end = first + len(reverse)
         wanted = _wanted(cells[first], request.collect if end == len(cells) else ())
-        if cells[first] is cells[end - 1]:
-            levels.append([plan_launch(stack, batch, precision, first, reverse, wanted)])
-        else:  # imported modules may differ between the directions
-            levels.append([plan_launch(stack, batch, precision, first + at, (reverse[at],), wanted) for at in (0, 1)])
+        levels.append(plan_level(stack, batch, precision, first, reverse, wanted))
     return CallPlan(batch, precision, levels)
 
 
@@ -130,8 +128,9 @@ def _for_repeats(plan: CallPlan, stack: Stack, request: Request, tensors: Sequen
     dtypes = {tensor.dtype for tensor in tensors if tensor is not request.mask and tensor is not request.reset}
     if plan.precision != PLAIN[dtype] or dtypes != {dtype} or cells[0].converts:
         return plan
-    plan = plan._replace(levels=[[launch._replace(casts=False) for launch in level] for level in plan.levels])
-    return plan._replace(direct=_direct(launches[0])) if _is_direct(stack, request) else plan
+    levels = [[one._replace(casts=False) if isinstance(one, Launch) else one for one in level] for level in plan.levels]
+    plan = plan._replace(levels=levels)
+    return plan._replace(direct=_direct(whole_of(launches[0]))) if _is_direct(stack, request) else plan
 
 
 def _is_direct(stack: Stack, request: Request) -> bool:

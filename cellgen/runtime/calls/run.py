@@ -17,7 +17,8 @@ from ..precision import Precision
 from ..request import Request, Stack
 from ..signature import Form, SizedCell
 from .autograd import execute
-from .launch import Shared, run_launch
+from .launch import Shared
+from .parts import run_level, whole_of
 from .plan import CallPlan, Direct, plan_of
 
 
@@ -63,9 +64,9 @@ def _run_levels(plan: CallPlan, stack: Stack, request: Request, conversion: Conv
     for level, launches in enumerate(plan.levels, 1):
         is_top = level == len(plan.levels)
         if level > 1:
-            x = _from_below(outputs[0], stack, launches[0].job.cell, precision, conversion)
+            x = _from_below(outputs[0], stack, whole_of(launches[0]).job.cell, precision, conversion)
         for direction, launch in enumerate(launches):
-            job, results = launch.job, run_launch(launch, stack, shared, x)
+            job, results = whole_of(launch).job, run_level(launch, stack, shared, x)
             if conversion is not None:
                 results = conversion.leave(job.cell, results, len(job.reverse), is_top)
             own, states = results[: len(job.wanted)], batch.from_slots(results[len(job.wanted) :])

@@ -10,6 +10,7 @@ reads the old one, and a fixture in `tests/saved`.
 | `cells` | for each layer and direction, the number of its source, and its sizes by name |
 | `settings`, `training`, `draws`, `autocast` | the layer's, and the dtype that autocast had, if any |
 | `lowered_outputs` | as in a `Stack`. If it is absent, "all" |
+| `chunked` | the layer's. If it is absent, None |
 | `method`, `arguments` | `forward` or `step`, and its arguments by name, as `packed` gives them |
 
 The tensors are the parameters, cell after cell in the order of their equations, and then those of the arguments.
@@ -58,6 +59,7 @@ def describe(stack: Stack, request: Request, device_type: str) -> tuple[str, lis
         "draws": stack.draws,
         "autocast": autocast_name(device_type),
         "lowered_outputs": stack.lowered_outputs,
+        "chunked": stack.chunked,
     }
     return _as_text([cell.key for cell in stack.cells], fields), tensors
 
@@ -86,7 +88,7 @@ def read(text: str) -> tuple[Stack, dict[str, Any]]:
     sources = [_compiled(*source) for source in fields["sources"]]
     pairs = [(sources[number], sizes) for number, sizes in fields["cells"]]
     cells = [source.sized(tuple(sizes[name] for name in source.dims)) for source, sizes in pairs]
-    modes = {"training": fields["training"], "draws": fields["draws"]}
+    modes = {"training": fields["training"], "draws": fields["draws"], "chunked": fields.get("chunked")}
     return Stack(cells, (), lowered_outputs=fields.get("lowered_outputs", "all"), **modes, **fields["settings"]), fields
 
 

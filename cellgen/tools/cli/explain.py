@@ -16,6 +16,9 @@ from ...ir.printer import describe_phase, format_program
 from ...ir.program import Program, Programs
 from ...ir.step import Step
 from ...ir.width import ZERO, Width
+from ...passes.linear.groups import named
+from ...passes.linear.parts import split
+from ...runtime.signature import LinearForm, NotLinear
 from .spec import CellOption, SetOption, Spec, SpecArgument, read_spec, sizes_from_the_user
 
 _USUAL_WIDTH = 128
@@ -37,9 +40,9 @@ def explain(
 ) -> None:
     """Show what the compiler made of the cell.
 
-    It lists the work that was hoisted out of the loop and the phases that are left in it, each with the lines it came
-    from; the launches and barriers per step on a GPU; and what is saved for the backward pass, in bytes per row. A
-    fast cell has few products in its loop.
+    It says whether the cell can run in chunks. It lists the work that was hoisted out of the loop and the phases that
+    are left in it, each with the lines it came from; the launches and barriers per step on a GPU; and what is saved
+    for the backward pass, in bytes per row. A fast cell has few products in its loop.
 
     \b
         cellgen explain ln_lstm --set hidden_size=512
@@ -60,6 +63,7 @@ def describe_spec(chosen: Spec, kernels: bool) -> None:
         dict.fromkeys(traced.lengths, _USUAL_LENGTH)
     )
     sections = {
+        "In chunks": _chunks(traced, layer._current_cells()[0].signature.linear),
         "Operands, as the generated code numbers them": [f"{key} = {meaning}" for key, meaning in names.items()],
         "Forward on a CPU": _phases(for_cpu.forward, names),
         "Backward on a CPU": _phases(for_cpu.backward, names),
@@ -75,6 +79,24 @@ def describe_spec(chosen: Spec, kernels: bool) -> None:
     typer.echo(f"{traced.name}: a {'sequence' if for_cpu.forward.slotted else 'tree'} cell. States: {states}")
     for title, lines in sections.items():
         typer.echo("\n  ".join([f"\n{title}", *lines]))
+
+
+def _chunks(traced: TracedCell, form: LinearForm | NotLinear) -> list[str]:
+    if isinstance(form, NotLinear):
+        where = ['File "{}", line {}: {}'.format(*form.location)] if form.location else []
+        return [f"never, since {form.reason}", *where]
+    found = split(traced)
+    kind = f"time as rows, as each entry depends on about {form.block} of the last step"
+    if found.update is not None:
+        decay = "no decay" if found.update.decay is None else f"a decay per {'key' if form.decays > 1 else 'head'}"
+        kind = f"a matrix of {form.keys} keys by {form.values} values, with {decay} and {form.writes} write(s) per step"
+        kind += f", of which {form.recalls} recall(s) the state"
+    others = {"before": found.earlier, "after": found.later}.items()
+    return [
+        f"{named(traced, found.group)}: {kind}",
+        *(f"{named(traced, states)}: in a loop {when} the chunks" for when, states in others if states),
+        "chunked=None takes this form where it is faster. The rest of this report is for running step by step.",
+    ]
 
 
 def _at_usual_widths(chosen: Spec) -> Any:
@@ -109,7 +131,7 @@ def _origin(value: Node) -> str:
 
 
 def _phases(program: Program, names: Mapping[str, str]) -> list[str]:
-    def named(found: re.Match[str]) -> str:
+    def meaning_of(found: re.Match[str]) -> str:
         meaning = names.get(found[0], " ")
         return found[0] if " " in meaning else meaning
 
@@ -121,7 +143,7 @@ def _phases(program: Program, names: Mapping[str, str]) -> list[str]:
     ):
         lines += [f"{title}:"] * bool(phases)
         for phase in phases:
-            text = re.sub(r"(?<![a-z0-9])(weight|input|state)_\d+", named, describe_phase(phase))
+            text = re.sub(r"(?<![a-z0-9])(weight|input|state)_\d+", meaning_of, describe_phase(phase))
             numbers = ", ".join(str(line) for line in sorted({source.line for source in phase.sources}))
             lines.append(f"  {text}" + (f"  [line{'s' * (',' in numbers)} {numbers}]" if numbers else ""))
     return lines

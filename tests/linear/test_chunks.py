@@ -1,0 +1,253 @@
+"""`chunked=`: what is found to be linear, and that chunks mean what the loop means. `fuzz_linear.py` runs any seeds."""
+
+import copy
+import math
+import pickle
+from typing import Annotated
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import HAS_TRITON
+from fuzz_linear import check_almost_linear, check_cell
+from torch import nn
+from torch.testing import assert_close
+
+import cellgen
+from cellgen import CellError, Dim, H, Input, State, cell, einsum, linear, outer, packages, scan, specs, tanh
+from cellgen.runtime.calls.parts import Parts
+from cellgen.runtime.signature import LinearForm
+
+
+@cell
+def delta(
+    q: Annotated[Input, 4],
+    k: Annotated[Input, 4],
+    v: Annotated[Input, 3],
+    keep: Annotated[Input, 1],
+    S: Annotated[State, (4, 3)],
+):
+    S = keep[..., None] * S
+    S = S + outer(k, v - k @ S)
+    return q @ S, (S,)
+
+
+@cell
+def average(x: Annotated[Input, 2], keep: Annotated[Input, 1], h: Annotated[State, 2]):
+    return keep * h + x
+
+
+def inputs_of(layer, steps, batch=2, dtype=torch.float64, device="cpu"):
+    given = {name: torch.randn(steps, batch, width) for name, _, width in layer._sized[0].signature.arguments}
+    given["keep"] = 1 - 0.01 * torch.rand_like(given["keep"])
+    if "k" in given:
+        given["k"] = 0.5 * F.normalize(given["k"], dim=-1)
+    return {name: value.to(device, dtype).requires_grad_() for name, value in given.items()}
+
+
+def output_of(layer, given, **keywords):
+    (_, x), *rest = given.items()
+    return layer(x, **dict(rest), **keywords)[0]
+
+
+def results_of(layer, chunked, given, **keywords):
+    layer.chunked = chunked
+    y = output_of(layer, given, **keywords)
+    return y.detach(), *torch.autograd.grad(y.sin().sum(), list(given.values()))
+
+
+def ran_in_chunks(layer):
+    return isinstance(layer._sized[0].plans[0].plan.levels[0][0], Parts)
+
+
+@pytest.mark.parametrize(("name", "seed"), [("torch", 0), ("torch", 1), ("torch", 62), ("cpu", 4), ("cpu", 5)])
+def test_random_linear_cell(name, seed):
+    check_cell(seed, name)
+
+
+@pytest.mark.parametrize("seed", [7, 8])
+def test_random_linear_step_in_plain_torch(seed):
+    check_cell(seed, "torch", through_scan=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_cell_that_is_almost_linear_is_refused_at_its_line(seed):
+    check_almost_linear(seed)
+
+
+@pytest.mark.parametrize("equations", [delta, average])
+def test_hard_decays_and_a_flaw_before_a_reset(equations, backend, device):
+    layer = equations(backend=backend, dtype=torch.float64)
+    given, reset = inputs_of(layer, 20, device=device), torch.zeros(20, 2, dtype=torch.bool, device=device)
+    given["keep"].detach()[[1, 2, 11, 12, 17], 0, 0] = torch.tensor([0, -1, 1e-200, 3, 0]).to(given["keep"])
+    next(iter(given.values())).detach()[5, 1, 0], given["keep"].detach()[6, 1], reset[9, 1] = math.inf, math.nan, True
+    loop, chunks = (results_of(layer, chunked, given, reset=reset) for chunked in (False, True))
+    assert ran_in_chunks(layer) and not chunks[0][5:9, 1].isfinite().all(-1).any()
+    assert_close(chunks[0][:5], loop[0][:5])
+    for ours, theirs in zip(chunks, loop):
+        assert_close((ours[9:], ours[:, 0]), (theirs[9:], theirs[:, 0]))
+        assert ours[9:].isfinite().all()
+
+
+@pytest.mark.parametrize("equations", [delta, average])
+def test_a_state_that_overflows_starts_afresh_after_a_reset(equations):
+    layer = equations(backend="cpu", dtype=torch.float64)
+    given, reset = inputs_of(layer, 40), torch.arange(40)[:, None].expand(40, 2) == 27
+    given["keep"].detach()[4:27] = 1e20
+    loop, chunks = (results_of(layer, chunked, given, reset=reset) for chunked in (False, True))
+    assert not loop[0][26].isfinite().any()
+    assert_close([chunks[0][:15], *(one[27:] for one in chunks)], [loop[0][:15], *(one[27:] for one in loop)])
+
+
+@pytest.mark.parametrize("equations", [delta, average])
+def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
+    layer = equations(backend="cpu")
+    given = inputs_of(layer, 8192, dtype=torch.float32)
+    exact = results_of(layer, False, {name: value.detach().double().requires_grad_() for name, value in given.items()})
+    for loop, chunks, wanted in zip(results_of(layer, False, given), results_of(layer, True, given), exact):
+        assert (chunks - wanted).norm() <= 2 * (loop - wanted).norm()
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_a_decay_that_the_step_computes_is_not_rounded_to_16_bits():
+    @cell
+    def slow(x: Input, h: State):
+        return (1 - 1e-3 * x) * h + x
+
+    x = torch.ones(256, 1, 1, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+    y, h = slow(1, 1, backend="triton", chunked=True)(x)
+    assert y.dtype == h.dtype == x.dtype and y[-1].item() == h.item() == 226
+
+
+def test_second_derivatives_and_transforms():
+    layer = delta(dtype=torch.float64)
+    given, found = inputs_of(layer, 18), []
+    for layer.chunked in (False, True):
+        (slope,) = torch.autograd.grad(output_of(layer, given).sin().sum(), given["k"], create_graph=True)
+        rest = {name: value.detach() for name, value in given.items()}
+
+        def of_keys(k, rest=rest):
+            return output_of(layer, rest | {"k": k})
+
+        pushed = torch.func.jvp(of_keys, (rest["k"],), (rest["q"],))[1]
+        mapped = torch.func.vmap(of_keys)(torch.stack([rest["k"], -rest["k"] / 2]))
+        found.append((*torch.autograd.grad(slope.square().sum(), list(given.values())), pushed, mapped))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("equations", [delta, average])
+def test_compiled_exported_and_pickled(equations):
+    layer = equations(dtype=torch.float64, chunked=True)
+    given = inputs_of(layer, 20)
+    expected, (_, x), *rest = output_of(layer, given), *given.items()
+    for other in (
+        torch.compile(layer, backend="aot_eager", fullgraph=True),
+        torch.export.export(layer, (x,), dict(rest)).module(),
+        pickle.loads(pickle.dumps(layer)),
+        copy.deepcopy(layer),
+    ):
+        assert torch.equal(output_of(other, given), expected)
+
+
+def test_an_emitted_package_runs_in_chunks_without_cellgen(tmp_path, run_python):
+    packages.write(specs.min_gru._trace({})[0], tmp_path)
+    script = """
+        import sys, torch
+        sys.modules["cellgen"] = None
+        from min_gru import min_gru
+        layer, x = min_gru(3, 4, backend="torch"), torch.randn(9, 2, 3)
+        expected, layer.chunked = layer(x), True
+        torch.testing.assert_close(layer(x), expected)
+        print(*layer._sized[0].parts)
+    """
+    assert run_python(script).split() == ["before", "summary", "carry", "rerun"]
+
+
+def test_the_forms_of_the_specs():
+    found = {}
+    for name in ("gated_delta", "mlstm", "rwkv7", "min_gru", "gru"):
+        form = getattr(specs, name)(8, 8, device="meta")._sized[0].signature.linear
+        found[name] = (form.writes, form.recalls, form.decays) if isinstance(form, LinearForm) else None
+    assert found == {
+        "gated_delta": (1, 1, 1),
+        "mlstm": (1, 0, 1),
+        "rwkv7": (2, 1, 2),
+        "min_gru": (0, 0, 1),
+        "gru": None,
+    }
+
+
+def test_every_way_in_refuses_what_is_not_linear():
+    def step(h, x):
+        h = torch.tanh(h + x)
+        return h, h
+
+    layer, x = specs.gru(2, 2), torch.ones(5, 1, 2)
+    layer.chunked = True
+    for refused in (lambda: layer(x), lambda: layer.step(x[0]), lambda: specs.gru(2, 2, chunked=True)):
+        with pytest.raises(CellError, match="the update of h stops being linear here, in sigmoid"):
+            refused()
+    with pytest.raises(CellError, match="stops being linear") as caught:
+        scan(step, x[0], x, chunked=True)
+    assert caught.value.source == "h = torch.tanh(h + x)"
+    with pytest.raises(CellError, match="stops being linear"):
+        cellgen.from_module(nn.RNNCell(2, 2), x[0], x[0], chunked=True)
+    with pytest.raises(ValueError, match="chunked must be None, False or True, not 16"):
+        layer.chunked = 16
+
+
+def test_a_linear_state_that_is_mixed_as_a_whole_is_refused():
+    @cell
+    def dense(x: Input, h: State):
+        return x + linear(h, H, "hh")
+
+    with pytest.raises(CellError, match="is linear, but here it mixes more than 8") as caught:
+        dense(2, 2, chunked=True)
+    assert "linear(h" in caught.value.source
+
+
+def test_a_matrix_state_is_collected_only_step_by_step():
+    layer = delta(dtype=torch.float64, chunked=True)
+    with pytest.raises(CellError, match="cannot collect 'S'"):
+        output_of(layer, inputs_of(layer, 3), collect=("S",))
+
+
+def test_a_vector_state_with_a_recall():
+    @cell
+    def least_mean_squares(x: Input, wanted: Annotated[Input, 1], w: State):
+        error = wanted - einsum("k,k->", w, x)
+        return tanh(error), (w + 0.05 * error * x,)
+
+    layer = least_mean_squares(12, 12, backend="torch", dtype=torch.float64)
+    given = {"x": torch.randn(20, 2, 12), "wanted": torch.randn(20, 2, 1)}
+    given = {name: value.double().requires_grad_() for name, value in given.items()}
+    assert_close(results_of(layer, True, given), results_of(layer, False, given))
+
+
+def test_an_imported_module_in_both_directions():
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(3, 3)
+
+        def forward(self, x, h):
+            return torch.lerp(x, h, self.gate(x).sigmoid())
+
+    x = torch.randn(11, 2, 3, requires_grad=True)
+    layer = cellgen.from_module([Decaying(), Decaying()], x[0], x[0], bidirectional=True, backend="torch", chunked=True)
+    assert_close(*(results_of(layer, chunked, {"x": x}, lengths=[11, 4]) for chunked in (True, False)))
+
+
+def test_the_keyword_gives_way_to_a_cells_own_name():
+    @cell
+    def with_option(x: Input, h: State, *, chunked=1):
+        return tanh(chunked * x + h)
+
+    @cell
+    def with_width(x: Input, h: Annotated[State, Dim("chunked")]):
+        return tanh(x.sum() + h)
+
+    x = torch.ones(1, 1, 1)
+    assert_close(with_option(1, 1, chunked=3, backend="torch")(x)[0], torch.tanh(3 * x))
+    layer = with_width(1, chunked=3, backend="torch")
+    assert layer.chunked == 3 and layer(x)[0].shape == (1, 1, 3)
