@@ -19,7 +19,7 @@ from functools import cached_property
 
 from .buffers import Buffer, Owner, Per
 from .graph import Location
-from .kernel import Gather, Load, Shape, Split, Statement, Store, walk
+from .kernel import Contract, Gather, Load, Shape, Split, Statement, Store, walk
 from .ops import Left
 from .width import Width
 
@@ -143,6 +143,7 @@ class Tiling:
     splits: tuple[Split, ...]
     rest: Width  # the numbers of the largest value at one entry of each; 0 asks for the smallest tiles
     in_loop: bool
+    repeats: bool  # the tiles of the last split all repeat some work on large values
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,12 @@ class Program:
     def slotted(self) -> bool:
         """Whether a row's successor has the same place in the next wave, so that whoever runs one can run both."""
         return all(carry.per is Per.SLOT for carry in self.carries)
+
+    @cached_property
+    def multiplies_values(self) -> bool:
+        """Whether it has products of two matrices. A step is then long, and has many large values."""
+        statements = (s for phase in self.phases if isinstance(phase, Rows) for s in walk(phase.body))
+        return any(isinstance(one, Contract | BatchedProduct) for one in (*statements, *self.phases))
 
     def serves(self, phase: Phase) -> frozenset[Buffer] | None:
         """The optional buffers that a phase's results reach. Without them it is skipped. None if it must always run."""

@@ -64,6 +64,8 @@ class BodyPrinter:
         loads = [s for s in stage.body if isinstance(s, Load) and stage.source_of(s) is None]
         self._late = [load for load in loads if looping and load.buffer in handoffs.written]
         self._ahead = [load for load in loads if not (looping and load.buffer in handoffs.written)]
+        if staged.program.multiplies_values:  # there are too many large values to hold them all at once
+            self._ahead = [load for load in self._ahead if len(without_ones(load.shape)) < 2]
         self.vectors = {s.target.name: self._load(s, None) for s in self._ahead if s.buffer.per is Per.CALL}
         self.early = {s.target.name: self._load(s, None) for s in self._ahead if s.buffer.per is not Per.CALL}
         if staged.slotted:

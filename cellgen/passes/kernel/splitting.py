@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from ...ir.buffers import Buffer, Lifetime, Per
-from ...ir.kernel import Contract, Load, Loop, Split, Statement, Store, used_by, walk
+from ...ir.kernel import Load, Loop, Split, Statement, Store, used_by, walk
 from ...ir.names import Namer
-from ...ir.program import BatchedProduct, Phase, Product, Program, Rows, Tiling
+from ...ir.program import Phase, Product, Program, Rows, Tiling
 from ...ir.types import size_of, without_ones
 from ...ir.width import ZERO
 from .axes import Axes, Axis, Shaped
@@ -91,9 +91,7 @@ class _Splitter:
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._buffer_name = Namer(taken=(buffer.name for buffer in program.buffers))
         self._read_in_loop = {buffer for phase in program.loop for buffer in phase.reads}
-        statements = (s for phase in program.phases if isinstance(phase, Rows) for s in walk(phase.body))
-        # A step with products of matrices is long, and its values large. A barrier or a launch then costs little.
-        self._is_heavy = any(isinstance(one, Contract | BatchedProduct) for one in (*statements, *program.phases))
+        self._is_heavy = program.multiplies_values  # then a barrier or a launch costs little
         self.tilings: list[Tiling] = []
 
     def outside(self, phases: Sequence[Phase], may_sum: bool = True) -> Iterator[Phase]:
@@ -158,7 +156,9 @@ class _Splitter:
         taken = set().union(*choice.groups)
         rest = size_of([choice.largest.shape[place] for place, axis in own.items() if axis not in taken])
         if splits:
-            self.tilings.append(Tiling(tuple(splits), ZERO if choice.has_loops else rest, in_loop))
+            large = (one for one in choice.axes.shaped if _bulk(one)[0] == len(own))
+            repeats = not all(choice.has(one, choice.groups[-1]) for one in large)
+            self.tilings.append(Tiling(tuple(splits), ZERO if choice.has_loops else rest, in_loop, repeats))
         return tuple(splits)
 
     def _split(self, choice: _Choice, splits: tuple[Split, ...], in_loop: bool) -> list[Rows]:

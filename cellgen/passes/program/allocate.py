@@ -79,10 +79,11 @@ class _Memory:
         return Columns(node.attrs["buffer"], ZERO, node.width) if node.op == "buffer" else None
 
     def _operand(self, node: Node, reader: Position) -> Columns:
-        place = self.columns(node, reader) if node in self._placed.kept or node.op != "slice" else None
+        is_view = node.op in ("slice", "reshape") and not self._placed.is_kept(node, reader)
+        place = None if is_view else self.columns(node, reader)
         if place is None:
             whole = self._operand(node.args[0], reader)
-            place = Columns(whole.buffer, whole.offset + node.attrs["offset"], node.width)
+            place = Columns(whole.buffer, whole.offset + node.attrs.get("offset", ZERO), node.width)
         return place
 
     def phases(self) -> Iterator[tuple[Position, Planned]]:

@@ -34,4 +34,4 @@ def _in_memory(operand: Node, transposed: bool) -> tuple[Node, tuple[Shape, Shap
     source, axes = viewed(operand)
     strides = [ZERO if axis is None else strides_of(source.shape)[axis] for axis in axes]
     layout = oriented(operand.shape, transposed), oriented(strides, transposed)
-    return (source.args[0] if source.op == "reshape" else source), layout
+    return source, layout

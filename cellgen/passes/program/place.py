@@ -53,8 +53,11 @@ class Placement:
         most_axes = max([2, *(len(without_ones(node.shape)) for node in self.recurrent)])
         self._blocks = {node for node in self.nodes if len(without_ones(node.shape)) >= most_axes}
         self._blocks |= {node for node in self.nodes if node.is_block and node.type.lengths}
-        if any(node.op == "batched_product" for node in self.nodes):
-            self._blocks = set()  # those values go through memory anyway
+        # With products of values outside the loop, those values go through memory anyway. Each tile of the state
+        # would repeat the loop's other work, so the loop gets only what it must.
+        self._is_bare = any(node.op == "batched_product" for node in self.nodes)
+        self._blocks = set() if self._is_bare else self._blocks
+        self._varying = descendants(self.nodes, _is_in_memory)
         self._from_blocks: set[Node] = set()
         for node in self.nodes if self._blocks & self.recurrent else ():
             if not _is_in_memory(node) and (node in self._blocks or not self._from_blocks.isdisjoint(node.args)):
@@ -92,13 +95,14 @@ class Placement:
                 yield _Demand(value, None, self.earliest[value], Position(LOOP, END.level))  # only the sum waits
         yield from self._folded_blocks()
         if self.lean_loop:
-            yield from self._hoisted_statistics()
+            yield from self._hoisted_operands() if self._is_bare else self._hoisted_statistics()
 
     def _may_carry(self, product: Node, carry: Buffer) -> bool:
         return product.attrs["transposed"] and carry.per is Per.SLOT and self.runs_at[product].stage == LOOP
 
     def _operand(self, value: Node, reader: Position) -> Iterable[_Demand]:
-        base = value.args[0] if value.op == "slice" and len(value.shape) == 1 else value
+        base = value.args[0] if value.op == "reshape" else value  # a copy keeps its axes, by which it is split
+        base = base.args[0] if base.op == "slice" and len(base.shape) == 1 else base
         if not self._readable_in_place(base, reader):
             yield _Demand(value, None, self.earliest[value], reader.later(-1))
         elif reader.stage != LOOP:
@@ -131,6 +135,21 @@ class Placement:
             if node in frontier:
                 yield _Demand(node, None, self.earliest[node], Position(BEFORE, END.level))
 
+    def _hoisted_operands(self) -> Iterable[_Demand]:
+        """Stores what the recurrence needs of the inputs before the loop. The loop may still scale a large value."""
+        waited_for = (node for node in self.nodes if node in self.recurrent and node in self.feeds_loop)
+        pending = [(arg, True) for node in waited_for if not _is_in_memory(node) for arg in node.args]
+        while pending:
+            node, may_repeat = pending.pop()
+            if node in self.recurrent or node not in self._varying or _is_in_memory(node):
+                continue
+            is_cheap = node.kind is Kind.POINTWISE and POINTWISE[node.op].cheap and node.width != ONE
+            is_scaling = is_cheap and sum(arg.shape == node.shape for arg in node.args) < 2
+            if node.kind is Kind.LAYOUT or (may_repeat and is_scaling):
+                pending += ((arg, may_repeat and node.kind is Kind.LAYOUT) for arg in node.args)
+            elif not node.type.ragged:
+                yield _Demand(node, None, self.earliest[node], Position(BEFORE, END.level))
+
     @staticmethod
     def _priority(demand: _Demand) -> tuple[object, ...]:
         """Demands with one possible position go first, then late ones, so that the rest can join existing phases."""
@@ -144,6 +163,13 @@ class Placement:
         position = next((position for position in existing if value in self.computes[position]), None)
         sums_rows = buffer is not None and buffer.adds
         may_wait = position is None and value not in self._from_blocks
+        if self._is_bare and first.stage == BEFORE:
+            position = next((position for position in existing if position.stage == BEFORE), first)
+        elif (
+            self._is_bare and last >= Position(AFTER, 0) and not (value in self.feeds_loop or self._copies_carry(value))
+        ):
+            first = max(first, Position(AFTER, 0))
+            position = next((position for position in existing if position >= first), first)
         if self.lean_loop and last >= Position(AFTER, 0) and (sums_rows or (may_wait and self._adds_reduction(value))):
             first = max(first, Position(AFTER, 0))
             position = next((position for position in existing if position >= first), first)
@@ -161,6 +187,9 @@ class Placement:
             self._keep(value, position)
         else:
             self.stores[position].append((value, buffer))
+
+    def _copies_carry(self, value: Node) -> bool:
+        return is_carry(value.args[0] if value.op == "reshape" else value)
 
     def _adds_reduction(self, value: Node) -> bool:
         def known(node: Node) -> bool:
@@ -200,7 +229,8 @@ class Placement:
                     self.inside |= {part: (value, offset) for offset, part in parts(value) if part not in self.inside}
 
     def _needs_loop(self, node: Node) -> bool:
-        return is_carry(node) or (node.op == "fold" and node.attrs["axis"] is Ragged.PARENTS)
+        is_state = self._copies_carry(node) if self._is_bare else is_carry(node)
+        return is_state or (node.op == "fold" and node.attrs["axis"] is Ragged.PARENTS)
 
     def _keep(self, node: Node, position: Position) -> None:
         if node not in self.kept or self.kept[node] > position:
@@ -219,7 +249,7 @@ class Placement:
         return node, ZERO
 
     def _worth_keeping(self, node: Node, reader: Position) -> bool:
-        if node.outer < Outer.STEP or node.kind is Kind.LAYOUT:
+        if node.outer < Outer.STEP or node.kind is Kind.LAYOUT or node not in self._varying:
             return False
         return node.kind is Kind.FOLD or node.width == ONE or self._cost(node, reader) > 1
 

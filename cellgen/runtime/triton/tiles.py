@@ -254,8 +254,11 @@ def _row_volume(stages: Iterable[SizedStage]) -> int:
     return max((volume(stage) for stage in stages if stage.whole_rows or stage.split_tiles), default=0)
 
 
-def warps_for_rows(stages: Iterable[SizedStage]) -> int:
+def warps_for_rows(stages: Sequence[SizedStage]) -> int:
     volume = _row_volume(stages)
+    if all(stage.split_tiles and not stage.sweeps for stage in stages):  # one warp sums with no shared memory
+        largest = max((volume_of(shape) for stage in stages for shape in stage.blocks), default=1)
+        return max(1, largest // 256) if largest <= 1024 else 8 if largest <= 16384 else 16
     return 4 if volume <= 128 * 48 else 8 if volume <= 256 * 384 else 16
 
 
