@@ -12,6 +12,7 @@ from .gru import gru
 from .gru_d import gru_d
 from .indrnn import indrnn
 from .kalman import kalman
+from .kda import kda
 from .lif import lif
 from .ligru import ligru
 from .ln_gru import ln_gru
@@ -21,6 +22,8 @@ from .lstm import lstm
 from .lstmp import lstmp
 from .ltc import ltc
 from .luong import luong
+from .mamba import mamba
+from .mamba2 import mamba2
 from .min_gru import min_gru
 from .mlstm import mlstm
 from .mogrifier import mogrifier
@@ -46,6 +49,7 @@ __all__ = [
     "gru_d",
     "indrnn",
     "kalman",
+    "kda",
     "lif",
     "ligru",
     "ln_gru",
@@ -55,6 +59,8 @@ __all__ = [
     "lstmp",
     "ltc",
     "luong",
+    "mamba",
+    "mamba2",
     "min_gru",
     "mlstm",
     "mogrifier",

@@ -24,6 +24,7 @@ needs_onnx = pytest.mark.skipif(not HAS_ONNX, reason="needs onnx, onnxscript and
 # For the tests that run every spec: settings under which it is quick, and fits their widths.
 SMALL = {"rssm": {"variables": 3, "classes": 4, "blocks": 2}, "rwkv7": {"rank": 3}, "ltc": {"unfolds": 2}}
 SMALL["location_attention"] = {"attention_size": 5, "filters": 2, "kernel_size": 3}
+SMALL["mamba"] = SMALL["mamba2"] = {"state_size": 3}
 WIDEST = {"kalman": 4, "ltc": 64}  # each row of these works on hidden_size squared values
 
 _quick = []  # not empty while unoptimised kernels may be loaded

@@ -128,3 +128,10 @@ def test_the_demo_compiles_trains_and_times_both_cells(example, tmp_path, capsys
     printed = capsys.readouterr().out
     assert printed.count("times cellgen's") == 4 and printed.count("held out") == 2
     assert all((tmp_path / name / "__init__.py").exists() for name in ("ln_lstm", "tree_lstm"))
+
+
+def test_mamba_learns_with_its_scan_replaced_and_agrees_with_the_original(example):
+    pytest.importorskip("transformers", "5.27")
+    results = example("mamba_scan").main(["--steps", "10", "--hidden", "16"])
+    assert results["loss"] == pytest.approx(results["their loss"], rel=1e-4)
+    assert results["loss"] < results["chance"]

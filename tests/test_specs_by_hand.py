@@ -44,6 +44,34 @@ def gated_delta_step(p, x, S):
     return (S @ q).flatten(1) / math.sqrt(size), (S,), {}
 
 
+def kda_step(p, x, S):
+    q, k, v = (by_head(F.silu(dense(p, name, x))) for name in "qkv")
+    q, k = q / q.norm(dim=-2, keepdim=True), k / k.norm(dim=-2, keepdim=True)
+    elapsed = F.softplus(dense(p, "elapsed", dense(p, "elapsed_down", x))).view(B, HEADS, -1)
+    alpha = (-p["log_decay"].exp()[:, None] * elapsed).exp()
+    beta, size = by_head(dense(p, "rate", x).sigmoid()), k.shape[-2]
+    S = (torch.eye(size) - beta * k @ k.mT) @ torch.diag_embed(alpha) @ S + beta * k @ v.mT
+    return (S.mT @ q).flatten(1) / math.sqrt(size), (S,), {}
+
+
+def mamba_step(p, x, S):
+    u, z = dense(p, "ih", x).chunk(2, 1)
+    u = F.silu(u)
+    dt = F.softplus(dense(p, "elapsed", dense(p, "elapsed_down", u)))
+    A, b, c = -p["log_decay"].exp(), dense(p, "b", u), dense(p, "c", u)
+    S = torch.einsum("bd,dn->bdn", dt, A).exp() * S + torch.einsum("bd,bn,bd->bdn", dt, b, u)
+    return (torch.einsum("bdn,bn->bd", S, c) + p["skip"] * u) * F.silu(z), (S,), {}
+
+
+def mamba2_step(p, x, S):
+    u, b, c = (F.silu(dense(p, name, x)) for name in "ubc")
+    dt = by_head(F.softplus(dense(p, "elapsed", x)))
+    S = (-p["log_decay"].exp()[:, None, None] * dt).exp() * S + dt * by_head(u) @ b[:, None, None]
+    y = S @ c[:, None, :, None] + p["skip"][:, None, None] * by_head(u)
+    gated = y.flatten(1) * F.silu(dense(p, "gate", x))
+    return F.rms_norm(gated, gated.shape[1:], p["norm.weight"], 1e-5), (S,), {}
+
+
 def rwkv7_step(p, x, S):
     r, k, v = (by_head(dense(p, name, x)) for name in "rkv")
     w = (-(-F.softplus(-dense(p, "w_up", dense(p, "w_down", x).tanh())) - 0.5).exp()).exp()
@@ -195,10 +223,13 @@ def run(layer, x, collect=(), **further):
     [
         ("mlstm", {"heads": HEADS, "eps": 0.0}, mlstm_step, [(HEADS, 3, 3), (HEADS, 3, 1)], ()),
         ("gated_delta", {"heads": HEADS}, gated_delta_step, [(HEADS, 3, 3)], ()),
+        ("kda", {"heads": HEADS}, kda_step, [(HEADS, 3, 3)], ()),
+        ("mamba", {"state_size": 4, "rank": 2}, mamba_step, [(6, 4)], ()),
+        ("mamba2", {"heads": HEADS, "state_size": 4}, mamba2_step, [(HEADS, 3, 4)], ()),
         ("rwkv7", {"heads": HEADS, "rank": 4}, rwkv7_step, [(HEADS, 3, 3)], ()),
         ("on_lstm", {"hidden_size": 12, "chunk_size": 3}, on_lstm_step, [(12,), (12,)], ("distance",)),
     ],
-    ids=["mlstm", "gated_delta", "rwkv7", "on_lstm"],
+    ids=["mlstm", "gated_delta", "kda", "mamba", "mamba2", "rwkv7", "on_lstm"],
 )
 def test_a_spec_follows_its_equations(name, settings, step, shapes, collect):
     layer, x = layer_of(name, **settings), sequence(5)

@@ -165,12 +165,12 @@ def test_an_emitted_package_runs_in_chunks_without_cellgen(tmp_path, run_python)
 
 def test_the_forms_of_the_specs():
     found = {}
-    for name in ("gated_delta", "mlstm", "rwkv7", "min_gru", "gru"):
+    for name in ("gated_delta", "kda", "mamba", "mamba2", "mlstm", "rwkv7", "min_gru", "gru"):
         form = getattr(specs, name)(8, 8, device="meta")._sized[0].signature.linear
         found[name] = (form.writes, form.recalls, form.decays) if isinstance(form, LinearForm) else None
     assert found == {
         "gated_delta": (1, 1, 1),
-        "mlstm": (1, 0, 1),
+        "kda": (1, 1, 2), "mamba": (0, 0, 1), "mamba2": (1, 0, 1), "mlstm": (1, 0, 1),
         "rwkv7": (2, 1, 2),
         "min_gru": (0, 0, 1),
         "gru": None,
