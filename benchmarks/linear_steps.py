@@ -41,7 +41,7 @@ def delta_step(S: Tensor, x: Given) -> tuple[Tensor, Tensor]:
 def mamba2_step(A: Tensor, S: Tensor, x: Given) -> tuple[Tensor, Tensor]:
     u, dt, b, c = x
     S = torch.exp(A * dt)[..., None, None] * S + (dt[..., None] * u)[..., None] * b[:, :, None]
-    return S, (S * c[:, :, None]).sum(-1)
+    return S, (S @ c[..., None])[..., 0]
 
 
 def mlstm_step(state: Given, x: Given) -> tuple[Given, Tensor]:
@@ -93,14 +93,20 @@ class Case(NamedTuple):
         (heads, keys, values), step, xs = self.state, delta_step, tuple(given)
 
         def zeros(*shape: int) -> Tensor:
-            return given[0].new_zeros(self.batch, heads, *shape)
+            return torch.zeros(self.batch, heads, *shape, device=given[0].device)
 
         init: Any = zeros(keys, values)
         if self.name == "mamba2":
             step, init, xs = functools.partial(mamba2_step, given[-1]), zeros(values, keys), xs[:-1]
         elif self.name == "mlstm":
             step, init = mlstm_step, (init, zeros(keys), zeros(1))
-        return Task(lambda: cellgen.scan(step, init, xs, dim=1, **settings)[1], given)
+
+        def forward() -> Tensor:
+            """With 16-bit inputs the state stays in float32, as in the rivals' kernels."""
+            with torch.autocast(given[0].device.type, torch.bfloat16, enabled=given[0].dtype == torch.bfloat16):
+                return cellgen.scan(step, init, xs, dim=1, **settings)[1]
+
+        return Task(forward, given)
 
     def of_transformers(self, given: Given, size: int) -> Task:
         if self.name == "mlstm":

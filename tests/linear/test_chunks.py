@@ -170,7 +170,10 @@ def test_the_forms_of_the_specs():
         found[name] = (form.writes, form.recalls, form.decays) if isinstance(form, LinearForm) else None
     assert found == {
         "gated_delta": (1, 1, 1),
-        "kda": (1, 1, 2), "mamba": (0, 0, 1), "mamba2": (1, 0, 1), "mlstm": (1, 0, 1),
+        "kda": (1, 1, 2),
+        "mamba": (0, 0, 1),
+        "mamba2": (1, 0, 1),
+        "mlstm": (1, 0, 1),
         "rwkv7": (2, 1, 2),
         "min_gru": (0, 0, 1),
         "gru": None,

@@ -47,6 +47,7 @@ class LoweringReplay(TapeReplay):
         self._start = self._trace.pinned
         self._of_rows: set[torch.dtype] = set()  # the step's dtypes, of what the cell computes
         self._of_products: set[torch.dtype | None] = set()
+        self._of_value_products: set[torch.dtype | None] = set()  # they decide only if no product has a weight
         self._rounds = False
 
     def run(self, inputs: Sequence[Tensor], captured: Sequence[Tensor]) -> list[Tensor]:
@@ -77,6 +78,8 @@ class LoweringReplay(TapeReplay):
             self._of_rows.update(filter(None, (self.casts.result(call), self.casts.decides_in(call))))
             if any(node.op == "matmul" for node in itertools.islice(reversed(nodes.values()), len(nodes) - known)):
                 self._of_products.add(self.casts.result(call))
+            elif call.operator.name in ("bmm", "baddbmm"):
+                self._of_value_products.add(self.casts.result(call))
 
     def dtypes(self, indices: Collection[int]) -> Dtypes:
         """The dtypes that the replayed step needs. `indices` are the arguments that hold indices."""
@@ -91,7 +94,7 @@ class LoweringReplay(TapeReplay):
         if not others and only.itemsize == 2 and not (counts or self._free):
             return Dtypes(only, only, only, True, self._rounds)
         rows = widest([*self._of_rows, *(tape.tensors[slot].dtype for slot in ends)])
-        lower, *unlike = self._of_products or [None]
+        lower, *unlike = self._of_products or self._of_value_products or [None]
         products = lower if lower in (torch.float16, torch.bfloat16) and not unlike else None
         is_uniform = not others and only == rows and LARGEST_INTEGER not in self._trace.emitted
         return Dtypes(rows, widest(floats), products, is_uniform, self._rounds)

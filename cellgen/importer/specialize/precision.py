@@ -20,7 +20,7 @@ class Dtypes(NamedTuple):
 
     rows: torch.dtype  # holds all that depends on the step's arguments. It has 16 bits only if all else has too
     weights: torch.dtype  # holds all that is computed once for a call
-    products: torch.dtype | None  # the 16 bits in which the step does all its products with weights, if it does
+    products: torch.dtype | None  # the 16 bits in which the step does all its products with weights, or else all others
     is_uniform: bool  # all its numbers have one dtype, or are indices or bools
     rounds: bool = False  # a rounding to 16 bits is compiled in, which a change of dtype would outdate
 

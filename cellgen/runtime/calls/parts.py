@@ -202,7 +202,10 @@ class _Call:
             for name, kind, _ in self._cell("rerun").signature.arguments
         }
         layout, resets, reset_states = None, self.shared.supplied.get("reset"), {}
-        if self.skips or self.padding or self.positions is not None:
+        if self.padding and self.device.type == "cpu" and not (self.skips or self.positions is not None):
+            left = (self.layout.steps - steps * torch.arange(chunks, device="cpu")).clamp(max=steps)
+            layout = Steps(steps, chunks * batch, left.repeat_interleave(batch))  # which C runs faster than a mask
+        elif self.skips or self.padding or self.positions is not None:
             layout = Steps(steps, chunks * batch, mask=self._regrouped(self.running, 0).view(steps, chunks * batch))
         if resets is not None:
             resets = [self._regrouped(self._by_step(resets[0], False), 0)]
