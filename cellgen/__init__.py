@@ -1,7 +1,7 @@
 """cellgen compiles the equations of a recurrent cell into fused kernels and an `nn.Module`."""
 
 import importlib
-from builtins import abs
+from builtins import abs, round  # noqa: UP029
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from .frontend.language.convolution import conv1d
 from .frontend.language.draws import categorical, dropout, normal, uniform, zoneout
 from .frontend.language.functions import (
     atan,
+    ceil,
     clamp,
     cos,
     custom_grad,
@@ -21,6 +22,9 @@ from .frontend.language.functions import (
     erf,
     exp,
     expm1,
+    floor,
+    fmod,
+    frac,
     gelu,
     hardsigmoid,
     hardtanh,
@@ -33,14 +37,16 @@ from .frontend.language.functions import (
     relu,
     rsqrt,
     sigmoid,
+    sign,
     silu,
     sin,
     softplus,
     sqrt,
     tanh,
+    trunc,
     where,
 )
-from .frontend.language.indices import argmax, embedding, one_hot
+from .frontend.language.indices import argmax, embedding, gather, one_hot, scatter, scatter_add
 from .frontend.language.matrices import cholesky, inverse, solve
 from .frontend.language.parameters import buffer, eye, layer_norm, linear, param, rms_norm
 from .frontend.language.parts import concat, flip, repeat_interleave, roll, stack, unbind
@@ -87,6 +93,7 @@ __all__ = [
     "bench",
     "buffer",
     "categorical",
+    "ceil",
     "cell",
     "check",
     "child",
@@ -111,9 +118,13 @@ __all__ = [
     "eye",
     "flatten",
     "flip",
+    "floor",
+    "fmod",
+    "frac",
     "from_module",
     "from_rnn",
     "from_tree_module",
+    "gather",
     "gelu",
     "hardsigmoid",
     "hardtanh",
@@ -141,9 +152,13 @@ __all__ = [
     "reshape",
     "rms_norm",
     "roll",
+    "round",
     "rsqrt",
     "scan",
+    "scatter",
+    "scatter_add",
     "sigmoid",
+    "sign",
     "silu",
     "sin",
     "softmax",
@@ -156,6 +171,7 @@ __all__ = [
     "sum_children",
     "tanh",
     "transpose",
+    "trunc",
     "unbind",
     "unflatten",
     "uniform",

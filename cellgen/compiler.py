@@ -14,6 +14,7 @@ from .ir.step import Step, Work
 from .ir.width import length_dim
 from .passes.graph.autodiff import differentiate
 from .passes.graph.boundary import extract_step
+from .passes.graph.indexing import compare_all_pairs
 from .passes.graph.products import arrange_products
 from .passes.kernel.lower import lower
 from .passes.kernel.segments import choose_cuts, stash_misaligned
@@ -62,6 +63,8 @@ def derive(cell: TracedCell) -> Derived:
 
 
 def schedule(work: Work, name: str, lean_loop: bool, tiled: bool = False) -> Program:
+    # Where lanes cannot write in turn, a scatter of many numbers compares each index with each place.
+    work = compare_all_pairs(work) if lean_loop else work
     # Where lengths are taken in tiles, some values along them go through memory.
     work = stash_for_tiles(work) if tiled else work
     # Where the loop must be lean, products of two values leave it if they can.

@@ -26,6 +26,7 @@ from .ir.stored import restore, store, upgrade, without_source
 from .runtime import CompiledCell, cache
 from .runtime.calls.chunking import CHUNK_STEPS
 from .runtime.imports import whole_imports
+from .runtime.signature import IN_PLACE
 
 _MANIFEST = ".cellgen-files"
 _loaded: dict[str, weakref.ref[CompiledCell]] = {}  # a package stays imported for as long as its cell is alive
@@ -58,10 +59,11 @@ def load_stored(stored: dict[str, Any]) -> CompiledCell:
 
 @whole_imports()
 def _load_part(stored: dict[str, Any], name: str) -> CompiledCell:
-    """A part of a linear cell is compiled only when a call needs it."""
+    """A part of a cell is compiled only when a call needs it."""
+    from .passes.graph.in_place import in_place_cell
     from .passes.linear.parts import split
 
-    return load(split(restore(stored)).part(name))
+    return load(in_place_cell(restore(stored)) if name == IN_PLACE else split(restore(stored)).part(name))
 
 
 def _name_of(stored: dict[str, Any]) -> str:
@@ -111,10 +113,12 @@ def write(cell: TracedCell, parent: Path) -> Path:
 
 def _with_parts(stored: dict[str, Any]) -> dict[str, str]:
     """A cell's files, and a package for each part that a call may ask for, as it will have no compiler."""
+    from .passes.graph.in_place import find_tables, in_place_cell
     from .passes.linear.parts import all_parts
 
-    files = _generate(stored)
-    for name, part, may_split in all_parts(restore(stored), CHUNK_STEPS):
+    files, cell = _generate(stored), restore(stored)
+    in_place = [(IN_PLACE, in_place_cell(cell), False)] if find_tables(cell) else []
+    for name, part, may_split in (*all_parts(cell, CHUNK_STEPS), *in_place):
         own = (_with_parts if may_split else _generate)(store(part)) | {"__init__.py": ""}
         files |= {f"_{name}/{path}": text for path, text in own.items()}
     return files

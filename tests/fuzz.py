@@ -20,12 +20,14 @@ from unittest.mock import patch
 import torch
 from random_axes import random_cell_with_axes, random_cell_with_matrices
 from random_cells import random_cell
+from random_indices import random_cell_with_indices
 from random_lengths import random_cell_with_lengths
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 from cellgen import Forest
 from cellgen.runtime.c import backend as c_backend
+from cellgen.runtime.calls import plan
 from cellgen.tools.oracle import CallArgs, compare_layer, example_forest, example_inputs, example_layer, spoil_padding
 
 
@@ -96,7 +98,7 @@ def random_batching(rng, layer, call, steps, batch):
         kwargs["mask"] = flags(0.7)
     if rng.random() < 0.3:
         kwargs["lengths"] = [rng.randint(0, steps) for _ in range(batch)]
-    elif rng.random() < 0.25:
+    elif rng.random() < 0.25 and all(leaf.numel() for leaf in tree_leaves((x, kwargs)) if torch.is_tensor(leaf)):
         lengths = rng.sample([steps] + [rng.randint(1, steps) for _ in range(batch - 1)], batch)
         x = packed(x, lengths)
         for name, kind, _ in layer._sized[0].signature.arguments[1:]:
@@ -173,10 +175,11 @@ def worst_comparison(
     axes=False,
     lengths=False,
     matrices=False,
+    indices=False,
 ):
     """Runs one random cell on two random batches: the first with gradients, the second perhaps without."""
     write = random_cell_with_lengths if lengths else random_cell_with_axes if axes else random_cell
-    write = random_cell_with_matrices if matrices else write
+    write = random_cell_with_matrices if matrices else random_cell_with_indices if indices else write
     rng, made = random.Random(f"calls {seed}"), write(seed, small)
     if show:
         print(made.source)
@@ -186,11 +189,13 @@ def worst_comparison(
     results = []
     for with_gradients in (True, rng.random() < 0.5):
         layer.train(rng.random() < 0.7)
-        call = random_call(rng, made, layer, torch.zeros(0, dtype=dtype, device=device), small, padded=lengths)
+        call = random_call(
+            rng, made, layer, torch.zeros(0, dtype=dtype, device=device), small, padded=lengths or indices
+        )
         run = partial(by_steps, layer) if lengths and can_step(layer, call) and rng.random() < 0.35 else None
         if run:
             call.kwargs["collect"] = ()
-        with torch.set_grad_enabled(with_gradients):
+        with torch.set_grad_enabled(with_gradients), tables_in_place():
             results.append(
                 compare_layer(cell, layer, call, seed=seed, in_loss=partial(some_results, rng, call), run=run)
             )
@@ -205,6 +210,11 @@ def watching_for_races(seed):
     from cellgen.proofs import checking  # needs Triton
 
     return checking(seed=seed)
+
+
+def tables_in_place():
+    """However small they are."""
+    return patch.object(plan, "_gains", lambda tables: True)
 
 
 @contextlib.contextmanager
@@ -229,6 +239,7 @@ def main():
     parser.add_argument("--axes", action="store_true", help="cells whose values have several axes")
     parser.add_argument("--matrices", action="store_true", help="cells with products of values, and large states")
     parser.add_argument("--lengths", action="store_true", help="cells with lengths, indices and convolutions")
+    parser.add_argument("--indices", action="store_true", help="cells with integers, computed indices and stencils")
     parser.add_argument("--races", action="store_true", help="run Triton's interpreter under proofs.checking()")
     parser.add_argument("--show", action="store_true", help="print each cell, its call and any traceback")
     given = parser.parse_args()
@@ -253,6 +264,7 @@ def main():
                     given.axes,
                     given.lengths,
                     given.matrices,
+                    given.indices,
                 )
             passed, report = result.passed, f"{result.worst:.1e} in {result.worst_name}"
         except Exception as error:

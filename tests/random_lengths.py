@@ -33,7 +33,7 @@ NEEDS_POSITIVE = ["log({0})", "0.2 / {0}", "sqrt({0})", "{0} / {0}.sum(-1, keepd
 
 def random_cell_with_lengths(seed, small=False):
     """With `small`, a few operations on tiny axes: for Triton's interpreter."""
-    return _LengthsWriter(random.Random(f"lengths {seed}"), small).write()
+    return LengthsWriter(random.Random(f"lengths {seed}"), small).write()
 
 
 def is_length(extent):
@@ -44,7 +44,7 @@ def lengths_in(shape):
     return [extent for extent in shape if is_length(extent)]
 
 
-class _LengthsWriter(AxesWriter):
+class LengthsWriter(AxesWriter):
     """A value has at most one length. Indices are kept apart from the other values, each below `V`."""
 
     def __init__(self, rng, small):
@@ -348,6 +348,15 @@ class _LengthsWriter(AxesWriter):
         self.unused = [term for term in self.terms if term.text != "x"]
         return ", ".join(f"{name}: {annotation}" for name, annotation, _ in found)
 
+    def moves(self):
+        moves = {self.unary: 1.5, self.pointwise: 3, self.gain: 1, self.reduce: 1, self.along: 1, self.regroup: 1}
+        moves |= {self.transpose: 1, self.cut: 0.7, self.join: 1, self.matmul: 1.5, self.outer: 0.7, self.einsum: 1}
+        moves |= {self.draw: 0.5, self.noise: 1, self.linear: 2, self.emit: 2.5, self.convolve: 2, self.look_up: 1.5}
+        if self.lengths:
+            moves |= {self.along_a_length: 4, self.over_a_length: 2, self.on_the_memory: 1.5, self.point: 0.7}
+            moves |= {self.attend: 1, self.across_memories: 0.7}
+        return moves
+
     def write(self):
         shapes = [self.shape_of_any_kind(0.1), *(self.shape_of_any_kind(0.7) for _ in range(self.chance(0.5)))]
         has_index_state = self.chance(0.2 if self.lengths else 0.7)
@@ -358,15 +367,9 @@ class _LengthsWriter(AxesWriter):
         for index in [*self.indices]:
             self.look_up(index)
 
-        moves = {self.unary: 1.5, self.pointwise: 3, self.gain: 1, self.reduce: 1, self.along: 1, self.regroup: 1}
-        moves |= {self.transpose: 1, self.cut: 0.7, self.join: 1, self.matmul: 1.5, self.outer: 0.7, self.einsum: 1}
-        moves |= {self.draw: 0.5, self.noise: 1, self.linear: 2, self.emit: 2.5, self.convolve: 2, self.look_up: 1.5}
-        if self.lengths:
-            moves |= {self.along_a_length: 4, self.over_a_length: 2, self.on_the_memory: 1.5, self.point: 0.7}
-            moves |= {self.attend: 1, self.across_memories: 0.7}
-            if self.chance(0.3 if self.small else 0.6):
-                self.attend()
-        enough = len(self.lines) + self.rng.randint(1, 3 if self.small else 8)
+        if self.lengths and self.chance(0.3 if self.small else 0.6):
+            self.attend()
+        moves, enough = self.moves(), len(self.lines) + self.rng.randint(1, 3 if self.small else 8)
         while len(self.lines) < enough:
             self.rng.choices(list(moves), list(moves.values()))[0]()
         chosen = [self.choose((ONE,)).text] if has_index_state else []

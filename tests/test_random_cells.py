@@ -55,6 +55,18 @@ def test_random_cell_with_lengths_on_triton(schedule, seed):
     assert_matches_the_oracle(seed, backend="triton", schedule=schedule, device=device, small=True, lengths=True)
 
 
+@pytest.mark.parametrize(("name", "seed"), [*(("torch", seed) for seed in range(6)), ("cpu", 0), ("cpu", 2)])
+def test_random_cell_with_indices(name, seed):
+    assert_matches_the_oracle(seed, backend=name, indices=True)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+@pytest.mark.parametrize(("schedule", "seed"), [("step", 1), ("persistent", 0)])
+def test_random_cell_with_indices_on_triton(schedule, seed):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert_matches_the_oracle(seed, backend="triton", schedule=schedule, device=device, small=True, indices=True)
+
+
 @cell
 def gradient_wanted_by_two_products_after_the_loop(x: Input, h: State):
     total = x.sum()

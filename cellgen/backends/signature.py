@@ -10,12 +10,13 @@ from typing import Any
 
 from ..ir.cell import Condition, TracedCell
 from ..ir.graph import Node, ancestors
-from ..ir.indices import index_limits
+from ..ir.indices import INDEX_CHECK, index_limits
 from ..ir.step import Step
 from ..ir.stored import restore, store
 from ..ir.types import EDGE, SEQUENCE, STEP, Outer
-from ..ir.width import ONE, Width, dim_identifier, length_identifier
+from ..ir.width import ONE, ZERO, Width, dim_identifier, length_identifier
 from ..passes.graph.autocast import lowered_results
+from ..passes.graph.in_place import find_tables
 from ..passes.graph.reach import depending_on, find_reach
 from ..passes.linear.groups import NotChunked
 from ..passes.linear.parts import split
@@ -23,6 +24,7 @@ from .text import KEYS, render_template
 from .torch.padding import length_axes
 
 _KINDS = {STEP: "Input", SEQUENCE: "Static", EDGE: "Edge"}
+_LINE = '\n  File "{}", line {}\n    {}'
 _RELATIONS = {
     "equal": ("{} == {}", "{} must equal {}"),
     "at_least": ("{} >= {}", "{} must be at least {}"),
@@ -51,6 +53,8 @@ def render(cell: TracedCell, step: Step, held: tuple[Width, ...]) -> dict[str, s
             "output_forms": [_form(cell, *output) for output in zip(step.output_shapes, exact)],
         },
         "limits": _limits(cell),
+        "tables": _tables(cell),
+        "index_checks": _index_checks(cell),
         "exact_outputs": exact,
         "lowered_outputs": _lowered_outputs(cell, step),
         "uses_indices": any(node.type.indices or node.op == "shift" for node in nodes),
@@ -109,6 +113,20 @@ def _limits(cell: TracedCell) -> dict[str, tuple[tuple[Width, ...], tuple[int | 
     return found
 
 
+def _tables(cell: TracedCell) -> tuple[tuple[str, ...], Width, Width]:
+    """The states that can stay in place, their extents in all, and the pairs of indices that a step then compares."""
+    tables = find_tables(cell)
+    extents = sum((table.shape[table.axis] for table in tables.values()), ZERO)
+    pairs = sum((table.indices * table.indices for table in tables.values()), ZERO)
+    return tuple(cell.states[index].name for index in tables), extents, pairs
+
+
+def _index_checks(cell: TracedCell) -> dict[str, str]:
+    """The outputs that report an index out of range, each with the text of its line."""
+    found = {name: node.location for name, node in cell.emitted.items() if name.startswith(INDEX_CHECK)}
+    return {name: _LINE.format(*location) if location else "" for name, location in found.items()}
+
+
 def _unused_dims(cell: TracedCell) -> dict[str, Width]:
     """`input_size` and `hidden_size`, if no equation uses them, each with the width that the layer then reports."""
     implied = {"input_size": cell.arguments[0].type.width, "hidden_size": cell.states[0].type.width}
@@ -137,5 +155,5 @@ def _condition(condition: Condition) -> tuple[str, str]:
     test, rule = _RELATIONS[condition.relation]
     problem = f"{rule.format(condition.left, condition.right)}, but {{sizes}}: {condition.reason}"
     if condition.location:
-        problem += '\n  File "{}", line {}\n    {}'.format(*condition.location)
+        problem += _LINE.format(*condition.location)
     return test.format(condition.left.python(), condition.right.python()), problem

@@ -76,6 +76,8 @@ class Trace:
         self.dims: dict[str, Width | None] = {"input_size": None, "hidden_size": None}
         self.lengths: set[str] = set()  # those of the arguments and states
         self.index_bounds: dict[Node, Width] = {}  # what the result of each argmax is less than
+        self.ranges: dict[Node, tuple[float, float]] = {}  # see `tracing.integers`
+        self.watched: dict[Node, int] = {}  # integers, each with how many times its size the cell's floats must hold
         self.states: list[StateSpec] = []
         self.state_values: list[object] = []  # the very objects that the function was given
         self.parameters: dict[str, ParameterSpec] = {}

@@ -55,6 +55,7 @@ class Buffer:
     optional: bool = False  # may be absent in a call: loads then give 0, and stores and products are skipped
     exact: bool = False  # must not be held in less than float32
     of_products: bool = False  # a saved value that autocast would hold in the dtype of the products
+    in_place: bool = False  # a carry that a wave reads and writes only at a few indices. Its two copies stay equal
     only_for: Buffer | None = None  # the optional result that this temporary exists for, if there is one
 
     @property

@@ -52,6 +52,8 @@ def verify_work(work: Work, equalities: Equalities) -> None:
         size, whole = value.type.size, size_of(buffer.shape)
         if value.op == "outer_product":
             size, whole = _sizes_of_sum(value, buffer)
+        elif value.op == "put":
+            size = size_of(value.attrs["table"])
         _check(equalities.hold(size, whole), "{} is not as wide as {}", buffer.name, value)
 
 
@@ -85,7 +87,7 @@ def verify_program(program: Program) -> None:
                 verify_kernel(phase.body)
                 by_sequence = any(buffer.per is Per.SEQUENCE for buffer in phase.writes)
                 _check(stage is program.loop or not by_sequence, "steps of one sequence add to its row at once")
-    _check(written.issuperset(program.carries), "a carry is never written")
+    _check(all(carry in written or carry.in_place for carry in program.carries), "a carry is never written")
 
 
 def verify_kernel(body: Iterable[Statement], outside: Iterable[Variable] = (), axis: object = None) -> None:

@@ -203,6 +203,17 @@ class Graph:
         whole = broadcast(one.type for one in (node, source, target))
         return self.add("shift", *(self.align(one, whole) for one in (node, source, target)), axis=axis)
 
+    def gather(self, node: Node, index: Node, axis: int) -> Node:
+        return self.add("gather", *self._alike(node, index), axis=axis)
+
+    def scatter(self, node: Node, index: Node, source: Node, axis: int, adds: bool = False) -> Node:
+        return self.add("scatter", *self._alike(node, index, source), axis=axis, adds=adds)
+
+    def _alike(self, *nodes: Node) -> list[Node]:
+        """With the same rows, and equally many axes."""
+        rows, rank = broadcast((PARAM, *(node.type.rows for node in nodes))), max(len(node.shape) for node in nodes)
+        return [self.reshape(self.move(node, rows), (ONE,) * (rank - len(node.shape)) + node.shape) for node in nodes]
+
     def embedding(self, indices: Node, table: Node) -> Node:
         """A row of `table` for each index, on a new last axis."""
         column = indices if indices.shape == (ONE,) else self.reshape(indices, (*indices.shape, ONE))

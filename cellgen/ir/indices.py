@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .cell import TracedCell
 from .graph import Node, ancestors
 from .types import Outer
 from .width import Width
 
+# The names of outputs that a layer checks after each call. No name of a user's has a space.
+LARGEST_INTEGER = "largest integer"  # among those that a float might not hold
+INDEX_CHECK = "index check"  # and a number. It holds 0, or else a code for an index out of range; and then the limit
+
 
 def index_limits(cell: TracedCell) -> dict[str, tuple[Width, ...]]:
-    """For each argument or state whose indices reach `embedding` or `one_hot`: the rows or widths that they meet."""
+    """For each argument or state whose indices choose elements as they are: the extents that they meet."""
     limits: dict[str, dict[Width, None]] = {}
     for user, limit in limited(cell):
         for origin in origins(cell, user.args[0]):
@@ -43,5 +47,17 @@ def origins(cell: TracedCell, indices: Node) -> list[Node]:
             found.append(node)
             stack += [cell.new_states[node.attrs["index"]]] if node.op == "state" else []
         else:
-            stack += node.args[1:] if node.op == "where" else node.args if node.op == "concat" else node.args[:1]
+            stack += holders(node)
     return sorted(found, key=lambda node: node.number)
+
+
+def holders(node: Node) -> Sequence[Node]:
+    """The arguments whose numbers a node that moves or selects indices may hold."""
+    return node.args[{"where": slice(1, None), "concat": slice(None), "scatter": slice(0, 3, 2)}.get(node.op, slice(1))]
+
+
+def arithmetic_of(node: Node) -> Node:
+    """The operation that a computed index comes from."""
+    while node.op in ("as_indices", "detach") or (node.op == "add" and node.args[1].attrs.get("value") == 0):
+        node = node.args[0]
+    return node

@@ -149,6 +149,28 @@ class Store:
         return self.shape[-1]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scatter(Store):
+    """A store to both copies of a carry that is `index * step` further on, and is left out unless the index is below
+    `limit`. Equal indices have equal values, so their order does not matter."""
+
+    index: Variable
+    step: Width
+    limit: Width
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """Zeros, with each `value` written or added at its `index` along an axis, in order. Only C has this."""
+
+    target: Variable
+    index: Variable
+    value: Variable
+    axis: int
+    adds: bool
+    shape: Shape  # that `index` and `value` broadcast to
+
+
 @dataclass(frozen=True)
 class Fold:
     """Inside a loop: folds `value` into `target`, which starts at 0 or -inf and is visible after the loop."""
@@ -203,7 +225,22 @@ class Loop:
     body: tuple[Statement, ...]
 
 
-Statement = Constant | Load | Gather | View | Iota | Compute | Noise | Reduce | Scan | Contract | Store | Fold | Loop
+Statement = (
+    Constant
+    | Load
+    | Gather
+    | View
+    | Iota
+    | Compute
+    | Noise
+    | Reduce
+    | Scan
+    | Contract
+    | Store
+    | Fold
+    | Loop
+    | Scattered
+)
 
 
 def walk(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -216,7 +253,7 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
 def shape_of(statement: Statement) -> Shape:
     """The shape that a statement iterates over."""
     assert not isinstance(statement, Loop)
-    if isinstance(statement, Store):
+    if isinstance(statement, Store | Scattered):
         return statement.shape
     return statement.value.shape if isinstance(statement, Reduce) else statement.target.shape
 
@@ -232,6 +269,8 @@ def used_by(statement: Statement) -> tuple[Variable, ...]:
             return statement.keys
         case Contract():
             return statement.operands
+        case Scatter() | Scattered():
+            return statement.value, statement.index
         case View() | Reduce() | Scan() | Store() | Fold():
             return (statement.value,)
         case Loop():

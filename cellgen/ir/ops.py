@@ -163,6 +163,26 @@ def _through_causal_dot(g: Value, y: Value, matrix: Value, values: Value, *order
     return g.graph.dot(left, g.graph.transpose(right)), back
 
 
+def _gathered(a: Type, index: Type, *, axis: int) -> Type:
+    return broadcast((a.resized(ONE, axis), index))._replace(indices=a.indices)
+
+
+def _scatters(a: Type, index: Type, source: Type, *, axis: int, adds: bool) -> Iterator[Need]:
+    yield from _broadcasts(index, source)
+    yield from _broadcasts(*(one.resized(ONE, axis) for one in (a, index, source)))
+
+
+def _to_gathered(g: Value, y: Value, a: Value, index: Value) -> tuple[Value, None]:
+    axis = y.attrs["axis"]
+    return g.graph.scatter(g.graph.full(0, g.type.resized(a.shape[axis], axis)), index, g, axis, adds=True), None
+
+
+def _to_scattered(g: Value, y: Value, a: Value, index: Value, source: Value) -> tuple[Value, None, Value]:
+    """As in torch, a source gets the gradient of its place even if a later one has overwritten it."""
+    graph, axis = g.graph, y.attrs["axis"]
+    return g if y.attrs["adds"] else graph.scatter(g, index, graph.value(0), axis), None, graph.gather(g, index, axis)
+
+
 def _without(whole: Type, axis: Ragged) -> Type:
     return whole._replace(axes=tuple(other for other in whole.axes if other is not axis))
 
@@ -234,6 +254,18 @@ OPS: dict[str, Op] = {
         lambda a, source, target, axis: [*_broadcasts(a, source, target), (source.shape[axis], a.shape[axis])],
         lambda g, y, a, source, target: (g.graph.shift(g, target, source, y.attrs["axis"]), None, None),
     )._replace(gradient_to=slice(1)),
+    # (`a`, `index`), which broadcast along the other axes. An index that is out of range reads 0.
+    "gather": _layout(
+        "axis", _gathered, lambda a, index, axis: _broadcasts(a.resized(ONE, axis), index), _to_gathered
+    )._replace(gradient_to=slice(1)),
+    # (`a`, `index`, `source`), of which the last two broadcast. An index that is out of range writes nothing. Of equal
+    # indices the last wins, unless it `adds`.
+    "scatter": _layout(
+        "axis adds",
+        lambda a, index, source, axis, adds: a._replace(indices=a.indices and source.indices and not adds),
+        _scatters,
+        _to_scattered,
+    )._replace(gradient_to=slice(0, 3, 2)),
     # (indices of width 1, a matrix) to its rows, or zeros where it has none. Its gradient is an `outer_product`.
     "embedding": _layout(
         "",
@@ -317,6 +349,22 @@ OPS: dict[str, Op] = {
     # A `dot` from memory to memory. `layouts` has the shape and the strides in which it reads each argument.
     "batched_product": Op(
         Kind.PRODUCT, ("layouts", "shape"), lambda a, b, layouts, shape: STEP.shaped(*shape), _same_rows
+    ),
+    # A new state that differs from the old one at a few computed indices, and takes its place.
+    "in_place": _marker(None, ALL),
+    # (`index`, `value`), which broadcast: what is written to such a state, seen as `table`.
+    "put": Op(
+        Kind.LAYOUT,
+        ("axis", "table"),
+        lambda index, value, axis, table: value.shaped(*table).resized(index.shape[axis], axis),
+        _broadcasts,
+    ),
+    # (`index`, `value`), which broadcast: a `scatter` into zeros of `shape`.
+    "scattered": Op(
+        Kind.FOLD,
+        ("axis", "adds", "shape"),
+        lambda index, value, axis, adds, shape: value.shaped(*shape),
+        _broadcasts,
     ),
     "buffer": _leaf("buffer", kind=Kind.MEMORY),
     "stash": Op(

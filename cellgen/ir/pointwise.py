@@ -85,6 +85,17 @@ def _cast(dtype: str, triton: str) -> Pointwise:
     return Pointwise(lambda g, y, a: (g,), c, triton, torch, cheap=True, keeps_zero=True, vanishes=ALL)
 
 
+def _rounding(name: str, triton: str) -> Pointwise:
+    c, torch = f"vec_{name}({{0}})", f"{{0}}.detach().{name}()"
+    return Pointwise(None, c, triton, torch, public=True, abrupt=ALL, cheap=True, vanishes=ALL)
+
+
+def _division(name: str, derivative: Derivative | None, torch: str, **properties: Any) -> Pointwise:
+    """One part of a division with remainder. It is exact however large the quotient is."""
+    c, triton = (f"{prefix}{name}({{0}}, {{1}})" for prefix in ("vec_", "lib."))
+    return Pointwise(derivative, c, triton, torch, abrupt=ALL, magnifies=SECOND, **properties)
+
+
 def _smooth(formula: str, c: str, triton: str, torch: str, **properties: Any) -> Pointwise:
     """A public function whose derivative SymPy finds."""
     return Pointwise(formula, c, triton, torch, public=True)._replace(**properties)
@@ -130,11 +141,19 @@ POINTWISE: dict[str, Pointwise] = {
         keeps_dtype=True,
     ),
     "as_indices": Pointwise(None, "{0}", "{0}", "{0}", cheap=True),  # only the type changes
-    # Only imported steps have these four, for their casts and for integers that wrap round.
+    "floor": _rounding("floor", "tl.floor({0})"),
+    "ceil": _rounding("ceil", "tl.ceil({0})"),
+    "trunc": _rounding("trunc", "lib.trunc({0})"),
+    "round": _rounding("round", "lib.round_to_even({0})"),
+    "fmod": _division("fmod", lambda g, y, a, b: (g, -g * (a / b).map("trunc")), "torch.fmod({0}, {1})", public=True),
+    "remainder": _division(
+        "remainder", lambda g, y, a, b: (g, -g * a.map("floor_divide", b)), "torch.remainder({0}, {1})"
+    ),
+    "floor_divide": _division("floor_divide", None, "torch.floor_divide({0}.detach(), {1}.detach())"),
+    # Only imported steps have these three, for their casts.
     "to_float32": _cast("float32", "{0}.to(tl.float32).to(FLOAT)"),
     "to_float16": _cast("float16", "{0}.to(tl.float32).to(tl.float16).to(tl.float32).to(FLOAT)"),
     "to_bfloat16": _cast("bfloat16", "{0}.to(tl.float32).to(tl.bfloat16).to(tl.float32).to(FLOAT)"),
-    "floor": Pointwise(None, "vec_floor({0})", "tl.floor({0})", "{0}.detach().floor()", abrupt=ALL, cheap=True),
     "sigmoid": _smooth(
         "1 / (1 + exp(-a))", "vec_sigmoid({0})", "lib.sigmoid({0})", "{0}.sigmoid()", keeps_dtype=True, bounded=True
     ),

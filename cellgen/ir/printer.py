@@ -18,6 +18,8 @@ from .kernel import (
     Noise,
     Reduce,
     Scan,
+    Scatter,
+    Scattered,
     Statement,
     Store,
     Tiled,
@@ -126,6 +128,10 @@ def _kernel(body: Iterable[Statement]) -> Iterator[str]:
                 yield f"{s.target.name} = {' @ '.join(operands)}"
             case Fold():
                 yield f"{s.target.name} {s.op}= {s.value.name}"
+            case Scattered():
+                yield f"{s.target.name} = zeros, {'+=' if s.adds else '='} {s.value.name} at {s.index.name}"
+            case Scatter():
+                yield f"{_place(s)} + {s.index.name} * ({s.step}) = {s.value.name} if 0 <= {s.index.name} < {s.limit}"
             case Store():
                 yield f"{_place(s)} {'+=' if s.buffer.adds else '='} {s.value.name}"
             case Loop(axis):

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from .buffers import Buffer, Owner, Per
-from .graph import Graph, Node
+from .graph import Graph, Node, ancestors
 from .types import Type
 from .width import Width
 
@@ -51,6 +51,7 @@ class Step(NamedTuple):
     collectable: dict[str, int]  # name -> index into `outputs`; the states come first
     gradient_masks: dict[Node, Node]  # a value that the loss may not use -> whether it does not, in this row
     lengths: dict[Width, int]  # length -> index of the input that holds each sequence's count
+    in_place: frozenset[int] = frozenset()  # states that are neither collected nor reset
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -62,7 +63,8 @@ class Step(NamedTuple):
 
     def weight_buffer(self, index: int, gradient: bool = False) -> Buffer:
         name, shape = f"{'d_' * gradient}weight_{index}", self.weights[index].shape
-        exact = gradient and len(shape) == 1  # fused phases sum a vector's gradient row by row
+        # Fused phases sum a vector's gradient row by row.
+        exact = len(shape) == 1 if gradient else self.weights[index].type.indices
         return Buffer(name, Owner.WEIGHT, Per.CALL, shape, index, gradient=gradient, optional=gradient, exact=exact)
 
     def input_buffer(self, index: int, gradient: bool = False) -> Buffer:
@@ -80,7 +82,8 @@ class Step(NamedTuple):
         state, gradient = self.states[index], gradient_part is not None
         name = f"d_state{index}_{gradient_part}" if gradient else f"state_{index}"
         per = Per.SLOT if not state.type.ragged else Per.EDGE if gradient else Per.STEP
-        return Buffer(name, Owner.STATE, per, state.shape, index, gradient=gradient, exact=True)
+        in_place = index in self.in_place
+        return Buffer(name, Owner.STATE, per, state.shape, index, gradient=gradient, exact=True, in_place=in_place)
 
 
 class Write(NamedTuple):
@@ -107,6 +110,11 @@ class Work(NamedTuple):
     def roots(self) -> list[Node]:
         return [write.value for write in self.writes]
 
+    def feeding_loop(self) -> set[Node]:
+        """What only the loop can write or read, and all that it needs."""
+        written = (write.value for write in self.writes if write.in_loop)
+        return set(ancestors((*written, *filter(reads_in_place, ancestors(self.roots)))))
+
     def rewritten(self, rule: Callable[[Graph, Node, list[Node]], Node | None]) -> Work:
         graph = Graph()
         new = graph.rewrite(self.roots, lambda node, args: rule(graph, node, args))
@@ -119,3 +127,10 @@ def read(graph: Graph, buffer: Buffer, seen_as: Type | None = None) -> Node:
 
 def is_carry(node: Node) -> bool:
     return node.op == "buffer" and node.attrs["buffer"].carried
+
+
+def reads_in_place(node: Node) -> bool:
+    """Whether it reads a carry that the same wave overwrites, so that no later phase could read it again."""
+    source = node.args[0] if node.op == "gather" else node
+    source = source.args[0] if source.op == "reshape" else source
+    return node.op == "gather" and source.op == "buffer" and source.attrs["buffer"].in_place

@@ -15,7 +15,7 @@ from .types import Outer, Ragged, Type
 from .upgrades import UPGRADES
 from .width import Width
 
-FORMAT = 2
+FORMAT = 3
 
 Stored = dict[str, Any]
 

@@ -74,4 +74,9 @@ def _from_first(old: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-UPGRADES = {1: _from_first}
+def _from_second(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 only has more operations."""
+    return old | {"format": 3}
+
+
+UPGRADES = {1: _from_first, 2: _from_second}

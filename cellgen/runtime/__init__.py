@@ -17,6 +17,7 @@ from .signature import (
     SizedArgument,
     SizedInput,
     State,
+    Tables,
     WeightUse,
     require,
 )
@@ -24,12 +25,13 @@ from .torch.causal import causal_dot
 from .torch.operations import (
     custom_grad,
     embedding,
+    gather,
     grouped_linear,
     limited_grad,
     mask_gradient,
     masked_product,
     rounded,
-    shift,
+    scatter,
 )
 from .torch.positions import at_positions, filled
 
@@ -49,6 +51,7 @@ __all__ = [
     "SizedInput",
     "State",
     "Steps",
+    "Tables",
     "Waves",
     "WeightUse",
     "at_positions",
@@ -57,6 +60,7 @@ __all__ = [
     "custom_grad",
     "embedding",
     "filled",
+    "gather",
     "grouped_linear",
     "limited_grad",
     "mask_gradient",
@@ -64,6 +68,6 @@ __all__ = [
     "random_like",
     "require",
     "rounded",
-    "shift",
+    "scatter",
     "tile_for_cache",
 ]

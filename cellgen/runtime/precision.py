@@ -53,8 +53,9 @@ def check_integers(cell: SizedCell, sizes: Tensor, is_final: bool = True) -> Non
     """
     bits, base = 53 if sizes.dtype == torch.float64 else 24, cell.base
     problem = (
-        f"an integer in the step is near 2**{bits} or above, past which a fused loop cannot keep it exact. "
-        "Keep it smaller, as by subtracting an offset before the loop, or convert it to a float"
+        f"an integer in the step is near 2**{bits} or above, past which a fused loop cannot keep it exact, or it "
+        "comes from a division by 0 or from NaN. Keep it smaller, as by subtracting an offset before the loop, or "
+        f"convert it to a float{'. In float64 a layer holds integers up to 2**53' * (bits == 24)}"
     )
     fits = everywhere(sizes.detach() < 2**bits)
     is_hidden = is_compiling() or sizes.is_meta or not is_plain(fits)

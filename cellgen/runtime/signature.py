@@ -20,8 +20,9 @@ _MOST_RECENT = 128  # cells at one set of sizes that stay loaded though no layer
 _MOST_POSITIONS, _WIDEST = 1 << 24, (1 << 31) - 1  # counts are floats, and kernels index a row in 32 bits
 _lock = threading.RLock()
 
-# An imported step emits this if it has integers that a float might not hold. No name of a user's has a space.
+# A cell emits this if it has integers that a float might not hold. No name of a user's has a space.
 LARGEST_INTEGER = "largest integer"
+IN_PLACE = "in_place"  # the name of a part: see `Tables`
 OUTPUT = "the output"  # among the names of a cell's results
 
 
@@ -109,6 +110,14 @@ class NotLinear(NamedTuple):
     location: tuple[Any, ...]  # the user's file, line and source, if they are known
 
 
+class Tables(NamedTuple):
+    """The states that a step reads and writes only at computed indices. The part `IN_PLACE` does not copy them."""
+
+    names: tuple[str, ...]
+    places: int  # along the indexed axes
+    pairs: int  # of indices, which that part compares at each step
+
+
 class Signature(NamedTuple):
     """The first three fields and the shapes face the caller; the rest, with `states`, face the kernels.
 
@@ -133,6 +142,7 @@ class Signature(NamedTuple):
     exact_outputs: tuple[bool, ...]  # at least float32, whatever the job's dtype
     lowered_outputs: tuple[bool, ...]  # under autocast the caller gets these in its dtype, and the rest in float32
     limits: Mapping[str, Limit]  # by the name of each argument and state that holds indices
+    tables: Tables
     linear: LinearForm | NotLinear
 
 
@@ -152,6 +162,7 @@ class CompiledCell:
         argument_forms: Sequence[Form],
         state_forms: Sequence[Form],
         output_forms: Sequence[Form],
+        index_checks: Mapping[str, str],
         uses_indices: bool,
         options: Mapping[str, str],
         collectable: Mapping[str, int],
@@ -167,7 +178,11 @@ class CompiledCell:
         self.lengths = tuple(lengths)  # the names of the sizes that a call sets
         self.argument_forms, self.state_forms = tuple(argument_forms), tuple(state_forms)
         self.output_forms, self.uses_indices = tuple(output_forms), uses_indices  # anywhere, even only inside a step
+        self.index_checks = dict(index_checks)  # see `ir.indices.INDEX_CHECK`; each with the text of its line
         self.options, self.collectable = dict(options), dict(collectable)
+        self.offered = [
+            name for name in collectable if name != LARGEST_INTEGER and name not in index_checks
+        ]  # to users
         self.random_spaces, self.draws_in_eval, self.children_read = tuple(random_spaces), draws_in_eval, children_read
         self.learned_states = tuple(learned_states)  # these start at what `torch_ops.initial_states` gives
         self._signature = signature
@@ -245,12 +260,13 @@ class SizedCell:
         shapes = (*signature.argument_shapes, *signature.state_shapes, *signature.output_shapes)
         self.has_axes = any(len(shape) > 1 for shape in shapes)  # then the layer reshapes at its edge
         self.largest_integer = compiled.collectable.get(LARGEST_INTEGER)  # its place among the outputs
+        self.index_checks = {compiled.collectable[name]: line for name, line in compiled.index_checks.items()}
         self.has_small_integers = False  # whether a call has seen that they fit: see `precision.check_integers`
         self.backends: dict[str, Any] = {}  # each a `job.Backend`
         self.choices: dict[tuple[Any, ...], str] = {}  # see `backends.choose`
         self.distrusted: set[Any] = set()  # of a base: the dtypes in which its Triton kernels failed on a GPU
         self.plans: tuple[Any, ...] = ()  # of calls in which it is the first cell: see `plan.plan_of`
-        self.parts: dict[str, SizedCell] = {}  # of its `LinearForm`, once `load_part` has them
+        self.parts: dict[str, SizedCell] = {}  # of its `LinearForm` or `Tables`, once `load_part` has them
 
     def at(self, lengths: tuple[int, ...]) -> SizedCell:
         """The cell with the capacity for these lengths, each at least 1. It may be forgotten, and then made again."""

@@ -119,11 +119,16 @@ INDICES = [
     lambda x, **_: c.where(x == 3, -1, x),
     lambda x, pair, **_: c.concat([x, pair.flip(-1)])[..., None],
     lambda h, **_: h.argmax(),
+    lambda x, h, **_: (H - x * 2) // 3 % S + (h > 0),
+    lambda h, **_: h.long(),
+    lambda x, pair, **_: pair.scatter(-1, x, 7).gather(-1, x),
 ]
 NUMBERS = [
     lambda x, **_: c.where(x > 0, x, 0.5),
     lambda x, h, **_: c.where(x > 0, x, h),
-    lambda x, **_: x + 1,
+    lambda x, **_: x + 1.0,
+    lambda x, **_: x / 2,
+    lambda x, h, **_: x * h,
     lambda x, **_: c.relu(x),
     lambda x, **_: c.clamp(x, 0, 3),
     lambda x, h, **_: c.concat([x, h])[:1],
@@ -134,14 +139,14 @@ NUMBERS = [
 ]
 
 
-def test_only_selecting_and_moving_keep_an_index():
+def test_only_selecting_moving_and_whole_arithmetic_keep_an_index():
     assert all(traced(expression).type.indices for expression in INDICES)
     assert not any(traced(expression).type.indices for expression in NUMBERS)
 
 
 MISTAKES = {
     "argmax(categorical(logits))": lambda h, **_: c.embedding(c.categorical(h), V, H, "table"),
-    "one_hot takes indices": lambda x, **_: c.one_hot(x + 1, V),
+    "one_hot takes indices": lambda x, **_: c.one_hot(x / 2, V),
     "cannot be negative": lambda x, **_: c.one_hot(c.where(x, x, -1), V),
     "the index 4 must fit": lambda x, **_: c.embedding(c.where(x, x, 4), 4, H, "table"),
     "from argmax must fit": lambda h, **_: c.one_hot(c.argmax(linear(h, 5, "scores")), 4),
@@ -160,7 +165,7 @@ def test_mistakes_with_indices(message):
 
 def test_a_state_keeps_its_kind():
     def counting(x: Input, step: Annotated[State, Index]):
-        return step + 1
+        return step + 0.5
 
     def halfway(x: Input, step: Annotated[State, Index, Init(0.5)]):
         return step

@@ -37,6 +37,10 @@ POINTWISE = {
     **each("abs neg reciprocal sign sgn sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf logit sinc nan_to_num"),
     **each("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh isnan isinf isposinf isneginf logical_not"),
     **each("sigmoid relu relu6 leaky_relu elu selu celu gelu silu mish softplus logsigmoid softsign"),
+    **each("floor ceil round trunc frac"),
+    **{f"round to {n}": lambda a, *, n=n: a.clamp(-1e3, 1e3).round(decimals=n) for n in (2, -1)},
+    "to long": lambda a: a.nan_to_num(0).clamp(-1e6, 1e6).long(),
+    "to int8": lambda a: a.nan_to_num(0).clamp(-1e6, 1e6).long().to(torch.int8),
     **each("hardtanh hardsigmoid hardswish hardshrink softshrink"),
     **each("celu softplus", 0.5),
     **each("logit", 0.3),
@@ -51,6 +55,9 @@ POINTWISE = {
     "bitwise": lambda a: ((a > 0) & (a < 2) | ~(a > -3)) ^ (a == 1),
     **pairs("add sub mul div pow maximum minimum fmax fmin clamp_min clamp_max atan2 hypot logaddexp xlogy"),
     **pairs("eq ne lt le gt ge logical_and logical_or logical_xor"),
+    **pairs("remainder fmod"),
+    "floor_divide": lambda a, b: a.detach() // b.detach(),
+    **{f"div by {mode}": lambda a, b, *, mode=mode: a.div(b, rounding_mode=mode) for mode in ("floor", "trunc")},
     "clamp below": lambda a, b: a.clamp(min=b),
     "clamp above": lambda a, b: a.clamp(max=b),
     "heaviside": lambda a, b: torch.heaviside(a.detach(), b.detach()),
@@ -69,6 +76,16 @@ POINTWISE = {
     "addcmul": lambda a, b, c: a.addcmul(b, c, value=0.5),
     "addcdiv": lambda a, b, c: a.addcdiv(b, c, value=0.5),
 }
+
+
+def places(v):
+    """Indices below 4, of which some repeat."""
+    return (v.nan_to_num(1).clamp(-9, 9) * 3).long() % 4
+
+
+def rows_and_columns(a):
+    return torch.arange(len(a))[:, None], torch.arange(a.shape[1])
+
 
 # Of `[B, rows, 4]`.
 ALONG = {
@@ -94,6 +111,9 @@ ALONG = {
     "gather": lambda a, b: a.gather(-1, b.argmax(-1, keepdim=True)),
     "scatter": lambda a, b: a.scatter(-1, b.argmax(-1, keepdim=True), b[..., :1]),
     "scatter_add": lambda a, b: a.scatter_add(-1, b.argmax(-1, keepdim=True), b[..., :1]),
+    "gather several": lambda a, b: a.gather(-1, places(b)),
+    "scatter several": lambda a, b: a.scatter(-1, places(b)[..., :3], b[..., :3]),
+    "scatter_add several": lambda a, b: a.scatter_add(-1, places(b), b),
     "one_hot": lambda a: F.one_hot(a.argmax(-1), 4),
     "tril": lambda a: a.unflatten(-1, (2, 2)).tril(),
     "triu": lambda a: a.unflatten(-1, (2, 2)).triu(),
@@ -130,6 +150,15 @@ LINEAR = {
     "index": lambda a: a[..., ORDER],
     "index_select": lambda a: a.index_select(-1, ORDER),
     "index_add": lambda a, b: a.index_add(-1, ORDER, b),
+    "index_copy": lambda a, b: a.index_copy(-1, ORDER[:2], b[..., :2]),
+    "index_fill": lambda a: a.index_fill(-1, ORDER, 2.5),
+    "own index": lambda a, b: a[(*rows_and_columns(a), places(b)[..., 0] - 2)],
+    "two indices": lambda a, b: a.unflatten(-1, (2, 2))[(*rows_and_columns(a), *(places(b) % 2).unbind(-1)[:2])],
+    "table by two": lambda a: matrix(a, 4, 4, 2)[places(a), places(a).flip(-1) - 4],
+    "put": lambda a, b: a.index_put((*rows_and_columns(a), places(b)[..., 0] - 4), b[..., 1]),
+    "accumulate": lambda a, b: a.index_put(
+        (rows_and_columns(a)[0][..., None], rows_and_columns(a)[1][:, None], places(b)), b, True
+    ),
     "embedding": lambda a: F.embedding(a.argmax(-1), matrix(a, 4, 2)),
     "mm": lambda a: a @ matrix(a, 4, 3),
     "addmm": lambda a: F.linear(a, matrix(a, 3, 4), matrix(a, 3)),

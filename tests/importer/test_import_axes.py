@@ -192,8 +192,6 @@ def test_a_memory_whose_length_changes():
     [
         (lambda m, a, b: a.flip(0), "mixes rows"),
         (lambda m, a, b: a.view(N, -1, K).sum(0), "mixes rows"),
-        (lambda m, a, b: m.table(a.argmax(1) + 1), "computed index"),
-        (lambda m, a, b: a.long(), "rounding"),
         (lambda m, a, b: a * linalg.inv_ex(square(a)).info[:, None, None], "side result"),
     ],
 )

@@ -141,11 +141,6 @@ def checkpointed(m, x, h):
     return checkpoint(m.hh, h, use_reentrant=True)  # here
 
 
-@refused("rounding to torch.int64")
-def rounding(m, x, h):
-    return h.long().float()  # here
-
-
 @refused("float8")
 def lower_precision(m, x, h):
     return h.to(torch.float8_e5m2).float()  # here
@@ -241,7 +236,7 @@ def fails_by_itself(m, x, h):
 
 @refused("cannot be fused")
 def only_in_eval_mode(m, x, h):
-    return h if m.training else h.floor()  # here
+    return h if m.training else h.lgamma()  # here
 
 
 @pytest.mark.parametrize("name", REFUSALS)

@@ -21,6 +21,7 @@ SIGN_IS_OPEN = ("relu", "clamp", "logsigmoid", "lerp", "binary_cross", "fm", "ma
 SIGN_IS_OPEN += ("softshrink", "elu -")
 # Triton's interpreter is slow. These have every primitive between them, and the other cases are made of the same.
 INTERPRETED = "sqrt rsqrt exp expm1 log log1p erf sin cos atan tanh asinh sigmoid softplus abs neg div pow xlogy"
+INTERPRETED += " floor ceil round trunc remainder fmod floor_divide"
 INTERPRETED += " maximum minimum clamp lerp std(-1,) max(-1,) logsumexp(-1,) cumsum(-1,) smallest layer_norm"
 INTERPRETED = [*INTERPRETED.split(), "a ** -0.5"]
 

@@ -20,7 +20,16 @@ PUBLIC = [name for name, row in POINTWISE.items() if row.public]
 
 def test_each_back_end_has_text_for_all_that_it_can_meet():
     assert POINTWISE.keys() == {name for name, op in OPS.items() if op.kind is Kind.POINTWISE}
-    assert OPS.keys() - TORCH.keys() == {"arriving", "outer_product", "batched_product", "buffer", "stash"}
+    assert OPS.keys() - TORCH.keys() == {
+        "arriving",
+        "outer_product",
+        "batched_product",
+        "buffer",
+        "stash",
+        "in_place",
+        "put",
+        "scattered",
+    }
 
 
 def derived(name):
@@ -66,7 +75,7 @@ def test_a_public_row_is_exported_and_the_oracle_knows_each_of_its_spellings(nam
 
     @cell
     def spelled(x: Input, h: State):
-        return sum(spelling(*[x, h][: arity(name)]) for spelling in spellings)
+        return sum(spelling(*[x, h + 0.3][: arity(name)]) for spelling in spellings)
 
     layer, x = spelled(3, 3, backend="torch", dtype=torch.float64), torch.rand(2, 1, 3, dtype=torch.float64)
     torch.testing.assert_close(layer(x), Oracle(spelled, layer)(x))

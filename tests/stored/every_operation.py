@@ -1,4 +1,4 @@
-"""Two cells that between them trace to every operation of format 1. Saved layers were made from them."""
+"""Cells that between them trace to every operation of formats 1 and 3. Saved layers were made from them."""
 
 from typing import Annotated
 
@@ -29,3 +29,13 @@ def every_step(x: Input, site: Annotated[Static, 2], h: State, m: Annotated[Stat
 def every_node(x: Input, label: Annotated[Edge, 1], h: Annotated[Children, Init(0.25)]):
     own = linear(x, H, "own")
     return cg.tanh(cg.max_children(cg.dropout(h, 0.1) * label) + cg.sum_children(h * own) + cg.child(h, 2) + own)
+
+
+@cell
+def every_index(x: Input, at: Annotated[State, cg.Index], line: Annotated[State, 40]):
+    """What format 3 added."""
+    v = linear(x, H, "in") * 3
+    steps = cg.floor(v) + cg.ceil(v) + cg.round(v) + cg.trunc(v) + cg.fmod(v, 0.7) + v % 0.3 + v // 0.4
+    places = (v * 9).long() % 40
+    line = line.scatter(-1, at, v.mean()).scatter_add(-1, places, steps)
+    return line.gather(-1, 39 - places.flip(-1)) + param("table", (40, 2, H))[at, at % 2], ((at + 7) % 40, line)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from every_operation import every_node, every_step
+from every_operation import every_index, every_node, every_step
 from plain import assert_close, busy, randomised
 
 import cellgen
@@ -20,8 +20,10 @@ from cellgen.ir import stored
 from cellgen.specs import binary_tree_lstm, ln_lstm, tree_lstm, zoneout_lstm
 
 SAVED = Path(__file__).parents[1] / "saved"
+EVERY = (every_step, every_node, every_index)
 
 POINTWISE = "sigmoid tanh relu silu logsigmoid hardsigmoid exp expm1 log log1p sqrt rsqrt sin cos atan erf detach"
+POINTWISE += " floor ceil trunc frac sign"
 SETTINGS = "backend='auto', schedule='auto'"
 SIGNATURES = {
     **dict.fromkeys(f"{POINTWISE} sum_children mean_children max_children softmax_children".split(), "v"),
@@ -30,6 +32,9 @@ SIGNATURES = {
     "gelu": "v, approximate='none'",
     "softplus": "v, beta=1.0, threshold=20.0",
     "hardtanh": "v, min_val=-1.0, max_val=1.0",
+    "fmod": "a, b",
+    "gather": "v, dim, index",
+    **dict.fromkeys(("scatter", "scatter_add"), "v, dim, index, source"),
     "maximum": "a, b",
     "minimum": "a, b",
     "clamp": "v, min=None, max=None",
@@ -84,7 +89,7 @@ SIGNATURES = {
     "check": "layer, args=None, kwargs=None, *, backends=None, targets=None",
     "bench": "layer, *, steps=100, batch=16, seconds=2.0",
 }
-OTHER_NAMES = "BackendError Cell CellError Children D Edge Forest H Index Input State Static Value abs"
+OTHER_NAMES = "BackendError Cell CellError Children D Edge Forest H Index Input State Static Value abs round"
 
 
 def spelled(function):
@@ -146,6 +151,7 @@ def save_every_operation(version):
     calls = [
         (every_step, (x,), {"site": x[0, :, :2], "collect": ("mixed",)}),
         (every_node, (x[:, 0], forest), {"label": x[:3, 1, 0]}),
+        (every_index, (x,), {}),
     ]
     saved = []
     for spec, args, keywords in calls:
@@ -163,7 +169,7 @@ def trained_once(layer, args, keywords):
 @pytest.mark.parametrize("version", range(1, stored.FORMAT + 1))
 def test_every_operation_of_every_format_loads(version, backend):
     saved = torch.load(SAVED / f"operations-format{version}.pt", weights_only=False)
-    for (layer, args, keywords, results), spec in zip(saved, (every_step, every_node), strict=True):
+    for (layer, args, keywords, results), spec in zip(saved, EVERY[: 2 + (version > 2)], strict=True):
         layer = pickle.loads(pickle.dumps(layer))
         layer.backend = backend
         assert_close(trained_once(layer, args, keywords), results)
@@ -174,7 +180,7 @@ def test_every_operation_of_every_format_loads(version, backend):
 
 
 def test_storing_loses_nothing():
-    for spec in (every_step, every_node):
+    for spec in EVERY:
         plain = json.loads(json.dumps(stored.store(spec._trace({})[0])))
         assert stored.store(stored.restore(plain)) == plain
 

@@ -21,6 +21,8 @@ from ...ir.kernel import (
     Noise,
     Reduce,
     Scan,
+    Scatter,
+    Scattered,
     Shape,
     Statement,
     Store,
@@ -47,7 +49,7 @@ def narrowness(programs: Programs) -> tuple[str, str] | None:
         shapes += (buffer.shape for buffer in program.buffers)
         for phase in program.phases:
             if isinstance(phase, Rows):
-                if phase.lengths or any(isinstance(s, Gather | Loop) for s in phase.body):
+                if phase.lengths or any(isinstance(s, Gather | Scatter | Scattered | Loop) for s in phase.body):
                     return None
                 shapes += map(shape_of, phase.body)
             elif isinstance(phase, WeightGradient) and phase.left is Left.ONE_HOT:
@@ -155,7 +157,7 @@ class AcrossPrinter:
         yield f"EACH(k, {height.c()}) EACH(j, WIDTH) {self._write(phase.result, 'k * WIDTH + j', term)}"
 
     def _statement(self, s: Statement) -> Iterator[str]:
-        assert not isinstance(s, Loop | Fold | Gather)
+        assert not isinstance(s, Loop | Fold | Gather | Scattered)
         shape = shape_of(s)
         counters, loops = _counters(shape), _loops(shape)
         if isinstance(s, Store):

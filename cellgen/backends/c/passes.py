@@ -15,6 +15,7 @@ from ...ir.kernel import (
     Loop,
     Reduce,
     Scan,
+    Scattered,
     Shape,
     Statement,
     Store,
@@ -108,17 +109,17 @@ class PassPlan:
             level = 0
             for variable in used_by(statement):
                 source, at = self.definition[variable], ready.get(variable, 0)
-                is_at_hand = variable.scalar or isinstance(source, Load | Reduce | Scan | Contract | Fold)
+                is_at_hand = variable.scalar or isinstance(source, Load | Reduce | Scan | Scattered | Contract | Fold)
                 if waits := not is_at_hand and not is_in_step(variable, statement):
                     goals[at][extents_of(source)] += [source] * (variable not in finished)
                     finished[variable] = None
                 level = max(level, at + waits)
-            ready |= dict.fromkeys(assigned_by(statement), level + isinstance(statement, Reduce | Scan))
-            if isinstance(statement, Reduce | Scan | Contract) and not statement.target.scalar:
+            ready |= dict.fromkeys(assigned_by(statement), level + isinstance(statement, Reduce | Scan | Scattered))
+            if isinstance(statement, Reduce | Scan | Scattered | Contract) and not statement.target.scalar:
                 self.spilled[statement.target] = None
             if not extents_of(statement) or isinstance(statement, Scan | Contract):
                 alone[level].append(statement)
-            elif isinstance(statement, Reduce | Store | Fold):
+            elif isinstance(statement, Reduce | Scattered | Store | Fold):
                 goals[level][extents_of(statement)].append(statement)
         items: list[Item] = []
         for level in sorted({*alone, *goals}):
@@ -148,7 +149,7 @@ class PassPlan:
                     result.body.append(stack[-1])
         result.body.sort(key=lambda statement: self._position[id(statement)])
         for statement in result.body:
-            if not isinstance(statement, Reduce | Store | Fold | Loop):
+            if not isinstance(statement, Reduce | Scattered | Store | Fold | Loop):
                 self._first_pass.setdefault(statement.target, result)
         return result
 

@@ -18,6 +18,8 @@ from ...ir.kernel import (
     Noise,
     Reduce,
     Scan,
+    Scatter,
+    Scattered,
     Split,
     Statement,
     Store,
@@ -31,7 +33,7 @@ from ...ir.kernel import (
 from ...ir.pointwise import POINTWISE
 from ...ir.program import Rows
 from ...ir.types import Ragged, without_ones
-from ...ir.width import ONE
+from ...ir.width import ONE, Width
 from ..text import indented
 from .operations import COMBINE, START, computed, number
 from .passes import InnerLoop, Item, Pass, PassPlan, extents_of, is_in_step
@@ -108,8 +110,8 @@ class RowsPrinter:
             yield f"const real *const {buffer.name}_ahead = row_of({view}, {next_row});"
 
     def _pointers(self, body: Iterable[Statement], row: str, other_end: str) -> Iterator[str]:
-        accesses = (s for s in body if isinstance(s, Load | Gather | Store))
-        for buffer, storing in dict.fromkeys((s.buffer, isinstance(s, Store)) for s in accesses):
+        accesses = [(s.buffer, isinstance(s, Store)) for s in body if isinstance(s, Load | Gather | Store)]
+        for buffer, storing in dict.fromkeys(accesses + [(b, False) for b, _ in accesses if b.in_place]):
             if buffer.per is not Per.CALL:
                 at = other_end if buffer.per is Per.STEP else row
                 name = _pointer(buffer, storing, row == "edge")
@@ -158,6 +160,7 @@ class RowsPrinter:
     def _pass(self, loop: Pass) -> Iterator[str]:
         inner = [s for s in loop.body if isinstance(s, Reduce) and _is_inner(s)]
         yield from map(_filled, inner)
+        yield from (_filled(s) for s in loop.body if isinstance(s, Scattered))
         yield from map(_long_sum, _sums(inner, Reduce))
         lanewise = (s for s in loop.body if not _is_inner(s))
         yield from (f"vec {v.name}_rows[LANES];" for v in _sums(lanewise, Reduce) if not v.scalar)
@@ -277,8 +280,25 @@ class RowsPrinter:
             in_register = variable.scalar or is_in_step(variable, s)
             return variable.name if in_register else self._where(variable, s).load(counters)
 
+        def indexed(place: Place, index: Variable, step: str, limit: Width) -> str:
+            """The arguments that `gather` and `scatter` start with."""
+            axes = long_axes(shape_of(s))
+            place = place.along(axes)
+            lanes = f"{place.strides[-1]}, n, {int(index.shape[axes[-1]] == ONE)}" if counters else "0, 1, 1"
+            return f"{place.at(counters)}, {text(index)}, {step}, {bound(limit)}, {lanes}"
+
+        if isinstance(s, Scattered):
+            kept, limit = in_scratch(s.target), s.target.shape[s.axis]
+            others = [None if axis == s.axis else axis for axis in range(-len(s.shape), 0)]
+            place = indexed(kept.along(others), s.index, kept.strides[s.axis], limit)
+            return f"scatter({place}, {text(s.value)}, {int(s.adds)});"
         if isinstance(s, Store):
             value = f"flushed({text(s.value)})" if s.buffer in self._flushed else text(s.value)
+            if isinstance(s, Scatter):
+                copies = (
+                    in_buffer(_pointer(s.buffer, is_next, False), s.offset, s.strides) for is_next in (False, True)
+                )
+                return " ".join(f"scatter({indexed(c, s.index, s.step.c(), s.limit)}, {value}, 0);" for c in copies)
             store = self._place(s).along(long_axes(s.shape)).store(counters, value, s.buffer.adds)
             is_shared = any(not s.offset.mentions(split.place) for split in self._phase.splits)
             return f"if (!frame->first_tile) {{ {store} }}" if is_shared else store
@@ -298,9 +318,7 @@ class RowsPrinter:
             case Load():
                 value = self._place(s).along(long_axes(s.shape)).load(counters)
             case Gather():
-                place, axes = self._place(s).along(long_axes(s.shape)), long_axes(s.shape)
-                lanes = f"{place.strides[-1]}, n, {int(s.index.shape[axes[-1]] == ONE)}" if counters else "0, 1, 1"
-                value = f"gather({place.at(counters)}, {text(s.index)}, {s.step.c()}, {bound(s.limit)}, {lanes})"
+                value = f"gather({indexed(self._place(s), s.index, s.step.c(), s.limit)})"
             case View():
                 value = text(s.value)
             case Iota():
@@ -341,7 +359,7 @@ def _is_inner(statement: Statement) -> bool:
 
 def _is_unrolled(loop: Pass) -> bool:
     """Whether a short row gets no loop of its own, which would cost as much as cheap work on it."""
-    if any(isinstance(s, Gather | Noise) for s in loop.body):
+    if any(isinstance(s, Gather | Scatter | Scattered | Noise) for s in loop.body):
         return False
     is_cheap = all(POINTWISE[s.op].cheap for s in loop.body if isinstance(s, Compute))
     return len(loop.extents) > 1 and not loop.extents[-1].lengths and is_cheap and len(loop.body) <= _MOST_UNROLLED
@@ -357,9 +375,10 @@ def _own(variable: Variable) -> Place:
     return in_scratch(variable).along(long_axes(variable.shape))
 
 
-def _filled(total: Fold | Reduce) -> str:
+def _filled(total: Fold | Reduce | Scattered) -> str:
     kept, size = f"{total.target.name}_kept", capacity(total.target.shape)
-    return f"for (int64_t j = 0; j < {size}; j += LANES) store({kept} + j, {START[total.op]}, LANES);"
+    start = START["sum" if isinstance(total, Scattered) else total.op]
+    return f"for (int64_t j = 0; j < {size}; j += LANES) store({kept} + j, {start}, LANES);"
 
 
 def _long_sum(total: Variable) -> str:

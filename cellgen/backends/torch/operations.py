@@ -88,7 +88,11 @@ TEXT: dict[str, str | Callable[..., str]] = {
     "reshape": lambda _, node, a: f"{a}.reshape({_sizes(node, a)})",
     "permute": _permute,
     "flip": lambda _, node, a: f"{a}.flip({node.attrs['axis']})",
-    "shift": lambda _, node, a, source, target: f"_runtime.shift({a}, {source}, {node.attrs['axis']})",
+    "shift": lambda _, node, a, source, target: f"_runtime.gather({a}, {source}, {node.attrs['axis']})",
+    "gather": lambda _, node, a, index: f"_runtime.gather({a}, {index}, {node.attrs['axis']})",
+    "scatter": lambda _, node, *args: (
+        f"_runtime.scatter({', '.join(args)}, {node.attrs['axis']}, {node.attrs['adds']})"
+    ),
     "embedding": lambda _, node, a, table: f"_runtime.embedding({a}, {table}, {node.outer is Outer.STEP})",
     "reduce": _reduce,
     "cumsum": "{0}.cumsum(-1)",

@@ -51,7 +51,9 @@ def safe_arguments(cell: TracedCell, node: Node, args: list[str], zeroed: Collec
         if node.attrs["how"] == "max":
             return [filled(cell, node, args[0], -math.inf, first.type)]
         return [filled(cell, node, args[0], 0, first.type)] if first.shape[node.attrs["axis"]].is_length else args
-    if node.op in ("cumsum", "shift"):
+    if node.op == "scatter":
+        return [args[0], filled(cell, node, args[1], -1, node.args[1].type), args[2]]
+    if node.op in ("cumsum", "shift", "gather"):
         return args if is_view(first, zeroed) else [filled(cell, node, args[0], 0, first.type), *args[1:]]
     if node.kind not in (Kind.POINTWISE, Kind.MARKER) or OPS[node.op].keeps_zero or not node.gradient_args:
         return args

@@ -38,7 +38,7 @@ def _needs(staged: Staged, divided: bool) -> Needs:
                 continue
             needs.add((write.position, read.position + count))
             if read.buffer.per is Per.SLOT:  # the next wave overwrites the copy that this one read
-                needs.add((read.position, write.position + count))
+                needs.add((read.position, write.position + count * (not read.buffer.in_place)))
     return needs
 
 

@@ -20,6 +20,7 @@ from ...ir.kernel import (
     Noise,
     Reduce,
     Scan,
+    Scatter,
     Shape,
     Statement,
     Store,
@@ -72,7 +73,9 @@ class BodyPrinter:
             self.early["running"] = f"{_NOTHING} if live is None else tl.load(live + first + slot, present, 0)"
         for number, counts in enumerate(stage.lengths.values()):
             self.early[f"own{number}"] = f"tl.load({pointer(counts)} + sequence, present, 0)"
-        stores = (s for s in stage.body if isinstance(s, Store) and looping and not s.buffer.adds)
+        stores = (
+            s for s in stage.body if isinstance(s, Store) and looping and not (s.buffer.adds or s.buffer.in_place)
+        )
         self._kept = {id(store): store for store in stores if store.buffer not in handoffs.read_back}
 
     @property
@@ -209,6 +212,8 @@ class BodyPrinter:
                 if target.width in self._stage.tiles:
                     yield f"{target.name} = ({target.name} + {target.name}total).to(FLOAT)"
                     yield f"{target.name}total += lib.row_sum({value.name}, {inside}, {len(target.shape)})"
+            case Scatter():
+                yield from self._scatter(statement)
             case Store(buffer, _, _, value) if buffer.per is Per.SEQUENCE:
                 address, mask = self._place_of_sum(statement)
                 total = f"{self._sum_names[id(statement)]} + {value.name}"
@@ -230,6 +235,13 @@ class BodyPrinter:
                     yield f"{name} = tl.where({linked}, lib.maximum({name}, {value.name}), {name})"
             case Loop():
                 yield from self._loop(statement)
+
+    def _scatter(self, s: Scatter) -> Iterator[str]:
+        window = self.at.window_of(s)
+        mask = f"{self.at.store_mask(window)} & {window.by_row('alive')} & lib.among({s.index.name}, {factor(s.limit)})"
+        for row in ("this_copy", "other_copy"):
+            address = f"{self.at.of(s.buffer, s.offset, window, row)} + {s.index.name}.to(tl.int64) * {factor(s.step)}"
+            yield f"tl.store({address}, {s.value.name}, {mask})"
 
     def _sums_so_far(self, body: Iterable[Statement]) -> Iterator[str]:
         """Loads what the stores to sequences' rows will add to. Only this program has those rows, in every wave."""

@@ -35,7 +35,9 @@ def describe_buffer(buffer: Buffer, staged: Staged, backward: Staged) -> str:
         "lowered": is_lowered(buffer, (backward if buffer.owner is Owner.SAVED else staged).program),
         "optional": staged.may_be_absent(buffer),
         "only_for": buffer.only_for and buffer.only_for.name,
-        "gaps": bool(stored) and not buffer.adds and sum(stored, ZERO) != buffer.width,  # always, if in tiles
+        "gaps": bool(stored)
+        and not (buffer.adds or buffer.in_place)
+        and sum(stored, ZERO) != buffer.width,  # always, if in tiles
         "sheets": max(sheets, default=0),
     }
     keywords = "".join(f", {key}={literal(value)}" for key, value in details.items() if value)

@@ -56,8 +56,8 @@ class Handoffs:
         self.read_back = {buffer for buffer in self.written if reads[buffer]}
         self.by_segment: dict[tuple[Buffer, Width], Handoff] = {}
         self._sources: dict[int, Source] = {}
-        # Adding to a sequence's row reads what another warp may have stored in the wave before.
-        conditions = [NEVER for buffer in self.written if buffer.per is Per.SEQUENCE]
+        # Adding to a sequence's row, or writing in place, meets what another warp may have stored in the wave before.
+        conditions = [NEVER for buffer in self.written if buffer.per is Per.SEQUENCE or buffer.in_place]
         for buffer in (buffer for buffer in staged.program.buffers if buffer in self.read_back):
             own = [write for write in writes if write.buffer is buffer]
             found = [(read, *self._match(read, own)) for read in reads[buffer]]

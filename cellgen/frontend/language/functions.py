@@ -19,7 +19,7 @@ from ...ir.types import broadcast
 from ..context import P, current, error, operation
 from .axes import check_broadcast
 from .lengths import with_rows
-from .value import Like, Value, as_index, as_node, as_numbers, as_value, pointwise, select, with_gradient
+from .value import Like, Value, arithmetic, as_index, as_node, as_numbers, as_value, pointwise, select, with_gradient
 
 SHARES_TIES = torch.__version__ >= "2.14"  # which changed the gradients of clamp, fmax and fmin
 
@@ -84,6 +84,22 @@ def log(v: Like) -> Value:
         if total.args[0] is weights:  # the reciprocal of a tiny probability would overflow in backward
             return Value(weights.args[0] - total.map("log"))
     return pointwise("log", v)
+
+
+@_as_in_torch()
+def fmod(a: Like, b: Like) -> Value:
+    """The remainder with the sign of `a`, where `%` gives that of `b`. It keeps indices."""
+    return arithmetic("fmod", a, b, what="fmod")
+
+
+@_as_in_torch()
+def frac(v: Like) -> Value:
+    return pointwise("sub", v, pointwise("trunc", v))
+
+
+@_as_in_torch("sgn")
+def sign(v: Like) -> Value:
+    return (as_value(v) > 0) - (as_value(v) < 0)
 
 
 @_as_in_torch()

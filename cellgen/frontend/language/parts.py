@@ -23,7 +23,7 @@ def chunk(v: Value, chunks: int, dim: int) -> tuple[Value, ...]:
     axis = axis_of(node, dim, "chunk")
     keep_whole(node, axis, "chunk")
     part = trace.divide(node.shape[axis], Width.of(chunks), f"chunk({chunks}) needs a width that it divides")
-    return tuple(Value(_cut(node, part * index, part, axis)) for index in range(chunks))
+    return tuple(Value(cut(node, part * index, part, axis)) for index in range(chunks))
 
 
 def split(v: Value, widths: Shape, dim: int) -> tuple[Value, ...]:
@@ -39,7 +39,7 @@ def split(v: Value, widths: Shape, dim: int) -> tuple[Value, ...]:
     offset, results = ZERO, []
     for size in widths:
         width = positive(trace, size, "a part of split")
-        results.append(Value(_cut(node, offset, width, axis)))
+        results.append(Value(cut(node, offset, width, axis)))
         offset += width
     trace.require_equal(offset, node.shape[axis], "the parts of split must add up to the whole")
     return tuple(results)
@@ -60,8 +60,10 @@ def index(v: Value, given: object) -> Value:
     trace = current()
     node = as_node(trace, v)
     shape: list[Width] = []
-    axis = -len(node.shape)
+    axis, computed = -len(node.shape), dict[int, Value]()
     for item in _item_per_axis(node, given if isinstance(given, tuple) else (given,)):
+        if isinstance(item, Value):
+            computed[len(shape)], item = item, slice(None)
         if item is None:
             shape.append(ONE)
             continue
@@ -73,11 +75,13 @@ def index(v: Value, given: object) -> Value:
             node = _at(trace, node, _position(trace, item, node.shape[axis]), axis, reason)
         else:
             raise error(
-                f"an index is made of integers, slices, None and one `...`, not {item!r}. "
-                "To select use where, or one_hot(index, width) @ v"
+                f"an index is made of integers, indices, slices, None and one `...`, not {item!r}. To select use where"
             )
         axis += 1
-    return Value(trace.graph.reshape(node, shape or (ONE,)))
+    result = Value(trace.graph.reshape(node, shape or (ONE,)))
+    if computed and max(computed) - min(computed) >= len(computed):
+        raise error("indices in one subscript must be next to each other. Transpose first, or take one at a time")
+    return OPERATIONS["subscripted"](result, [*computed.values()], min(computed) - len(shape)) if computed else result
 
 
 def _item_per_axis(node: Node, items: tuple[object, ...]) -> tuple[object, ...]:
@@ -87,7 +91,8 @@ def _item_per_axis(node: Node, items: tuple[object, ...]) -> tuple[object, ...]:
     if of_a_row and isinstance(items[-1], slice):  # torch code has a row as [B, width]
         return items[-1:]
     dots = [place for place, item in enumerate(items) if item is Ellipsis]
-    if dots[:1] != [0] and not is_matrix(node) and (has_rows(node) or count > 1):
+    is_looked_up = not has_rows(node) and isinstance(items[0] if items else None, Value)
+    if dots[:1] != [0] and not is_matrix(node) and not is_looked_up and (has_rows(node) or count > 1):
         if count == 1:
             raise error("a row's features are taken by a slice, such as v[k:k + 1]. Start any other index with `...`")
         raise error(
@@ -116,10 +121,10 @@ def _at(trace: Trace, node: Node, position: Width, axis: int, reason: str) -> No
         return picked(node, position, axis)
     trace.require_at_least(position, ZERO, reason)
     trace.require_at_least(node.shape[axis], position + 1, reason)
-    return _cut(node, position, ONE, axis)
+    return cut(node, position, ONE, axis)
 
 
-def _cut(node: Node, offset: Width, extent: Width, axis: int) -> Node:
+def cut(node: Node, offset: Width, extent: Width, axis: int) -> Node:
     return with_lengths_in_front([node], axis, lambda nodes, at: node.graph.slice(nodes[0], offset, extent, at))
 
 
@@ -135,7 +140,7 @@ def _sliced(trace: Trace, node: Node, item: slice, axis: int) -> Node:
     trace.require_at_least(start, ZERO, "a slice must start inside the value")
     trace.require_at_least(extent, stop, "a slice must end inside the value")
     trace.require_at_least(stop - start, ONE, "a slice must not be empty")
-    return _cut(node, start, stop - start, axis)
+    return cut(node, start, stop - start, axis)
 
 
 @operation
@@ -256,10 +261,10 @@ def _rolled(node: Node, shift: Width, axis: int) -> Node:
     if start in (ZERO, extent) or extent == ONE:
         return node
     if (start - 1).plainly_nonnegative and (extent - start - 1).plainly_nonnegative:
-        parts = [_cut(node, start, extent - start, axis), _cut(node, ZERO, start, axis)]
+        parts = [cut(node, start, extent - start, axis), cut(node, ZERO, start, axis)]
         return with_lengths_in_front(parts, axis, node.graph.concat)
     twice = with_lengths_in_front([node, node], axis, node.graph.concat)  # as either part may be empty
-    return _cut(twice, start, extent, axis)
+    return cut(twice, start, extent, axis)
 
 
 OPERATIONS.update(chunk=chunk, split=split, index=index)

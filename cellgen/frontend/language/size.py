@@ -34,6 +34,8 @@ class Size:
             if op is operator.floordiv and right._width.number == 0:
                 raise error("a width is divided by zero")
             return Size(op(left._width, right._width), self._dims + other._dims)
+        if not swap and not isinstance(other, Size | numbers.Number):
+            return NotImplemented  # the value's reflected operator knows that a width is whole
         return op(other, size_value(self)) if swap else op(size_value(self), other)
 
     @overload

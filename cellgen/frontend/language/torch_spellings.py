@@ -82,10 +82,17 @@ def _extreme(pairwise: Callable[[Any, Any], Value], sign: int) -> Callable[..., 
 
 
 def _divide(input: Value, other: Any, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is not None:
-        raise error("the cell language cannot round, so div takes no rounding_mode")
-    quotient: Value = as_value(input) / other
-    return quotient
+    if rounding_mode not in (None, "floor", "trunc"):
+        raise error(f"div's rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
+    v = as_value(input)
+    if rounding_mode is None:
+        return v / other  # type: ignore[no-any-return]
+    floored: Value = v // other
+    if rounding_mode == "floor":
+        return floored
+    if floored._node.type.indices:  # a quotient of floats could round up to the next integer
+        return (v - functions.fmod(v, other)) // other  # type: ignore[no-any-return]
+    return functions.trunc(v / other)
 
 
 def _reduction(name: str) -> Callable[..., Value]:
@@ -165,8 +172,8 @@ def _like(draw: Callable[..., Value]) -> Callable[[Value], Value]:
 _REMEDIES = {
     "gumbel_softmax": "For a one-hot draw with a straight-through gradient use categorical",
     "multinomial": "For a drawn index use argmax(categorical(logits))",
-    **dict.fromkeys(("gather", "index_select"), "For the entry at an index use one_hot(index, width) @ v"),
-    **dict.fromkeys(("scatter", "scatter_add"), "To add values up by index use values @ one_hot(indices, width)"),
+    "index_select": "Write v[..., index] or v[..., index, :]",
+    "index_add": "Use scatter_add",
     "pad": "Use concat or, along a Length, roll and where",
     "repeat": "Use expand, concat or repeat_interleave",
     "embedding": "Use cellgen's embedding, which declares its table",
@@ -189,7 +196,13 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "t": lambda input: input.T,
     "square": lambda input: input * input,
     "reciprocal": lambda input: 1 / input,
-    "sign": lambda input: (input > 0) - (input < 0),
+    "remainder": lambda input, other: input % other,
+    "floor_divide": lambda input, other: input // other,
+    "gather": lambda input, dim, index: indices.gather(input, dim, index),
+    "scatter": lambda input, dim, index, src=None, value=None: indices.scatter(
+        input, dim, index, value if src is None else src
+    ),
+    "scatter_add": lambda input, dim, index, src: indices.scatter_add(input, dim, index, src),
     "lerp": lambda input, end, weight: functions.lerp(input, end, weight),
     "logical_and": operator.and_,
     "logical_or": operator.or_,

@@ -18,6 +18,8 @@ from .size import Size, declare
 
 Like: TypeAlias = "Value | Size | float"
 
+COMPARISONS = ("lt", "le", "eq", "ne")
+
 
 def as_node(trace: Trace, value: object) -> Node:
     if isinstance(value, Value):
@@ -74,6 +76,27 @@ def pointwise(op: str, *values: object, what: str | None = None) -> Value:
     return Value(trace.graph.apply(op, *nodes))
 
 
+def arithmetic(op: str, *values: object, what: str) -> Value:
+    """Among indices, integers, widths and conditions the result is an index, if one of them is."""
+    trace, result = current(), pointwise(op, *values, what=what)
+    nodes = [as_node(trace, value) for value in values]
+    if trace.is_imported or not any(node.type.indices for node in nodes):  # an imported step has dtypes to go by
+        return result
+    for value, node in zip(values, nodes):
+        if not (isinstance(value, numbers.Integral | Size) or node.type.indices or is_condition(node)):
+            return result
+    return Value(whole(result._node))
+
+
+def whole(node: Node) -> Node:
+    """Whole numbers as indices. Adding 0 removes the sign of -0, which no integer has."""
+    return (node if node.op in ("add", "sub") else node + 0).map("as_indices")
+
+
+def is_condition(node: Node) -> bool:
+    return node.op in COMPARISONS or (node.op in ("mul", "maximum") and all(a.op in COMPARISONS for a in node.args))
+
+
 def select(cond: object, a: object, b: object) -> Value:
     """A `where` that gives plain numbers."""
     return pointwise("where", cond, *(Value(as_numbers(current(), choice)) for choice in (a, b)))
@@ -96,7 +119,8 @@ def _inverse_root(v: Value) -> Value:
 
 def _operator(op: str, symbol: str, swap: bool = False) -> Callable[[Value, Like], Value]:
     def method(self: Value, other: Like) -> Value:
-        return pointwise(op, *((other, self) if swap else (self, other)), what=f"`{symbol}`")
+        apply = arithmetic if symbol in ("+", "-", "*", "%", "//") else pointwise
+        return apply(op, *((other, self) if swap else (self, other)), what=f"`{symbol}`")
 
     return method
 
@@ -134,6 +158,8 @@ class Value:
     __sub__, __rsub__ = _operator("sub", "-"), _operator("sub", "-", swap=True)
     __mul__, __rmul__ = _operator("mul", "*"), _operator("mul", "*", swap=True)
     __truediv__, __rtruediv__ = _operator("div", "/"), _operator("div", "/", swap=True)
+    __mod__, __rmod__ = _operator("remainder", "%"), _operator("remainder", "%", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide", "//"), _operator("floor_divide", "//", swap=True)
     __lt__, __gt__ = _operator("lt", "<"), _operator("lt", ">", swap=True)
     __le__, __ge__ = _operator("le", "<="), _operator("le", ">=", swap=True)
     __eq__, __ne__ = _operator("eq", "=="), _operator("ne", "!=")  # type: ignore[assignment]
@@ -142,8 +168,8 @@ class Value:
     def __pow__(self, other: Like) -> Value:
         shortcuts: dict[float, Callable[[], Value]] = {
             1: lambda: self,
-            2: lambda: self * self,
-            3: lambda: self * self * self,
+            2: lambda: pointwise("mul", self, self),
+            3: lambda: pointwise("mul", self**2, self),
             -1: lambda: 1 / self,
             0.5: lambda: pointwise("sqrt", self),
             -0.5: lambda: _inverse_root(self),
@@ -153,13 +179,16 @@ class Value:
         return pointwise("pow", self, other, what="`**`")
 
     def __neg__(self) -> Value:
-        return pointwise("neg", self)
+        return arithmetic("neg", self, what="`-`")
 
     def __pos__(self) -> Value:
         return self
 
     def __abs__(self) -> Value:
         return pointwise("abs", self)
+
+    def __round__(self) -> Value:
+        return pointwise("round", self)
 
     def __and__(self, other: Like) -> Value:
         return pointwise("mul", self != 0, as_value(other) != 0, what="`&`")
@@ -214,6 +243,20 @@ class Value:
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> Value:
         return _run("argmax", self, axes_of(self._node, None, "argmax")[0] if dim is None else dim, keepdim)
 
+    def long(self) -> Value:
+        """Rounds towards 0, and gives an index."""
+        node = as_node(current(), self)
+        return self if node.type.indices else Value(whole(node if is_condition(node) else node.map("trunc")))
+
+    def gather(self, dim: int, index: Value | Size | int) -> Value:
+        return _run("gather", self, dim, index)
+
+    def scatter(self, dim: int, index: Value | Size | int, source: Like) -> Value:
+        return _run("scatter", self, dim, index, source)
+
+    def scatter_add(self, dim: int, index: Value | Size | int, source: Like) -> Value:
+        return _run("scatter_add", self, dim, index, source)
+
     def cumsum(self, dim: int = -1) -> Value:
         return _run("cumsum", self, dim)
 
@@ -265,7 +308,7 @@ class Value:
         return _run("index", self, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise error("a value cannot be changed in place. Build a new one with concat or where")
+        raise error("a value cannot be changed in place. Build a new one with scatter, concat or where")
 
     def __bool__(self) -> NoReturn:
         raise error(
@@ -285,7 +328,7 @@ class Value:
         # A numpy scalar on the left of an operator arrives here.
         reflected = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "power": "rpow"}
         reflected |= {"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le"}
-        reflected |= {"equal": "eq", "not_equal": "ne"}
+        reflected |= {"equal": "eq", "not_equal": "ne", "remainder": "rmod", "floor_divide": "rfloordiv"}
         left = inputs[0].item() if isinstance(inputs[0], np.ndarray) and inputs[0].ndim == 0 else inputs[0]
         if method != "__call__" or ufunc.__name__ not in reflected or not isinstance(left, numbers.Real):
             self._refuse_number()

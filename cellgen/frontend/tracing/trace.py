@@ -19,6 +19,7 @@ from ..language.lengths import check_one_length
 from ..language.size import Size
 from ..language.value import Value, as_index, as_node, numbers_of
 from .annotations import ArgumentKind, CellArgument, Initial, definition_of, read_arguments
+from .integers import emit_largest, watch_indices
 from .ranges import require_in_range
 
 _LAYER_KEYWORDS = (
@@ -116,7 +117,9 @@ def finish(
     )
     check_one_length(cell.roots)
     require_in_range(trace, cell)
-    return cell._replace(conditions=tuple(trace.conditions.values()))
+    watch_indices(trace, cell.roots, new_states)
+    emit_largest(trace)
+    return cell._replace(conditions=tuple(trace.conditions.values()), emitted=trace.emitted | cell.emitted)
 
 
 def _read_lengths(trace: Trace, declared: Sequence[CellArgument]) -> None:
@@ -198,12 +201,12 @@ def _node_row(trace: Trace, value: object, what: str) -> Node:
 def _fit_state(trace: Trace, state: StateSpec, value: object) -> Node:
     what = f"the new {state.name!r}"
     given = as_index(trace, value) if state.type.indices else numbers_of(as_node(trace, value))
+    if given is None and trace.is_imported:  # the step's own dtype says that it holds integers
+        given = as_node(trace, value).map("as_indices")
     if given is None:
         raise error(
-            f"{what} must be an index or an integer, as the state is annotated with Index. Arithmetic on an index "
-            "gives a plain number: use argmax, or where between indices",
-            imported="a state that chooses elements is computed by arithmetic, so its range cannot be checked. Compute "
-            "those indices before the loop and pass them in for each step, or take them from argmax or torch.where",
+            f"{what} must be an index or an integer, as the state is annotated with Index. "
+            "To make an index of a plain number, write v.long()"
         )
     if len(given.shape) > len(state.type.shape):
         raise error(

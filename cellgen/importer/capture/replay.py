@@ -22,7 +22,11 @@ from .tape import FALSE, NUMBER, SIZE, TRUE, Attach, Backward, KeyArgument, Tape
 
 aten = torch.ops.aten
 
-_LOOK_UP = ("embedding", "one_hot", "gather", "index", "index_select", "index_put", "scatter", "scatter_add", "take")
+# The place of the indices among each one's arguments.
+_LOOK_UP = {"one_hot": 0, **dict.fromkeys(("embedding", "index", "index_put", "take"), 1)}
+_LOOK_UP |= dict.fromkeys(("gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy"), 2)
+# What these make is checked as it is computed, so their operands may be any integers.
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "neg", "remainder", "fmod", "floor_divide", "div", "clamp", "sum", "cumsum")
 
 
 class TapeCall(NamedTuple):
@@ -129,9 +133,9 @@ def index_arguments(tape: Tape, states: Mapping[int, int]) -> frozenset[int]:
     found: set[int] = set()
     for _ in range(len(states) + 1):
         for call in reversed(calls):
-            if call.operator.name.removesuffix("_") in _LOOK_UP:
-                found |= integers(call.reads()[call.operator.name != "one_hot" :])
-            if not found.isdisjoint(integers(call.results)) and not call.operator.takes_shape_only:
+            if (name := call.operator.name.removesuffix("_")) in _LOOK_UP:
+                found |= integers(item.number for item in _flat([call.args[_LOOK_UP[name]]]) if type(item) is Slot)
+            if not (found.isdisjoint(integers(call.results)) or call.operator.takes_shape_only or name in _ARITHMETIC):
                 found |= integers(call.reads())
         found |= integers(new for old, new in states.items() if not found.isdisjoint(integers([old])))
     return frozenset(slot for slot in range(tape.inputs) if not found.isdisjoint(integers([slot])))

@@ -28,7 +28,7 @@ _CHOICES = frozenset(
 # A last bit of their operand can change the whole result, as in a comparison.
 _TESTS = frozenset(
     "sign sgn isinf isposinf isneginf nan_to_num heaviside threshold hardshrink argmax argmin max min topk "  # noqa: SIM905
-    "logical_not logical_and logical_or logical_xor any all count_nonzero".split()
+    "floor ceil round trunc frac sort logical_not logical_and logical_or logical_xor any all count_nonzero".split()
 )
 _PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution"))
 # The torch functions whose casts the user wrote. TorchScript has no name for its own.

@@ -1,13 +1,11 @@
-"""Keeps a step's integers exact, although the cell holds them as floats.
+"""Gives a step's integers the meaning of their dtypes, although the cell holds them as floats.
 
-Types of up to 32 bits wrap round as torch's do. A value whose type and operations do not keep it below 2**24 is
-*watched*: the cell emits the largest of those, and each call checks that its floats could hold that.
+Types of up to 32 bits wrap round as torch's do. The others are watched, as `frontend.tracing.integers` describes.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -16,24 +14,20 @@ import torch
 from torch import Tensor
 
 from ...frontend.context import LARGEST_INDEX
+from ...frontend.language.functions import fmod
 from ...frontend.language.value import Value
-from ...ir.graph import Node, ancestors, is_sum
-from ...ir.ops import Kind
-from ...ir.types import STEP
-from ...ir.width import ONE
-from ...runtime.signature import LARGEST_INTEGER
+from ...frontend.tracing import integers
+from ...frontend.tracing.integers import ANY, Range
+from ...ir.graph import Node
 from .casts import COMPARISONS, is_integer
 from .refusals import unfusable
 from .rows import IndexMap, RowTensors
 
 aten = torch.ops.aten
 
-Range = tuple[float, float]
-
-_ANY: Range = (-math.inf, math.inf)
 _MOST_FACTORS = 8
-_MOST_TERMS = LARGEST_INDEX + 1  # positions of a length, or children of a node
-_OF_EACH = ("add", "sub", "rsub", "mul", "neg", "abs", "addcmul", "pow", "prod", "cumprod")
+_DIVISIONS = ("remainder", "fmod", "floor_divide", "div")
+_OF_EACH = (*_DIVISIONS, "add", "sub", "rsub", "mul", "neg", "abs", "addcmul", "pow", "prod", "cumprod")
 # In these a partial sum may be larger than the whole. Each has the place of its index argument, or -1.
 _SUMS = {**dict.fromkeys(("sum", "cumsum", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"), -1)}
 _SUMS |= {"index_add": 2, "scatter_add": 2}
@@ -42,8 +36,7 @@ _SUMS |= {"index_add": 2, "scatter_add": 2}
 class Integers:
     def __init__(self, rows: RowTensors) -> None:
         self._rows = rows
-        self._ranges: dict[Node, Range] = {}
-        self._watched: dict[Node, int] = {}  # each with how many times its size the cell's floats must hold
+        self._ranges = rows.trace.ranges
         self.is_used = False  # whether any that are not indices take part
 
     def follow(
@@ -55,7 +48,7 @@ class Integers:
             # Rounding keeps an integer's order against a small one, such as a position, but not against a large one.
             if len(wholes) == 2 and all(self._largest(*whole) > LARGEST_INDEX for whole in wholes):
                 self._watch_operands(args, operands)
-        elif name in ("argmax", "argmin", "max", "min"):
+        elif name in ("argmax", "argmin", "max", "min", "sort"):
             self._watch_operands(args[:1], operands)
         if result.is_floating_point or not (name in _OF_EACH or name in _SUMS):
             return rule(*operands)
@@ -65,12 +58,14 @@ class Integers:
         if result == torch.bool:
             total = rule(*operands)
             return total if name in ("mul", "prod") else self._rows.pointwise(lambda v: v != 0, total)
+        if name == "div" and rule.keywords["rounding_mode"] == "trunc":  # a quotient of floats could round up
+            rule = functools.partial(self._rows.pointwise, lambda a, b: (a - fmod(a, b)) // b)
         index_map = self._power(*operands) if name == "pow" else rule(*operands)
         self._watch_operands(args if name in _OF_EACH[:-2] else args[:1], operands)
         if name in _SUMS:
             sizes = [one if place == _SUMS[name] else self._size(one) for place, one in enumerate(operands)]
             self.watch(rule(*sizes))
-        if name in ("mul", "neg", "addcmul", "prod", "cumprod"):
+        if name in ("mul", "neg", "addcmul", "prod", "cumprod", *_DIVISIONS):
             index_map = self._rows.pointwise(lambda v: v + 0.0, index_map)  # no integer is -0.0
         # A term that is scaled first may be as large as the other term and the sum together.
         self.watch(index_map, margin=2 if rule.keywords or len(args) > 2 else 1)
@@ -98,21 +93,9 @@ class Integers:
         """Notes that these integers must be exact. With `dtype`, they are known to lie in its range."""
         self._note(self._node(operand, dtype), margin)
 
-    def emit_largest(self) -> None:
-        """Makes the cell emit the largest magnitude among the watched values. This comes after the last `watch`."""
-        graph, sizes = self._rows.trace.graph, []
-        for node, margin in self._watched.items():
-            if max(map(abs, self._range(node))) * margin > LARGEST_INDEX + 1:
-                size = abs(Value(graph.add("detach", node))).amax(tuple(range(-len(node.shape), 0)), True)._node
-                size = graph.reshape(size, (ONE,)) if len(size.shape) > 1 else size
-                size = graph.fold("max", size) if size.type.ragged else size
-                sizes.append(graph.move(size if margin == 1 else size * margin, STEP))
-        if sizes:
-            self._rows.trace.emitted[LARGEST_INTEGER] = functools.reduce(lambda a, b: a.map("maximum", b), sizes)
-
     def _note(self, node: Node, margin: int) -> None:
         if not node.type.indices:
-            self._watched[node] = max(margin, self._watched.get(node, 1))
+            integers.watch(self._rows.trace, node, margin)
 
     def _node(self, operand: IndexMap | Tensor, dtype: torch.dtype | None) -> Node:
         """The operand's node. Its range is narrowed to that of `dtype`, or of its numbers if they are constant."""
@@ -125,7 +108,7 @@ class Integers:
         self._rows.pointwise(keep, operand)
         if not found:  # it has no elements
             return self._rows.trace.graph.value(0)
-        (low, high), (least, most) = self._range(found[0]), _ANY if dtype is None else _range_of(dtype)
+        (low, high), (least, most) = self._range(found[0]), ANY if dtype is None else _range_of(dtype)
         if isinstance(operand, Tensor) and not self._rows.recorder.is_variable(operand):
             least, most = int(operand.min()), int(operand.max())
         self._ranges[found[0]] = max(low, least), min(high, most)
@@ -165,43 +148,7 @@ class Integers:
         return self._rows.pointwise(lambda v: functools.reduce(operator.mul, [v] * exponent), base)
 
     def _range(self, value: Node) -> Range:
-        for node in ancestors([value], stop=self._ranges.__contains__):
-            if node not in self._ranges:
-                self._ranges[node] = self._range_from(node, [self._ranges[arg] for arg in node.args])
-        return self._ranges[value]
-
-    def _range_from(self, node: Node, given: Sequence[Range]) -> Range:
-        def hull(ranges: Sequence[Range]) -> Range:
-            return min(low for low, _ in ranges), max(high for _, high in ranges)
-
-        if (bound := self._rows.trace.index_bounds.get(node)) is not None and bound.number:
-            return 0, bound.number
-        if node.type.indices:
-            return -LARGEST_INDEX, LARGEST_INDEX
-        if node.op in COMPARISONS:
-            return 0, 1
-        if node.op == "const" and isinstance(number := node.attrs["value"], float):
-            return number, number
-        if node.op in ("iota", "length"):
-            return 0, (node.width.number or LARGEST_INDEX) if node.op == "iota" else _MOST_TERMS
-        if node.op in ("where", "maximum", "minimum"):
-            return hull(given[-2:])
-        if node.op == "cumsum" or is_sum(node):
-            count = (node.op != "fold" and node.args[0].shape[node.attrs.get("axis", -1)].number) or _MOST_TERMS
-            return hull([(0, 0), (given[0][0] * count, given[0][1] * count)])
-        if node.op in ("shift", "embedding"):
-            return hull([(0, 0), given[node.op == "embedding"]])
-        if node.kind is Kind.LAYOUT:
-            return hull(given)
-        if node.kind is Kind.MARKER or node.op == "reduce":
-            return given[0]
-        if node.op in ("neg", "abs"):
-            low, high = given[0]
-            return (-high, -low) if node.op == "neg" else (0, max(-low, high))
-        if node.op in ("add", "sub", "mul") and all(math.isfinite(end) for pair in given for end in pair):
-            ends = [getattr(operator, node.op)(a, b) for a in given[0] for b in given[1]]
-            return min(ends), max(ends)
-        return _ANY
+        return integers.range_of(self._rows.trace, value)
 
 
 def _range_of(dtype: torch.dtype) -> Range:

@@ -24,6 +24,7 @@ from ..capture.generators import dummy_draw
 from ..capture.operators import LIKE, Operator, describe
 from ..internals import LocalDispatchMode, storage_of
 from ..rules import draws, pointwise, structured
+from ..rules.indexing import put_where
 from ..specialize.weights import Fixed, Path
 from .casts import COMPARISONS, is_integer
 from .integers import Integers
@@ -204,14 +205,16 @@ class Lowerer(LocalDispatchMode):
             if is_integer(result.dtype) and is_integer(source.dtype) and source.dtype.itemsize < 4:
                 self.integers.watch(index_map, source.dtype)  # which makes its range known
             index_map = structured.convert(self.rows, index_map, source.dtype, result.dtype)
+            if is_integer(result.dtype) and source.is_floating_point():
+                self.integers.watch(index_map)  # it may be NaN, or beyond any integer type
             is_whole = is_integer(result.dtype) and source.dtype not in (result.dtype, torch.bool)
             return self.integers.wrapped(index_map, result.dtype) if is_whole else index_map
         if name in structured.RULES:
             own = filter(self.rows.holds, tensors_in(args[1]) if name in ("index", "index_put") else ())
-            is_lone_mask = name == "index_put" and len(args[1]) == 1
-            if any((index.dtype == torch.bool) != is_lone_mask for index in own):  # an index map has no dtype
-                raise unfusable("this chooses elements by a mask or indices that depend on the data. Use torch.where")
-            rule = functools.partial(structured.RULES[name], self.rows, **keywords)
+            is_masked = any(index.dtype == torch.bool for index in own)  # an index map has no dtype
+            if is_masked and (name != "index_put" or len(args[1]) > 1):
+                raise unfusable("this chooses elements by a mask that depends on the data. Use torch.where")
+            rule = functools.partial(put_where if is_masked else structured.RULES[name], self.rows, **keywords)
         elif name in pointwise.RULES and not (name.startswith("bitwise") and result.dtype != torch.bool):
             has_number = name in pointwise.WITH_NUMBERS and any(isinstance(item, FreeNumber) for item in args[1:])
             rules = pointwise.WITH_NUMBERS if has_number else pointwise.RULES

@@ -56,7 +56,6 @@ class LoweringReplay(TapeReplay):
             self._trace.pinned = self._start
             for result in results:
                 self._lowerer.watch(result)
-            self._lowerer.integers.emit_largest()
             return results
         except CellError:
             raise

@@ -1,129 +1,154 @@
-"""ATen's operations that take indices. Fixed indices only move the index map, and a row's own become a select."""
+"""ATen's operations that take indices. A few fixed ones only move the index map. Others gather or scatter."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...frontend.context import error
+from ...frontend.context import LARGEST_INDEX, error
 from ...frontend.language import functions as f
+from ...frontend.language import indices as language
 from ...frontend.language.axes import counting
-from ...frontend.language.indices import one_hot
-from ...frontend.language.lengths import with_rows
-from ...frontend.language.size import Size
+from ...frontend.language.lengths import own, with_rows
 from ...frontend.language.value import Value
+from ...frontend.tracing.integers import range_of
 from ...ir.graph import Node
-from ...ir.types import Outer
+from ...ir.types import broadcast
 from ...ir.width import ONE, Width
 from ..lowering.refusals import unfusable
 from ..lowering.rows import IndexMap, Operand, RowTensors, shape_of
+from ..lowering.views import varies
 from .layout import view
 from .pointwise import scaled
 
 aten = torch.ops.aten
 
-COMPARISONS = ("lt", "le", "eq", "ne")
-_MOST_WRITES = 8
-_MOST_PAIRS = 1 << 14  # of an index and a place: past this the plain loop is likely to be faster
+_MOST_RUNS = 16  # of fixed indices that become slices. Kernels have code for each
 
 
-def _indices(rows: RowTensors, index: Value) -> Node:
-    """The node of an index. One out of range must be an error, so its bounds have to be known before the loop."""
-    node = index._node
-    if node.type.indices:
-        return node
-    source = node
-    while source.op in ("reshape", "expand", "permute", "slice", "detach"):
-        source = source.args[0]
-    if source.op not in COMPARISONS:
-        raise unfusable(
-            "this chooses elements by a computed index, whose range cannot be checked. An index must be given, come "
-            "from argmax, max or a draw, or be chosen among those with torch.where"
-        )
-    node = node.map("as_indices")
-    rows.trace.index_bounds[node] = Width.of(2)
+def _indices(rows: RowTensors, operand: Operand, index: Value, extent: Width, wraps: bool = False) -> Node:
+    """The node of an index. If it `wraps`, a computed one may count from the end."""
+    node, trace = index._node, rows.trace
+    if isinstance(operand, Tensor):  # torch has checked it: see `_shared`
+        trace.index_bounds[node := node.map("as_indices")] = extent
+    elif not node.type.indices:
+        if wraps and range_of(trace, node)[0] < 0:
+            node = ((node < 0) * (own(extent, node) + node > -1)).select(own(extent, node) + node, node)
+        node = node.map("as_indices")
     return node
 
 
-def _matches(rows: RowTensors, index: IndexMap, size: int) -> IndexMap:
-    """The index as one-hot flags, along a new last axis of that size."""
-    (width,) = rows.views.widths([size])
+def _shared(rows: RowTensors, index: Operand, size: int, wraps: bool = False) -> Operand:
+    """Torch checks the indices that all rows share, once per call, and counts the negative ones from the start."""
+    if isinstance(index, IndexMap):
+        return index
+    if size % rows.batch == 0 or rows.views.has_length(size) or size > LARGEST_INDEX:
+        raise unfusable("indices that all rows share must choose along an axis of fixed size that is not the batch")
+    run = rows.recorder.run
+    places = run(aten.arange.default, size, dtype=torch.int64, device=index.device)
+    if wraps:
+        return run(aten.index.Tensor, places, [index])  # type: ignore[no-any-return]
+    chosen = run(aten.index_select.default, places, 0, run(aten.reshape.default, index, [-1]))
+    return run(aten.reshape.default, chosen, index.shape)  # type: ignore[no-any-return]
 
-    def compare(index: Value, _: Sequence[int]) -> Value:
-        checked = rows.trace.graph.add("below", with_rows(_indices(rows, index), [width]), limit=width)
-        return Value(counting(checked, width, -1).map("eq", checked))
 
-    result: IndexMap = rows.along(compare, [IndexMap(index.codes[..., None])], [-1], last=True)
+def _is_fixed(rows: RowTensors, index: Operand | None) -> bool:
+    """Whether it only moves the index map: it never changes, and is a mask or has few runs of even spacing."""
+    if index is None or isinstance(index, IndexMap) or rows.recorder.is_variable(index):
+        return index is None
+    if index.dtype == torch.bool or any(size % rows.batch == 0 for size in index.shape):
+        return True
+    bends = (index.diff(2, axis).nonzero()[:, axis].unique() for axis in range(index.dim()))
+    return all(len(places) <= _MOST_RUNS for places in bends)
+
+
+def _take(rows: RowTensors, v: Operand, dim: int, index: Operand, wraps: bool = False) -> IndexMap:
+    """A gather whose operands broadcast along the other axes."""
+
+    def take(v: Value, at: Value, dims: Sequence[int]) -> Value:
+        return Value(language.taken(v._node, _indices(rows, index, at, v._node.shape[dims[0]], wraps), dims[0]))
+
+    result: IndexMap = rows.along(take, [v, _shared(rows, index, shape_of(v)[dim], wraps)], [dim])
     return result
 
 
-def _chosen(rows: RowTensors, matches: Operand, candidates: Operand, dim: int) -> IndexMap:
-    """The sum along `dim` of the candidates that match. That axis is dropped."""
-    total = rows.along(lambda m, v, dims: f.where(m, v, 0).sum(dims, keepdim=True), [matches, candidates], [dim])
-    return IndexMap(total.codes.squeeze(dim))
-
-
-def _fixed(rows: RowTensors, index: Tensor) -> Tensor:
-    if rows.recorder.is_variable(index):
-        raise error(
-            "this takes its indices from a tensor outside the step, which could change. Use slices, or make them "
-            "within the step, as torch.tensor(indices.tolist()) does"
-        )
-    return index
-
-
-def _shared_matches(rows: RowTensors, index: Tensor, size: int) -> Any:
-    """As `_matches`, for indices that all rows share. Torch works it out once per call, so they may change."""
-    changes = any(n % rows.batch == 0 or rows.views.has_length(n) for n in (size, *index.shape))
-    if changes or index.numel() * size > _MOST_PAIRS:
-        raise unfusable(
-            "indices that all rows share must choose along a fixed axis that is not the batch, and its size times "
-            f"their number must be at most {_MOST_PAIRS}. Use slices, a list, or a product with a matrix"
-        )
-    run = rows.recorder.run
-    places = run(aten.arange.default, size, dtype=index.dtype, device=index.device)
-    return run(aten.eq.Tensor, run(aten.unsqueeze.default, run(aten.remainder.Scalar, index, size), -1), places)
-
-
-def _pick(rows: RowTensors, v: IndexMap, axis: int, index: Tensor) -> IndexMap:
-    matches = _shared_matches(rows, rows.recorder.run(aten.reshape.default, index, [-1]), v.codes.shape[axis])
-    found = _chosen(rows, matches, IndexMap(v.codes.movedim(axis, -1).unsqueeze(-2)), -1).codes
-    return IndexMap(found.movedim(-1, axis).reshape(*v.codes.shape[:axis], *index.shape, *v.codes.shape[axis + 1 :]))
-
-
-def _index_add(
-    rows: RowTensors, target: Operand, dim: int, index: Operand, source: Operand, alpha: Any = 1
+def _write(
+    rows: RowTensors, target: Operand, dim: int, index: Operand, source: Operand, adds: bool, wraps: bool = False
 ) -> IndexMap:
-    if isinstance(index, IndexMap):
-        raise unfusable("index_add takes indices that all rows share. For a row's own, use scatter_add")
-    matches = _shared_matches(rows, index, shape_of(target)[dim])
-    added = _chosen(rows, matches, IndexMap(rows.adopt(source).codes.movedim(dim, -1).unsqueeze(-1)), -2)
-    return rows.pointwise(
-        lambda old, new, k: old + scaled(new, k), target, IndexMap(added.codes.movedim(-1, dim)), alpha
-    )
+    """A scatter whose `index` and `source` broadcast."""
+
+    def write(old: Value, at: Value, new: Value, dims: Sequence[int]) -> Value:
+        node, (axis,) = old._node, dims
+        places = _indices(rows, index, at, node.shape[axis], wraps)
+        if not adds and places.shape[axis] == ONE and [_number(new), _number(old)] == [1, 0]:
+            return Value(_flags(rows, places, node.shape[axis], axis))
+        whole = broadcast(one.type.resized(ONE, axis) for one in (node, places, new._node))
+        node = node.graph.broadcast_to(with_rows(node, whole.shape), whole.resized(node.shape[axis], axis).shape)
+        return Value(language.written(node, places, new._node, axis, adds))
+
+    operands = [rows.adopt(target), _shared(rows, index, shape_of(target)[dim], wraps), source]
+    result: IndexMap = rows.along(write, operands, [dim])
+    return result
 
 
-def _lookup(rows: RowTensors, table: Tensor, index: IndexMap, frozen: int = -1) -> IndexMap:
-    """`table[index]`. Its row `frozen` gets no gradient."""
-    graph, count = rows.trace.graph, len(table)
-    matrix = rows.recorder.offer(table, [count, table.numel() // count])
+def _number(v: Value) -> Any:
+    """The constant that fills it, if one does."""
+    node = v._node
+    while node.op in ("reshape", "expand", "lift"):
+        node = node.args[0]
+    return node.attrs.get("value")
 
-    def look_up(index: Value, _: Sequence[int]) -> Value:
-        node = _indices(rows, index)
-        bare = graph.reshape(node, node.shape[:-1] or (ONE,))
-        if node.outer is Outer.STEP and node.type.lengths:
-            found = graph.matmul(one_hot(Value(bare), Size(Width.of(count)))._node, graph.transpose(matrix))
-        else:
-            found = graph.embedding(bare, matrix)
+
+def _flags(rows: RowTensors, index: Node, extent: Width, axis: int) -> Node:
+    checked = rows.trace.graph.add("below", with_rows(index, [extent]), limit=extent)
+    return counting(checked, extent, axis).map("eq", checked)
+
+
+def _one_hot(rows: RowTensors, index: IndexMap, num_classes: int = -1) -> IndexMap:
+    if num_classes < 1:
+        raise error("one_hot would take its width from the data. Give it num_classes")
+    (width,) = rows.views.widths([num_classes])
+
+    def flags(at: Value, _: Sequence[int]) -> Value:
+        return Value(_flags(rows, _indices(rows, index, at, width), width, -1))
+
+    result: IndexMap = rows.along(flags, [IndexMap(index.codes[..., None])], [-1], last=True)
+    return result
+
+
+def _merged(rows: RowTensors, indices: Sequence[Operand], sizes: Sequence[int]) -> Operand:
+    """One index into several axes, flattened. Each is checked against its own."""
+    if len(indices) == 1:
+        return indices[0]
+    extents = rows.views.widths(sizes)
+
+    def merge(*values: Value) -> Value:
+        nodes = [_indices(rows, *one, wraps=True) for one in zip(indices, values, extents)]
+        return Value(language.merged_indices(rows.trace, nodes, extents))
+
+    return rows.pointwise(merge, *(_shared(rows, index, size, wraps=True) for index, size in zip(indices, sizes)))
+
+
+def _lookup(
+    rows: RowTensors, table: Tensor, indices: Sequence[Operand], frozen: int = -1, wraps: bool = True
+) -> IndexMap:
+    """`table[indices]`. Its row `frozen` gets no gradient."""
+    graph, sizes = rows.trace.graph, table.shape[: len(indices)]
+    index = rows.adopt(_merged(rows, indices, sizes))
+    matrix = rows.recorder.offer(table, [sizes.numel(), table.numel() // sizes.numel()])
+
+    def look_up(at: Value, _: Sequence[int]) -> Value:
+        node = _indices(rows, index, at, matrix.shape[0], wraps)
+        found = language.rows_at(rows.trace, matrix, graph.reshape(node, node.shape[:-1] or (ONE,)))
         v = Value(graph.reshape(found, (*node.shape[:-1], found.width)))
-        return v if frozen < 0 else f.where(index == frozen, f.detach(v), v)
+        return v if frozen < 0 else f.where(at == frozen, f.detach(v), v)
 
     found = rows.along(look_up, [IndexMap(index.codes[..., None])], [-1], last=True)
-    return IndexMap(found.codes.reshape(index.codes.shape + table.shape[1:]))
+    return IndexMap(found.codes.reshape(index.codes.shape + table.shape[len(indices) :]))
 
 
 def _embedding(
@@ -138,36 +163,115 @@ def _embedding(
         raise unfusable(
             "an embedding with sparse gradients, scale_grad_by_freq or a table for each row cannot be fused"
         )
-    return _lookup(rows, table, rows.adopt(index), padding_idx)
+    return _lookup(rows, table, [index], padding_idx, wraps=False)
 
 
-def _index(rows: RowTensors, v: Operand, indices: Sequence[Operand | None]) -> IndexMap:
-    """`v[...]` with tensors among the indices."""
-    own = [(axis, index) for axis, index in enumerate(indices) if isinstance(index, IndexMap)]
-    shared = [(axis, index) for axis, index in enumerate(indices) if isinstance(index, Tensor)]
-    if not own and len(shared) == 1 and shared[0][1].dtype != torch.bool and rows.recorder.is_variable(shared[0][1]):
-        return _pick(rows, rows.adopt(v), *shared[0])
-    fixed = [_fixed(rows, index) if isinstance(index, Tensor) else None for index in indices]
-    if not own:
-        return IndexMap(aten.index(rows.adopt(v).codes, fixed))
-    if len(own) > 1 or any(index is not None and index.dtype == torch.bool for index in fixed):
-        raise unfusable("this chooses elements by several indices that depend on the data. Take one axis at a time")
-    ((axis, index),) = own
-    if isinstance(v, Tensor) and len(indices) == 1:
-        return _lookup(rows, v, index)
-    size = shape_of(v)[axis]
-    places = [None if one is None else one[..., None] for one in fixed]
-    places[axis] = torch.arange(size).expand(*index.codes.shape, size)
-    candidates = aten.index(rows.adopt(v).codes, places)
+class _Subscript(NamedTuple):
+    """`v[indices]` as a gather along `dim` of `v.flatten()[places]`, whose result is `shape` after a reordering."""
+
+    places: Tensor
+    dim: int
+    chosen: Operand
+    shape: torch.Size  # with the axes that became `dim` side by side
+    order: list[int]  # which of those each axis of torch's result is
+
+
+def _subscript(rows: RowTensors, shape: Sequence[int], indices: Sequence[Operand | None]) -> _Subscript:
+    """The fixed indices move the index map. The others become one, whose own axes become one."""
+    if any(isinstance(one, Tensor) and one.dtype == torch.bool for one in indices):
+        raise unfusable("this chooses elements by a mask that may change, or by one beside indices. Use torch.where")
+    given = {axis: one for axis, one in enumerate(indices) if one is not None}
+    free = [axis for axis, one in given.items() if not _is_fixed(rows, one)] or [*given][-1:]
+    common = torch.broadcast_shapes(*map(shape_of, given.values()))
+    fixed = {axis: one.expand(common) for axis, one in given.items() if axis not in free and isinstance(one, Tensor)}
+    kept = [axis for axis in range(len(common)) if any(varies(one, axis) for one in fixed.values())]
+    kept += [axis for axis, size in enumerate(common) if size % rows.batch == 0 and axis not in kept]
+    merged = [axis for axis in range(len(common)) if axis not in kept]
+    outer, sizes = [common[axis] for axis in kept], [shape[axis] for axis in free]
+
+    def arranged(one: Operand) -> Any:
+        one = view(rows, view(rows, one, aten.expand.default, common), aten.permute.default, [*kept, *merged])
+        return view(rows, one, aten.reshape.default, [*outer, math.prod(common[axis] for axis in merged)])
+
+    every = dict(zip(free, torch.unravel_index(torch.arange(math.prod(sizes)).expand(*outer, -1), sizes)))
+    every |= {axis: one.permute([*kept, *merged]).reshape(*outer, -1)[..., :1] for axis, one in fixed.items()}
+    places = aten.index(
+        torch.arange(math.prod(shape)).view(tuple(shape)), [every.get(at) for at in range(len(indices))]
+    )
     # Torch puts the indices' axes where they were if they are adjacent, and otherwise first.
-    used = [axis for axis, place in enumerate(places) if place is not None]
-    after = len(shape_of(v)) - (used[-1] + 1 if used[-1] - used[0] < len(used) else len(used))
-    matches = _matches(rows, index, size).codes
-    return _chosen(rows, IndexMap(matches.reshape(*matches.shape, *[1] * after)), IndexMap(candidates), -1 - after)
+    before = min(given) if max(given) - min(given) < len(given) else 0
+    dim = before + len(kept)
+    index = arranged(_merged(rows, [given[axis] for axis in free], sizes))
+    index = view(rows, index, aten.reshape.default, [*[1] * before, *shape_of(index), *[1] * (places.dim() - dim - 1)])
+    own_shape = torch.Size([*places.shape[:dim], *(common[axis] for axis in merged), *places.shape[dim + 1 :]])
+    order = list(range(len(own_shape)))
+    order[before : before + len(common)] = [before + [*kept, *merged].index(axis) for axis in range(len(common))]
+    return _Subscript(places, dim, index, own_shape, order)
+
+
+def _index(rows: RowTensors, v: Operand, indices: Sequence[Any], wraps: bool = True) -> IndexMap:
+    """`v[...]` with tensors among the indices."""
+    if all(_is_fixed(rows, index) for index in indices):
+        return IndexMap(aten.index(rows.adopt(v).codes, indices))
+    if isinstance(v, Tensor) and None not in indices:
+        return _lookup(rows, v, indices, wraps=wraps)
+    places, dim, index, shape, order = _subscript(rows, shape_of(v), indices)
+    found = _take(rows, IndexMap(rows.adopt(v).codes.take(places)), dim, index, wraps)
+    return IndexMap(found.codes.reshape(shape).permute(order))
+
+
+def _put(
+    rows: RowTensors, target: Operand, indices: Sequence[Any], value: Operand, accumulate: bool = False
+) -> IndexMap:
+    """`target[...] = value` with tensors among the indices."""
+    codes = rows.adopt(target).codes
+    if not accumulate and all(_is_fixed(rows, index) for index in indices):
+        return IndexMap(aten.index_put(codes, indices, rows.adopt(value).codes))
+    places, dim, index, shape, order = _subscript(rows, codes.shape, indices)
+    if places.unique().numel() < places.numel():
+        raise unfusable("this writes at fixed indices that repeat, beside others. Use scatter or scatter_add")
+    source = rows.adopt(value).codes.expand([shape[axis] for axis in order])
+    source = source.permute([order.index(axis) for axis in range(len(order))])
+    source = source.reshape(*places.shape[:dim], -1, *places.shape[dim + 1 :])
+    new = _write(rows, IndexMap(codes.take(places)), dim, index, IndexMap(source), accumulate, wraps=True)
+    return IndexMap(codes.contiguous().put(places, new.codes.expand_as(places)))
+
+
+def put_where(
+    rows: RowTensors, target: Operand, masks: Sequence[IndexMap], value: Operand, accumulate: bool = False
+) -> IndexMap:
+    """`target[mask] = value`, for a mask that depends on the data."""
+    if accumulate or math.prod(shape_of(value)) != 1:
+        raise error("with a mask that depends on the data, only `v[mask] = number` can be fused. Use torch.where")
+    mask = masks[0].codes.reshape(*masks[0].codes.shape, *[1] * (len(shape_of(target)) - masks[0].codes.dim()))
+    return rows.pointwise(f.where, IndexMap(mask), value, target)
+
+
+def _along(rows: RowTensors, index: Operand, dim: int, rank: int) -> Any:
+    return view(rows, index, aten.reshape.default, [-1 if axis == dim % rank else 1 for axis in range(rank)])
 
 
 def _index_select(rows: RowTensors, v: Operand, dim: int, index: Operand) -> IndexMap:
-    return _index(rows, v, [*[None] * (dim % len(shape_of(v))), view(rows, index, aten.reshape.default, [-1])])
+    flat = view(rows, index, aten.reshape.default, [-1])
+    return _index(rows, v, [*[None] * (dim % len(shape_of(v))), flat], wraps=False)
+
+
+def _index_add(
+    rows: RowTensors, target: Operand, dim: int, index: Operand, source: Operand, alpha: Any = 1
+) -> IndexMap:
+    places = _along(rows, index, dim, len(shape_of(target)))
+    return _write(rows, target, dim, places, rows.pointwise(scaled, source, alpha), adds=True)
+
+
+def _index_copy(rows: RowTensors, target: Operand, dim: int, index: Operand, source: Operand) -> IndexMap:
+    if _is_fixed(rows, index):
+        return IndexMap(rows.adopt(target).codes.index_copy(dim, index, rows.adopt(source).codes))  # type: ignore[arg-type]
+    return _write(rows, target, dim, _along(rows, index, dim, len(shape_of(target))), source, adds=False)
+
+
+def _index_fill(rows: RowTensors, target: Operand, dim: int, index: Operand, value: Any) -> IndexMap:
+    number = value if isinstance(value, IndexMap) else rows.filled(value, ())
+    return _put(rows, target, [*[None] * (dim % len(shape_of(target))), index], number)
 
 
 def _within(rows: RowTensors, v: Operand, shape: Sequence[int], whole: int | None = None) -> Operand:
@@ -179,77 +283,25 @@ def _within(rows: RowTensors, v: Operand, shape: Sequence[int], whole: int | Non
 
 
 def _gather(rows: RowTensors, v: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> IndexMap:
-    if isinstance(index, Tensor):
-        return IndexMap(rows.adopt(v).codes.gather(dim, _fixed(rows, index)))
-    dim %= index.codes.dim()
-    matches = IndexMap(_matches(rows, index, shape_of(v)[dim]).codes.movedim(-1, dim + 1))
-    candidates = view(rows, _within(rows, v, index.codes.shape, dim), aten.unsqueeze.default, dim)
-    return _chosen(rows, matches, candidates, dim + 1)
-
-
-def _destinations(rows: RowTensors, target: Operand, dim: int, index: IndexMap) -> Tensor:
-    """The target's axes, with one for the indices before `dim`: 1 where that index points."""
-    if any(a != b for axis, (a, b) in enumerate(zip(index.codes.shape, shape_of(target))) if axis != dim):
-        raise unfusable("a scatter whose index covers only a part of the other axes cannot be fused")
-    return _matches(rows, index, shape_of(target)[dim]).codes.movedim(-1, dim + 1)
+    if isinstance(index, Tensor) and _is_fixed(rows, index):
+        return IndexMap(rows.adopt(v).codes.gather(dim, index))
+    return _take(rows, _within(rows, v, shape_of(index), dim % len(shape_of(v))), dim, index)
 
 
 def _scatter(
     rows: RowTensors, target: Operand, dim: int, index: Operand, source: Any, reduce: str | None = None
 ) -> IndexMap:
+    if reduce not in (None, "add"):
+        raise unfusable(f"a scatter with reduce={reduce!r} cannot be fused")
     dim, shape = dim % len(shape_of(target)), shape_of(index)
     has_shape = isinstance(source, IndexMap | Tensor) and len(shape_of(source)) > 0
     values = rows.adopt(_within(rows, source, shape)) if has_shape else rows.filled(source, shape)
-    if reduce is None and isinstance(index, Tensor):
-        return IndexMap(rows.adopt(target).codes.scatter(dim, _fixed(rows, index), values.codes))
-    if reduce is not None or shape[dim] > _MOST_WRITES or rows.views.has_length(shape[dim]):
-        raise unfusable(f"a scatter takes up to {_MOST_WRITES} indices in a row and no `reduce`. Use scatter_add")
-    result = rows.adopt(target)
-    for matches, value in zip(
-        _destinations(rows, target, dim, rows.adopt(index)).unbind(dim), values.codes.split(1, dim)
-    ):
-        result = rows.pointwise(_written, IndexMap(matches), IndexMap(value), result)
-    return result
-
-
-def _written(matches: Value, new: Value, old: Value) -> Value:
-    is_one_hot = [v._node.attrs.get("value") for v in (new, old)] == [1, 0]
-    return matches if is_one_hot else f.where(matches, new, old)
-
-
-def _scatter_add(rows: RowTensors, target: Operand, dim: int, index: Operand, source: Operand) -> IndexMap:
-    dim %= len(shape_of(target))
-    values = view(rows, _within(rows, source, shape_of(index)), aten.unsqueeze.default, dim + 1)
-    added = _chosen(rows, IndexMap(_destinations(rows, target, dim, rows.adopt(index))), values, dim)
-    return rows.pointwise(Value.__add__, target, added)
-
-
-def _put(
-    rows: RowTensors, target: Operand, indices: Sequence[Any], value: Operand, accumulate: bool = False
-) -> IndexMap:
-    """`target[...] = value` with tensors among the indices. An index map that stands alone is a mask."""
-    shape, index = shape_of(target), indices[-1]
-    if not accumulate and not any(isinstance(one, IndexMap) for one in indices):
-        fixed = [None if one is None else _fixed(rows, one) for one in indices]
-        return IndexMap(aten.index_put(rows.adopt(target).codes, fixed, rows.adopt(value).codes))
-    if not accumulate and len(indices) == 1 and math.prod(shape_of(value)) == 1:
-        mask = index.codes.reshape(*index.codes.shape, *[1] * (len(shape) - index.codes.dim()))
-        return rows.pointwise(f.where, IndexMap(mask), value, target)
-    in_order = isinstance(indices[0], Tensor) and _fixed(rows, indices[0]).tolist() == list(range(shape[0]))
-    if accumulate or not in_order or len(indices) != 2 or shape_of(index) != shape[:1]:
-        raise error(
-            "only `v[mask] = number`, `v[arange(len(v)), index] = new` and writes at fixed places can be fused. "
-            "Use torch.where or torch.cat"
-        )
-    matches = _matches(rows, index, shape[1]).codes.reshape(*shape[:2], *[1] * (len(shape) - 2))
-    new = rows.adopt(value).codes.expand(shape[0], *shape[2:]).unsqueeze(1)
-    return rows.pointwise(f.where, IndexMap(matches), IndexMap(new), target)
-
-
-def _one_hot(rows: RowTensors, index: IndexMap, num_classes: int = -1) -> IndexMap:
-    if num_classes < 1:
-        raise error("one_hot would take its width from the data. Give it num_classes")
-    return _matches(rows, index, num_classes)
+    codes = rows.adopt(target).codes.clone()
+    if reduce is None and isinstance(index, Tensor) and _is_fixed(rows, index):
+        return IndexMap(codes.scatter(dim, index, values.codes))
+    covered = codes[tuple(slice(None if axis == dim else size) for axis, size in enumerate(shape))]
+    covered.copy_(_write(rows, IndexMap(covered), dim, index, values, adds=reduce == "add").codes)
+    return IndexMap(codes)
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -257,9 +309,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "index": _index,
     "index_select": _index_select,
     "index_add": _index_add,
+    "index_copy": _index_copy,
+    "index_fill": _index_fill,
     "index_put": _put,
     "one_hot": _one_hot,
     "gather": _gather,
     "scatter": _scatter,
-    "scatter_add": _scatter_add,
+    "scatter_add": lambda rows, target, dim, index, source: _scatter(rows, target, dim, index, source, "add"),
 }

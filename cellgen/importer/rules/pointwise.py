@@ -11,16 +11,16 @@ from ...frontend.language.torch_spellings import SPELLINGS
 from ...frontend.language.value import Like, Value, as_value, pointwise
 from ..lowering.refusals import unfusable
 
-_AS_SPELLED = (
-    "abs clamp_max clamp_min eq ge gt le lerp logical_and logical_not logical_or lt mul ne neg pow reciprocal sign"
-)
+_AS_SPELLED = "abs clamp_max clamp_min eq ge gt le lerp logical_and logical_not logical_or lt mul ne neg pow reciprocal"
+_AS_SPELLED += " div floor_divide remainder"
 _HUGE = 2.0**28  # the square of a larger number is not changed by adding 1, even in float64
 
 
-def _divide(a: Value, b: Like, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is not None:
-        raise unfusable("a division that rounds cannot be fused")
-    return a / b
+def _round(v: Value, decimals: Any = 0) -> Value:
+    if isinstance(decimals, Value):
+        raise unfusable("round's decimals must be the same in every call")
+    scale = 10.0 ** abs(decimals)
+    return round(v) if not decimals else round(v * scale) / scale if decimals > 0 else round(v / scale) * scale
 
 
 def _is_one(factor: Like) -> bool:
@@ -138,7 +138,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "bitwise_xor": SPELLINGS["ne"],
     "celu": lambda v, alpha=1: _elu(v, alpha, 1, 1 / alpha),
     "cosh": lambda v: _sinh_and_cosh(v)[1],
-    "div": _divide,
     "exp2": lambda v: f.exp(v * math.log(2)),
     "fmax": lambda a, b: _unless_nan(a, b, a >= b, f.maximum),
     "fmin": lambda a, b: _unless_nan(a, b, a <= b, f.minimum),
@@ -159,13 +158,14 @@ RULES: dict[str, Callable[..., Any]] = {
     "mish": lambda v: v * f.tanh(f.softplus(v)),
     "_prelu_kernel": lambda v, weight: f.where(v > 0, v, f.where(v > 0, 0, v) * weight),
     "rsub": lambda a, b, alpha=1: b - scaled(a, alpha),
-    "sgn": SPELLINGS["sign"],
+    "sgn": f.sign,
     "sinh": lambda v: _sinh_and_cosh(v)[0],
     "softshrink": lambda v, lambd=0.5: f.where(abs(v) <= lambd, 0, v - lambd * ((v > 0) - (v < 0))),
     "tan": lambda v: f.sin(v) / f.cos(v),
     "threshold": lambda v, threshold, value: f.where(v <= threshold, value, v),
     "xlogy": lambda x, y: pointwise("xlogy", x, y),
     **f.BY_ATEN_NAME,  # a function of the language wins over a formula above
+    "round": _round,
     "elu": _elu,  # ATen's has two more scales than the language's
 }
 

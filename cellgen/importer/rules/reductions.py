@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ...frontend.context import error
+from ...frontend.context import current, error
 from ...frontend.language import children, indices, reductions
 from ...frontend.language import functions as f
-from ...frontend.language.axes import positions
 from ...frontend.language.parameters import layer_norm
 from ...frontend.language.value import Value
 from ...ir.types import EDGE
@@ -98,8 +97,9 @@ def _extreme(order: Callable[[Value], Value]) -> Callable[..., Any]:
     """`max` and `min`. With a `dim`, the gradient goes to the first extreme alone."""
 
     def first(v: Value, dims: Axes) -> tuple[Value, Value]:
-        index = indices.argmax(order(v), dims[0], keepdim=True)
-        return _sum(f.where(Value(positions(v._node, dims[0])) == index, v, 0), dims), index
+        largest, index = indices.largest_and_place(current(), order(v)._node, dims[0])
+        chosen = v._node.graph.gather(v._node, index, dims[0])  # only its derivative is ever computed
+        return f.custom_grad(order(Value(largest)), Value(chosen), 1), Value(index)
 
     def first_child(v: Value, _: Axes) -> tuple[Value, Value]:
         rank = Value(v._node.graph.add("input", name="@ranks", type=EDGE))

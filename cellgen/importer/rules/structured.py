@@ -9,18 +9,11 @@ from typing import Any
 import torch
 
 from ...frontend.language import functions as f
-from ...frontend.language.value import Value
-from ...ir.graph import Node, ancestors
+from ...frontend.language.value import COMPARISONS, Value, is_condition
+from ...ir.graph import ancestors
 from ...ir.ops import Kind
-from ..lowering.refusals import unfusable
 from ..lowering.rows import IndexMap, RowTensors
 from . import indexing, layout, products, reductions
-
-# These give whole numbers from whole numbers.
-_KEEP_WHOLE = frozenset(
-    "add sub neg mul abs maximum minimum where reduce cumsum fold detach custom_grad "  # noqa: SIM905
-    "to_float32 to_float16 to_bfloat16 lift spread expand slice concat reshape permute flip".split()
-)
 
 
 def convert(rows: RowTensors, index_map: IndexMap, source: torch.dtype, target: torch.dtype) -> IndexMap:
@@ -30,35 +23,20 @@ def convert(rows: RowTensors, index_map: IndexMap, source: torch.dtype, target: 
     if not source.is_floating_point or target.is_floating_point:
         return index_map
 
-    def unrounded(v: Value) -> Value:
-        if target.itemsize < 4 or not _is_whole(v._node):
-            raise unfusable(f"rounding to {target} cannot be fused. For a few levels, add up comparisons")
-        return v if v._node.type.indices else f.detach(v)
+    def truncated(v: Value) -> Value:
+        is_whole = v._node.type.indices or is_condition(v._node)
+        return v if is_whole else f.trunc(v) + 0.0  # no integer is -0.0
 
-    return rows.pointwise(unrounded, index_map)
+    return rows.pointwise(truncated, index_map)
 
 
 def rounded_to(dtype: torch.dtype, v: Value) -> Value:
     """Rounds to a narrower float. A flag or an index is exact already, and stays usable as an index."""
     sources = ancestors([v._node], stop=lambda node: node.kind is not Kind.LAYOUT and node.op != "detach")
-    is_flag = all(node.kind is Kind.LAYOUT or node.op in (*indexing.COMPARISONS, "detach") for node in sources)
+    is_flag = all(node.kind is Kind.LAYOUT or node.op in (*COMPARISONS, "detach") for node in sources)
     if is_flag or (v._node.type.indices and dtype == torch.float32):
         return v
     return Value(v._node.map("to_" + str(dtype).removeprefix("torch.")))
-
-
-def _is_whole(value: Node) -> bool:
-    whole: set[Node] = set()
-    for node in ancestors([value]):
-        args = node.args[1:] if node.op == "where" else node.args[:1] if node.op == "custom_grad" else node.args
-        if (
-            node.type.indices
-            or node.op in (*indexing.COMPARISONS, "iota")
-            or (node.op == "const" and node.attrs["value"] % 1 == 0)
-            or (node.op in _KEEP_WHOLE and whole.issuperset(args))
-        ):
-            whole.add(node)
-    return value in whole
 
 
 def _nan_to_num(rows: RowTensors, v: IndexMap, nan: Any = None, posinf: Any = None, neginf: Any = None) -> IndexMap:

@@ -42,6 +42,8 @@ def extract_step(cell: TracedCell) -> Step:
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.outer < Outer.STEP:
             return None
+        if node.op == "in_place":
+            return args[0]
         if node.op == "input":
             name = node.attrs["name"]
             if name.startswith("@"):
@@ -64,7 +66,8 @@ def extract_step(cell: TracedCell) -> Step:
     states = [state(index) for index in range(len(cell.states))]
     shaped = [new[node] for node in cell.new_states]
     new_states = list(map(graph.flatten, shaped))
-    named = {spec.name: node for spec, node in zip(cell.states, shaped)}
+    in_place = frozenset(index for index, node in enumerate(cell.new_states) if node.op == "in_place")
+    named = {spec.name: shaped[index] for index, spec in enumerate(cell.states) if index not in in_place}
     named |= {name: new[node] for name, node in cell.emitted.items()}
     results = list(dict.fromkeys((new[cell.output], *named.values())))
     outputs = list(map(graph.flatten, results))
@@ -74,7 +77,7 @@ def extract_step(cell: TracedCell) -> Step:
         node: row_input("unused", reach) for node, reach in find_masked(outputs, new_states, leaves).items()
     }
     for index, spec in enumerate(cell.states):
-        if not spec.type.ragged:  # only a state with one successor can be reset
+        if not spec.type.ragged and index not in in_place:  # only a state with one successor can be reset
             # A reset acts at the end of the step before, so that no phase has to run ahead of the products.
             reset, reset_to = row_input("reset", 0), row_input("reset_state", index, states[index])
             computed = shaped[index].args[0] if shaped[index].op == "reshape" else shaped[index]
@@ -93,4 +96,5 @@ def extract_step(cell: TracedCell) -> Step:
         collectable={name: results.index(node) for name, node in named.items()},
         gradient_masks=gradient_masks,
         lengths={Width.of_length(name): leaf.attrs["index"] for name, leaf in zip(cell.lengths, counts)},
+        in_place=in_place,
     )

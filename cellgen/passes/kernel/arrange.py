@@ -19,6 +19,8 @@ from ...ir.kernel import (
     Noise,
     Reduce,
     Scan,
+    Scatter,
+    Scattered,
     Shape,
     Statement,
     Store,
@@ -64,6 +66,9 @@ def arrange(pieces: list[Piece]) -> Iterator[Statement]:
     def statement(piece: Piece, tile: Width | None = None) -> Statement:
         args = tuple(variables[arg] for arg in piece.args)
         shape = tuple(tile if tile and extent.lengths else extent for extent in piece.shape)
+        if piece.op == "store" and len(args) > 1:
+            buffer, offset, strides, step, limit = piece.attrs
+            return Scatter(buffer, offset, shape, args[0], strides, index=args[1], step=step, limit=limit)
         if piece.op == "store":
             return Store(piece.attrs[0], piece.attrs[1], shape, args[0], piece.attrs[2])
         target = variables[piece] = Variable(name(piece.hint), shape)
@@ -81,6 +86,8 @@ def arrange(pieces: list[Piece]) -> Iterator[Statement]:
                 return Iota(target, piece.attrs[0])
             case "cumsum":
                 return Scan(target, args[0], piece.attrs[0])
+            case "scattered":
+                return Scattered(target, args[0], args[1], *piece.attrs)
             case "dot":
                 return Contract(target, (args[0], args[1]), *piece.attrs)
             case "noise":

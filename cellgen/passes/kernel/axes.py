@@ -19,6 +19,8 @@ from ...ir.kernel import (
     Noise,
     Reduce,
     Scan,
+    Scatter,
+    Scattered,
     Shape,
     Split,
     Statement,
@@ -62,11 +64,15 @@ class Axes:
                     self._pair(operand, axes, [*places[:-2], *sides])
                 self._folded.append((depth, s))
                 self._multiplied += filter(None, (depth, *places[-2:]))
+            case Scattered():  # its loops are over all of its shape
+                self._scanned += [(id(v), axis) for v in (own, *used_by(s)) for axis in range(len(places))]
             case Compute() | Gather() | Reduce() | Scan() | Store() | Fold():
                 for variable in used_by(s):
                     self._pair(variable, range(len(places)), places)
         if isinstance(s, Reduce):
             self._folded.append(((id(s.value), len(places) + s.axis), s))
+        elif isinstance(s, Scatter):  # whose indices may be equal
+            self._scanned += [(id(own), axis) for axis, stride in enumerate(s.strides or ()) if stride == ZERO]
         elif isinstance(s, Scan):
             self._scanned.append((id(own), len(places) - 1))
 

@@ -74,6 +74,9 @@ def _lower_fused(phase: Fused, cuts: Mapping[Node, Cuts], lengths: Mapping[Width
     writes, memory = phase
     segmenter = _Segmenter(memory, cuts, lengths)
     for buffer, value in sorted(writes, key=lambda write: write.value.number):
+        if value.op == "put":
+            segmenter.put(buffer, value)
+            continue
         for start, part in parts(value) if value.op == "concat" and not memory(value) else [(ZERO, value)]:
             for _, offset, (*_, width) in segmenter.segments(part):
                 shape, place = (*value.shape[:-1], width), (buffer, start + offset, _strides(value))
@@ -82,6 +85,7 @@ def _lower_fused(phase: Fused, cuts: Mapping[Node, Cuts], lengths: Mapping[Width
                 )
     pieces = segmenter.order
     extents = {extent for piece in pieces for extent in (*piece.shape, *piece.attrs[-1:] * (piece.op == "gather"))}
+    extents.update(extent for piece in pieces if piece.op == "scattered" for extent in piece.attrs[-1])
     own = tuple((length, buffer) for length, buffer in lengths.items() if length in extents)
     return Rows(tuple(arrange(in_tiles(pieces) if tiled else pieces)), tuple(sorted(segmenter.sources)), own)
 
@@ -115,6 +119,16 @@ class _Segmenter:
             if node.location and op not in ("load", "const", "view"):
                 self.sources.add(node.location)
         return self._interned[key]
+
+    def put(self, buffer: Buffer, node: Node) -> None:
+        axis, table = node.attrs["axis"], node.attrs["table"]
+        strides = list(strides_of(table))
+        step, strides[axis] = strides[axis], ZERO
+        for _, offset, shape in self.segments(node):
+            index, value = (self.resolve((arg, offset, shape)) for arg in node.args)
+            self.make(
+                "store", [value, index], (buffer, offset * strides[-1], tuple(strides), step, table[axis]), shape, node
+            )
 
     def _padded(self, piece: Piece, rank: int, node: Node) -> Piece:
         """With leading axes of size 1, up to `rank`. A constant needs them, as it always has one axis."""
@@ -169,8 +183,8 @@ class _Segmenter:
                 wanted = tuple(shape[axes.index(axis)] if axis in axes else ONE for axis in range(len(source.shape)))
                 piece = yield (source, offset, wanted), bounds
                 return self._view(self._padded(piece, len(wanted), node), axes, node)
-            case "shift" | "embedding":
-                index = yield (node.args[node.op == "shift"], offset, shape), bounds
+            case "gather" | "embedding":
+                index = yield (node.args[node.op == "gather"], offset, shape), bounds
                 return self._gather(node, self._padded(index, len(shape), node), offset, shape)
             case "noise":
                 keys = [(yield (node.args[0], ZERO, (ONE,)), ()), (yield (node.args[0], ONE, (ONE,)), ())]
@@ -185,6 +199,12 @@ class _Segmenter:
             case "cumsum":
                 piece = self._padded((yield (node.args[0], ZERO, shape), ()), len(shape), node)
                 return self.make("cumsum", [piece], (node.attrs["reverse"],), (*piece.shape[:-1], shape[-1]), node)
+            case "scattered":
+                pairs = node.type.resized(node.args[0].shape[node.attrs["axis"]], node.attrs["axis"]).shape
+                index, value = (yield (node.args[0], ZERO, pairs), ()), (yield (node.args[1], ZERO, pairs), ())
+                return self.make(
+                    "scattered", [index, value], (node.attrs["axis"], node.attrs["adds"], pairs), shape, node
+                )
             case "dot":
                 return (yield from self._dot(node, shape))
         assert node.kind in (Kind.POINTWISE, Kind.FOLD), node

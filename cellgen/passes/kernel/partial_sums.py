@@ -12,6 +12,7 @@ from ...ir.kernel import (
     Load,
     Reduce,
     Scan,
+    Scattered,
     Split,
     Statement,
     Store,
@@ -57,7 +58,11 @@ def part_at_sums(
     repeatable: set[Variable] = set()  # pointwise work on memory that lasts
     for s in head:
         is_gone = isinstance(s, Load | Gather) and not lasts(s.buffer)
-        if not is_gone and not isinstance(s, Reduce | Contract | Scan) and repeatable.issuperset(used_by(s)):
+        if (
+            not is_gone
+            and not isinstance(s, Reduce | Contract | Scan | Scattered)
+            and repeatable.issuperset(used_by(s))
+        ):
             repeatable.update(assigned_by(s))
     wanted = {variable for s in late for variable in used_by(s)}
     for s in reversed(head):

@@ -26,19 +26,26 @@ def _is_uncut(node: Node) -> bool:
     """Whether `node` needs no cuts, because any range of its columns can be loaded or generated directly."""
     if node.op == "expand":
         return node.args[0].width == ONE
-    loaded = node.op in ("flip", "shift", "embedding") or is_addressable(node)
+    loaded = node.op in ("flip", "embedding") or is_addressable(node)
     return node.kind in (Kind.LEAF, Kind.RANDOM) or (loaded and node.op not in ("slice", "lift"))
+
+
+def _in_step(node: Node) -> tuple[Node, ...]:
+    """The arguments of which a segment of `node` needs the same columns."""
+    return node.args[1:] if node.op == "gather" else node.args
 
 
 def _takes_whole_rows(node: Node) -> bool:
     """Whether `node` needs its argument as one segment, and is itself computed as one."""
     if node.op == "reshape":
         return not is_addressable(node) and node.width != node.args[0].width
-    return node.op in ("cumsum", "dot") or (node.op == "permute" and node.attrs["order"][-1] != len(node.shape) - 1)
+    return node.op in ("cumsum", "dot", "scattered") or (
+        node.op == "permute" and node.attrs["order"][-1] != len(node.shape) - 1
+    )
 
 
 def _is_whole(node: Node, whole: Container[Node]) -> bool:
-    passes_on = node.width != ONE and not _is_uncut(node) and any(arg in whole for arg in node.args)
+    passes_on = node.width != ONE and not _is_uncut(node) and any(arg in whole for arg in _in_step(node))
     return passes_on or (node.width != ONE and _takes_whole_rows(node))
 
 
@@ -72,7 +79,7 @@ def _inherited(node: Node, cuts: Mapping[Node, Cuts]) -> Cuts | None:
             return None
         joined = [offset + cut for offset, part in parts(node) for cut in (ZERO, *cuts[part])]
         return ordered(joined[1:])
-    return ordered(cut for arg in node.args for cut in cuts[arg])
+    return ordered(cut for arg in _in_step(node) for cut in cuts[arg])
 
 
 def stash_misaligned(work: Work) -> Work:
@@ -112,7 +119,7 @@ def choose_cuts(work: Work) -> dict[Node, Cuts]:
             bounds = (start + cut for cut in (ZERO, *own, node.width))
             preferred[source] += [cut for cut in bounds if precedes(ZERO, cut) and precedes(cut, source.width)]
         elif not _is_uncut(node) and node.op != "concat" and not _takes_whole_rows(node):
-            for arg in node.args:
+            for arg in _in_step(node):
                 preferred[arg] += own if arg.width == node.width else ()
     needed: dict[Node, Cuts] = {}
     chosen: dict[Node, Cuts] = {}

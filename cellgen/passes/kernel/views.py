@@ -1,7 +1,7 @@
 """Leaves kernels only the reshapes that cost them nothing: those of memory, and those that add or drop axes of size 1.
 
 A row is flat in memory, so it can be loaded or stored in any shape. A reshape of pointwise work on memory moves down to
-the loads. Any other, and a `flip` or a `shift`, takes a trip through memory.
+the loads. Any other, and a `flip` or a `gather`, takes a trip through memory.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def is_addressable(node: Node) -> bool:
 
 def settle_views(work: Work) -> Work:
     work = work._replace(writes=tuple(Write(buffer, _as_computed(value)) for buffer, value in work.writes))
-    feeds_loop = set(ancestors(write.value for write in work.writes if write.in_loop))
+    feeds_loop = work.feeding_loop()
     return work.rewritten(lambda graph, node, args: _settled(graph, node, args, node in feeds_loop))
 
 
@@ -35,7 +35,7 @@ def _as_computed(value: Node) -> Node:
 
 
 def _settled(graph: Graph, node: Node, args: list[Node], feeds_loop: bool) -> Node | None:
-    if node.op in ("flip", "shift") and not is_addressable(args[0]):
+    if node.op in ("flip", "gather") and not is_addressable(args[0]):
         return graph.copy(node, [graph.stash(args[0]), *args[1:]])
     if node.op == "stash" and args[0].op == "reshape":
         return graph.stash(args[0].args[0], node.shape)

@@ -91,7 +91,7 @@ def _is_linear(node: Node, fed: list[bool]) -> bool:
             return not fed[0]
         case "reduce":
             return is_sum(node)
-    return node.kind is Kind.LAYOUT and node.op != "embedding"
+    return node.kind is Kind.LAYOUT and node.op not in ("embedding", "gather", "scatter")
 
 
 def _cause(node: Node) -> str:

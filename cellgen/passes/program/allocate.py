@@ -13,7 +13,7 @@ from ...ir.graph import Location, Node
 from ...ir.names import Namer
 from ...ir.ops import Leaves
 from ...ir.program import BatchedProduct, Columns, Matrices, Product, WeightGradient
-from ...ir.step import Work, Write
+from ...ir.step import Work, Write, reads_in_place
 from ...ir.width import ONE, ZERO, Width
 from .place import Placement
 from .stage import AFTER, BEFORE, END, LOOP, Position
@@ -61,7 +61,7 @@ class _Memory:
         in_wave = written.stage == LOOP and node not in self._placed.read_late
         # Rounding a wave's values would save little, unless only products read them, which round them anyway.
         exact = node.width == ONE or node in self._stashed or (in_wave and node in self._placed.loaded)
-        exact = exact or node.type.indices
+        exact = exact or node.type.indices or reads_in_place(node)
         per = Per.EDGE if node.type.ragged else Per.SLOT if in_wave and self._slotted else Per.STEP
         lifetime = Lifetime.WAVE if in_wave else Lifetime.BLOCK
         buffer = Buffer(self._name(node.hint), Owner.PROGRAM, per, (node.type.size,), lifetime=lifetime, exact=exact)

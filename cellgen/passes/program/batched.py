@@ -18,7 +18,7 @@ def batch_products(work: Work) -> Work:
     nodes = ancestors(work.roots)
     if not any(node.op == "dot" for node in nodes):
         return work
-    in_loop = descendants(nodes, is_carry).intersection(ancestors(w.value for w in work.writes if w.in_loop))
+    in_loop = descendants(nodes, is_carry) & work.feeding_loop()
 
     def rule(graph: Graph, node: Node, args: list[Node]) -> Node | None:
         if node.op != "dot" or node in in_loop:

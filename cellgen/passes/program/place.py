@@ -10,7 +10,7 @@ from ...ir.buffers import Buffer, Owner, Per
 from ...ir.graph import Node, ancestors, descendants, parts
 from ...ir.ops import Kind
 from ...ir.pointwise import POINTWISE
-from ...ir.step import is_carry
+from ...ir.step import is_carry, reads_in_place
 from ...ir.types import Outer, Ragged, without_ones
 from ...ir.width import ONE, ZERO, Width
 from .stage import AFTER, BEFORE, END, LOOP, START, Position, Stages
@@ -68,6 +68,10 @@ class Placement:
 
     def _demands(self) -> Iterable[_Demand]:
         uses = Counter(arg for node in self.nodes for arg in node.args) + Counter(self.work.roots)
+        reads = [node for node in self.nodes if reads_in_place(node)]
+        yield from (_Demand(node, None, self.earliest[node], self.earliest[node]) for node in reads)
+        ready = [self.earliest[node].later(2) for node in reads]
+        after_reads = max([Position(LOOP, 0), *ready, *(self.earliest[n] for n in self.nodes if n.op == "put")])
         for node in self.nodes:
             if node.op == "matmul":
                 yield from self._operand(node.args[0], self.runs_at[node])
@@ -86,6 +90,8 @@ class Placement:
             alone = value.op == "matmul" and uses[value] == 1 and not buffer.adds and buffer.owner is not Owner.SAVED
             if alone and value.width == buffer.width and (not buffer.carried or self._may_carry(value, buffer)):
                 self.results[value] = buffer
+            elif buffer.in_place:
+                yield _Demand(value, buffer, after_reads, after_reads)
             elif write.in_loop:
                 yield _Demand(value, buffer, max(self.earliest[value], Position(LOOP, 0)), Position(LOOP, END.level))
             else:

@@ -8,12 +8,15 @@ import networkx
 
 from ...ir.buffers import Buffer, Owner, Per
 from ...ir.graph import Graph, Node, ancestors
+from ...ir.indices import arithmetic_of
 from ...ir.names import Namer
 from ...ir.ops import Kind
-from ...ir.step import Step, Work, Write, is_carry, read
+from ...ir.step import Step, Work, Write, is_carry, read, reads_in_place
 from ...ir.types import Outer
 from ...ir.width import ONE, Floor
 from ..graph.autocast import is_product
+from ..graph.in_place import write_in_place
+from ..graph.indexing import lowered_gather, lowered_scatter
 from ..linear.causal import lower_causal_dot
 
 
@@ -41,14 +44,22 @@ def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ..
                 return read(graph, states[node.attrs["index"]], node.type)
             case "causal_dot":
                 return lower_causal_dot(graph, node, args)
+
+            case "shift":  # its third argument only served its derivative
+                return graph.gather(args[0], args[1], node.attrs["axis"])
+            case "gather" if not reads_in_place(graph.copy(node, args)):
+                return lowered_gather(args[0], args[1], node.attrs["axis"])
+            case "scatter":
+                return lowered_scatter(args[0], args[1], args[2], **node.attrs)
             case "div" if args[1].width == ONE and args[1].outer is not Outer.CONST and node.width != ONE:
                 return args[0] * (graph.value(1) / args[1])
         return args[0] if node.kind is Kind.MARKER else None
 
-    both = Work(step.graph, (*writes, *backward.writes), ()).rewritten(to_memory)
+    both = write_in_place(step, Work(step.graph, (*writes, *backward.writes), ())).rewritten(to_memory)
+    count = sum(not write.buffer.gradient for write in both.writes)
     lengths = {length: inputs[index] for length, index in step.lengths.items()}
-    forward = Work(both.graph, both.writes[: len(writes)], tuple(states), lengths)
-    backward = Work(both.graph, both.writes[len(writes) :], backward.carries, lengths)
+    forward = Work(both.graph, both.writes[:count], tuple(states), lengths)
+    backward = Work(both.graph, both.writes[count:], backward.carries, lengths)
 
     in_forward = set(ancestors(forward.roots))
     in_forward.update(
@@ -80,7 +91,9 @@ def _cannot_recompute(node: Node) -> bool:
     """Whether backward could not get the value again by pointwise work, or by work on each position alone."""
     if node.op == "reduce" and node.is_block and node.type.lengths:
         return False
-    return node.kind in (Kind.PRODUCT, Kind.FOLD) or is_carry(node)
+    if node.op == "as_indices" and arithmetic_of(node).op == "trunc":  # an operand saved in 16 bits could give another
+        return True
+    return node.kind in (Kind.PRODUCT, Kind.FOLD) or is_carry(node) or reads_in_place(node)
 
 
 def _cheapest_cut(used: list[Node]) -> list[Node]:

@@ -34,7 +34,7 @@ class Stages(NamedTuple):
 
 def stage(work: Work) -> Stages:
     nodes = ancestors(work.roots)
-    feeds_loop = set(ancestors(write.value for write in work.writes if write.in_loop))
+    feeds_loop = work.feeding_loop()
     found = Stages(work, nodes, descendants(nodes, is_carry), feeds_loop, {}, {})
     for node in nodes:
         ready = max((found.earliest[arg] for arg in node.args), default=START)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import checks
+from ..arguments import checks, indices
 from ..arguments.batching import Batching
 from ..arguments.states import States
 from ..layouts import Steps, Waves
 from ..noise import draw_keys
 from ..precision import Precision, check_integers, has_float32_parameter
 from ..request import Stack
-from ..signature import SizedArgument
+from ..signature import SizedArgument, SizedCell
 from ..torch.positions import Extent, is_readable
 from ..uploads import to_device
 from .autograd import backend_under_transforms, execute
@@ -122,9 +122,16 @@ def run_launch(launch: Launch, stack: Stack, shared: Shared, x: Tensor) -> Seque
 
     given = with_initial_states(job, operands) if initial is None and not takes_any_dtype else operands
     results = execute(job, backend, given, needs_grad) if stack.execute is None else stack.execute(job, given)
-    if cell.largest_integer is not None:
-        check_integers(cell, results[cell.largest_integer])
+    check_reports(cell, results)
     return results
+
+
+def check_reports(cell: SizedCell, outputs: Sequence[Any]) -> None:
+    """Raises if the cell reports an integer that is too large, or an index that is out of range."""
+    if cell.largest_integer is not None:
+        check_integers(cell, outputs[cell.largest_integer])
+    for place, line in cell.index_checks.items():
+        indices.check_computed(outputs[place], line)
 
 
 def _in_jobs_dtypes(launch: Launch, weights: Sequence[Tensor], rows: Tensors, states: Tensors) -> list[Tensor | None]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..arguments.batching import Batching, Rows
 from ..layouts import Steps
-from ..precision import Precision, check_integers
+from ..precision import Precision
 from ..request import Stack
 from ..signature import OUTPUT, LinearForm, SizedCell, load_part
 from ..uploads import to_device
@@ -21,7 +21,7 @@ from .autograd import backend_under_transforms
 from .backends import preferred
 from .chunking import check_chunked, steps_of_chunk
 from .job import output_dtypes
-from .launch import Launch, Shared, launch_on, plan_launch, run_launch
+from .launch import Launch, Shared, check_reports, launch_on, plan_launch, run_launch
 from .ordering import packed_positions, running_steps
 
 Values = dict[str, Tensor]
@@ -139,8 +139,7 @@ def run_level(planned: Launch | Parts, stack: Stack, shared: Shared, x: Tensor) 
             call.run_steps(part)
     found = iter([call.values[planned.form.results[name]] for name in _results(job.cell, job.wanted)])
     outputs = [next(found).to(dtype) if want else None for dtype, want in zip(output_dtypes(job), job.wanted)]
-    if job.cell.largest_integer is not None:
-        check_integers(job.cell, outputs[job.cell.largest_integer])  # type: ignore[arg-type]
+    check_reports(job.cell, outputs)
     return [*outputs, *[call.states[state.name].to(job.state_dtype).unsqueeze(0) for state in job.cell.states]]
 
 

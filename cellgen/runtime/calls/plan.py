@@ -17,12 +17,15 @@ from ..internals import is_plain_eager, tensor_guard
 from ..memory import is_plain, span
 from ..precision import PLAIN, Precision, autocast_dtype, has_float32, has_float32_parameter
 from ..request import Request, Stack
-from ..signature import LARGEST_INTEGER, SizedCell
+from ..signature import IN_PLACE, SizedCell, Tables, load_part
+from .autograd import backend_under_transforms
+from .backends import preferred
 from .job import Job
 from .launch import Launch
 from .parts import Parts, plan_level, whole_of
 
 _MOST_PLANS = 8  # for each cell and set of sizes
+_FEWEST_PLACES = 32  # in a cell's `Tables`. Fewer are as quickly copied
 
 
 class Direct(NamedTuple):
@@ -113,12 +116,30 @@ def _make_plan(stack: Stack, request: Request) -> CallPlan:
         if given is not None:
             check_states(name, given, cells, batch, precision)
 
+    if _can_stay_in_place(stack, request, batch.device):
+        cells = [cell.parts[IN_PLACE] for cell in cells if load_part(cell.key, IN_PLACE)]
+        stack = stack._replace(cells=cells)
     reverse, levels = (False, True) if stack.bidirectional else (request.reverse,), []
     for first in range(0, len(cells), len(reverse)):
         end = first + len(reverse)
         wanted = _wanted(cells[first], request.collect if end == len(cells) else ())
         levels.append(plan_level(stack, batch, precision, first, reverse, wanted))
     return CallPlan(batch, precision, levels)
+
+
+def _can_stay_in_place(stack: Stack, request: Request, device: torch.device) -> bool:
+    """Whether kernels can leave the cells' `Tables` where they are, and would gain by it."""
+    if request.is_step or request.reset is not None or stack.execute is not None or stack.chunked:
+        return False
+    for cell in stack.cells:
+        tables = cell.signature.tables
+        if not tables.names or not _gains(tables) or [name for name in request.collect if name in tables.names]:
+            return False
+    return preferred(backend_under_transforms(stack.backend), device.type) != "torch"
+
+
+def _gains(tables: Tables) -> bool:
+    return tables.places >= max(_FEWEST_PLACES, tables.pairs)
 
 
 def _for_repeats(plan: CallPlan, stack: Stack, request: Request, tensors: Sequence[Tensor]) -> CallPlan:
@@ -137,7 +158,8 @@ def _is_direct(stack: Stack, request: Request) -> bool:
     cell, flags = stack.cells[0], request.reset
     if not request.is_step or len(stack.cells) > 1 or request.state is None or request.mask is not None:
         return False
-    if cell.has_axes or cell.largest_integer is not None or (stack.draws and cell.compiled.random_spaces):
+    is_checked = cell.largest_integer is not None or cell.index_checks
+    if cell.has_axes or is_checked or (stack.draws and cell.compiled.random_spaces):
         return False
     if not len(request.x) or any(value.dim() != 2 for value in request.inputs.values()):
         return False
@@ -197,7 +219,7 @@ def _wanted(cell: SizedCell, collect: Sequence[str]) -> tuple[bool, ...]:
     known = cell.compiled.collectable
     for name in collect:
         if name not in known:
-            names = [name for name in known if name != LARGEST_INTEGER]
+            names = cell.compiled.offered
             raise ValueError(f"collect has {name!r}, but the cell's states and emitted values are {names}")
-    places = [0, cell.largest_integer, *cell.state_outputs, *[known[name] for name in collect]]
+    places = [0, cell.largest_integer, *cell.index_checks, *cell.state_outputs, *[known[name] for name in collect]]
     return tuple([place in places for place in range(len(cell.signature.outputs))])

@@ -23,9 +23,10 @@ _LONGEST_SUM = 128  # blocks; a longer running sum would drift in float32
 def is_worthwhile(cell: SizedCell) -> bool:
     """Whether states would be most of what forward saves."""
     signature = cell.signature
+    copied = (state.width for state in cell.states if state.name in cell.compiled.collectable)  # the rest stay in place
     per_step = (argument.width for argument in signature.arguments if argument.kind != "Static")
     widest = max(*cell.dims[:2], signature.outputs[0], *per_step)
-    return sum(state.width for state in cell.states) >= max(_LEAST_WIDTH, _LEAST_RATIO * widest)
+    return sum(copied) >= max(_LEAST_WIDTH, _LEAST_RATIO * widest)
 
 
 def _cpu_blocks(steps: int) -> Any:

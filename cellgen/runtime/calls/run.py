@@ -57,7 +57,7 @@ def _run_directly(direct: Direct, needs_grad: bool | None, stack: Stack, request
 
 
 def _run_levels(plan: CallPlan, stack: Stack, request: Request, conversion: Conversion | None) -> Any:
-    batch, precision, top = plan.batch, plan.precision, stack.cells[-1]
+    batch, precision, top = plan.batch, plan.precision, whole_of(plan.levels[-1][-1]).job.cell
     x, shared = _enter(plan, stack, request, conversion)
     outputs: Sequence[Any] = ()
     finals: list[Sequence[Tensor]] = []  # of each job

@@ -38,10 +38,25 @@ def _inside(places: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return inside, torch.where(inside, places, 0).long()
 
 
-def shift(value: Tensor, source: Tensor, axis: int) -> Tensor:
-    inside, places = _inside(source, value.shape[axis])
-    shape = torch.broadcast_shapes(value.shape, places.shape)
-    return torch.where(inside, value.expand(shape).gather(axis, places.expand(shape)), 0)
+def _along(tensor: Tensor, axis: int, other: Tensor) -> Tensor:
+    """`tensor`, broadcast with `other` along all axes but this."""
+    shape = list(torch.broadcast_shapes(tensor.shape, other.narrow(axis, 0, 1).shape))
+    return tensor.expand(shape)
+
+
+def gather(value: Tensor, indices: Tensor, axis: int) -> Tensor:
+    inside, places = _inside(indices, value.shape[axis])
+    return torch.where(inside, _along(value, axis, places).gather(axis, _along(places, axis, value)), 0)
+
+
+def scatter(value: Tensor, indices: Tensor, source: Tensor, axis: int, adds: bool) -> Tensor:
+    """What is out of range goes to one more place, which is then cut off."""
+    count = value.shape[axis]
+    inside, places = _inside(indices, count)
+    places = _along(torch.where(inside, places, count), axis, value)
+    longer = torch.cat([value, torch.zeros_like(value.narrow(axis, 0, 1))], axis)
+    write = torch.scatter_add if adds else torch.scatter
+    return write(longer, axis, places, source.expand(places.shape)).narrow(axis, 0, count)
 
 
 def embedding(indices: Tensor, table: Tensor, of_steps: bool) -> Tensor:

@@ -473,3 +473,53 @@ def power(base, exponent):
     signed = tl.where(odd, size * -1, tl.where(whole | (base == float("-inf")) | (base == 0), size, float("nan")))
     negative = (base < 0) | (1 / base < 0)  # -0 too
     return tl.where((exponent == 0) | (base == 1), 1, tl.where(negative, signed, size))
+
+
+@triton.jit
+def trunc(x):
+    return tl.where(x < 0, tl.ceil(x), tl.floor(x))
+
+
+@triton.jit
+def round_to_even(x):
+    below = tl.floor(x)
+    is_odd = tl.floor(below * 0.5) * 2 != below
+    return tl.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), tl.ceil(x), below)
+
+
+@triton.jit
+def less_multiple(rest, step):
+    """`rest` less the largest multiple of `step` in it, exactly: each half of `step` gives an exact product."""
+    times = tl.floor(rest / step)
+    high = ((step.to(tl.int64, bitcast=True) >> 27) << 27).to(tl.float64, bitcast=True)
+    left = (rest - times * high) - times * (step - high)
+    return tl.where((rest >= step) & (times < 16777216), tl.where(left < 0, left + step, left), rest)
+
+
+@triton.jit
+def fmod(a, b):
+    """Triton's `%` rounds the product of the quotient and the divisor. This takes 20 bits of the quotient at a time."""
+    top, bottom = tl.broadcast(a, b)
+    is_valid = (tl.abs(top) < float("inf")) & (tl.abs(bottom) > 0)
+    divisor = tl.where(is_valid, tl.abs(bottom), 1).to(tl.float64)
+    rest = less_multiple(tl.where(is_valid, tl.abs(top), 0).to(tl.float64), divisor)
+    while tl.max((rest >= divisor).to(tl.int32)) > 0:
+        bits = tl.where(rest >= divisor, (tl.log(rest) - tl.log(divisor)) * 1.4426950408889634 - 20, 0)
+        third = ((tl.ceil(tl.maximum(bits, 0) / 3).to(tl.int64) + 1023) << 52).to(tl.float64, bitcast=True)
+        rest = less_multiple(rest, divisor * third * third * third)
+    signed = tl.where(top < 0, rest.to(a.dtype) * -1, tl.where(top == 0, top, rest.to(a.dtype)))
+    return tl.where(is_valid, signed, float("nan"))
+
+
+@triton.jit
+def remainder(a, b):
+    rest = fmod(a, b)
+    return tl.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest)
+
+
+@triton.jit
+def floor_divide(a, b):
+    rest = fmod(a, b)
+    near = divide(a - rest, b) - ((rest != 0) & ((b < 0) != (rest < 0))).to(a.dtype)
+    whole = tl.floor(near) + (near - tl.floor(near) > 0.5).to(a.dtype)
+    return tl.where(b == 0, divide(a, b), tl.where(near == 0, divide(a, b) * 0, whole))

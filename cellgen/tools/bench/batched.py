@@ -179,6 +179,28 @@ class Batched(Interpreter):
         found = self._index(index)
         return found.like(found.tensor.squeeze(-1)) if found.extents == (1,) else found
 
+    def gather(self, v: Concrete, dim: int, index: Any) -> Any:
+        return self.for_all_rows(lambda rows, places: rows.gather(v.from_end(dim), places.long()), v, index)
+
+    def scatter(self, v: Concrete, dim: int, index: Any, source: Any, write: Any = torch.scatter) -> Any:
+        def written(rows: Tensor, places: Tensor, new: Tensor) -> Any:
+            new = new.to(rows.dtype) + torch.zeros_like(places) if self.value(source).extents == (1,) else new
+            return write(rows, v.from_end(dim), places.long(), new)
+
+        return self.for_all_rows(written, v, index, source)
+
+    def subscripted(self, v: Concrete, parts: Sequence[Any]) -> Any:
+        chosen = [at for at, part in enumerate(parts) if isinstance(part, Concrete)]
+        places = [self.indices(parts[at], 0) for at in chosen]
+        rows, rank = self.rows_of(v, *places), max(len(place.extents) for place in places)
+        v = v[tuple(slice(None) if isinstance(part, Concrete) else part for part in parts)] if chosen[0] else v
+        kept = [at for at, part in enumerate(parts) if not isinstance(part, int)]
+        first = kept.index(chosen[0]) + (len(v.extents) - len(kept)) * (parts[0] is Ellipsis)
+        given = [self.tensor(place, rows, rank) for place in places]
+        if v.rows is RowKind.PARAM and not first:
+            return self.wrap(v.tensor[(*given, *([] if chosen[0] else parts[len(given) :]))], rows)
+        return self.wrap(self.tape.call(by_row, self.spread(v, rows), given, first + 1), rows)
+
     def one_hot(self, index: Any, width: Any) -> Concrete:
         counted = self.tape.call(torch.arange, self.integer(width), device=self.x.device)
         column = index if self.value(index).extents == (1,) else _with(index, -1)
@@ -293,3 +315,13 @@ def sum_by_parent(v: Tensor, parent: Tensor, counts: Tensor) -> Tensor:
 def max_by_parent(v: Tensor, parent: Tensor, counts: Tensor) -> Tensor:
     lowest = v.new_full((counts.shape[0], v.shape[1]), -math.inf)
     return torch.where(counts > 0, lowest.scatter_reduce(0, parent[:, None].expand_as(v), v, "amax"), 0.0)
+
+
+def by_row(v: Tensor, indices: list[Tensor], first: int) -> Tensor:
+    """Each row of `v`, at its own indices into the axes from `first` on."""
+    flat = indices[0]
+    for place in range(1, len(indices)):
+        flat = flat * v.shape[first + place] + indices[place]
+    moved = v.flatten(first, first + len(indices) - 1).movedim(first, 1)
+    found = moved[torch.arange(v.shape[0], device=v.device)[:, None], flat.reshape(flat.shape[0], -1)].movedim(1, first)
+    return found.reshape(list(v.shape[:first]) + list(flat.shape[1:]) + list(v.shape[first + len(indices) :]))

@@ -67,7 +67,7 @@ def forms_of(cell: SizedCell) -> dict[str | None, NamedForm]:
 
 def result_forms(cell: SizedCell) -> dict[str | None, NamedForm]:
     """The forms of the states, the emitted values and, under None, the output."""
-    places = [(None, 0), *cell.compiled.collectable.items()]
+    places = [(None, 0), *((name, cell.compiled.collectable[name]) for name in cell.compiled.offered)]
     shapes, forms = cell.signature.output_shapes, cell.compiled.output_forms
     return {name: _form(cell, shapes[place], forms[place]) for name, place in places}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import warnings
@@ -23,6 +24,8 @@ from .values import Concrete, RowKind
 Noise = Callable[[str, int, Sequence[int]], Tensor]
 
 _OF_TORCH = "sigmoid tanh relu exp expm1 log log1p sqrt rsqrt sin cos atan erf maximum minimum detach"
+_OF_TORCH += " frac fmod"
+_STEPS = ("floor", "ceil", "round", "trunc", "sign")  # which pass no gradient, where torch passes zeros
 _OF_FUNCTIONAL = "leaky_relu elu gelu silu softplus logsigmoid hardtanh"
 _POINTWISE = {name: getattr(torch, name) for name in _OF_TORCH.split()}
 _ACTIVATIONS = {name: getattr(F, name) for name in _OF_FUNCTIONAL.split()}
@@ -41,6 +44,15 @@ def stand_in(rows: Tensor) -> Tensor:
     """A dummy row for a value with no rows. Every operation accepts it, since its matrices are the identity."""
     row = rows.new_ones(rows.shape[1:])
     return row.tril().triu() if row.dim() > 1 else row
+
+
+def _with_spare_place(values: Tensor, dim: int) -> Tensor:
+    """For the indices that are out of range. A layer checks none that no result depends on."""
+    return torch.cat([values, torch.zeros_like(values.sum(dim, keepdim=True))], dim)
+
+
+def _or_spare(places: Tensor, count: int) -> Tensor:
+    return torch.where((places >= 0) & (places < count), places, count).long()
 
 
 class _Surrogate(torch.autograd.Function):
@@ -121,6 +133,8 @@ class Interpreter:
     def __call__(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
         if operation in _POINTWISE:
             return self.apply(_POINTWISE[operation], *args, *kwargs.values())
+        if operation in _STEPS:
+            return self.apply(lambda rows: getattr(torch, operation)(rows.detach()), *args, *kwargs.values())
         if operation in _ACTIVATIONS:
             v = self.value(args[0] if args else kwargs.pop("v"))
             return v.like(_ACTIVATIONS[operation](v.tensor, *args[1:], **kwargs))
@@ -341,6 +355,45 @@ class Interpreter:
     def embedding(self, index: Any, rows: Any, width: Any, name: str, **inits: Any) -> Concrete:
         found = self.indices(index, self.integer(rows))
         return found.like(F.embedding(found.tensor, self.parameters[f"{name}.weight"]))
+
+    def gather(self, v: Concrete, dim: int, index: Any) -> Any:
+        def read(values: Tensor, places: Tensor) -> Tensor:
+            return _with_spare_place(values, dim).gather(dim, _or_spare(places, values.shape[dim]))
+
+        dim = self.value(v).from_end(dim)
+        return self.for_all_rows(read, v, index)
+
+    def scatter(self, v: Concrete, dim: int, index: Any, source: Any, write: Any = torch.scatter) -> Any:
+        def written(values: Tensor, places: Tensor, new: Tensor) -> Tensor:
+            count, new = values.shape[dim], new.expand_as(places) if is_number else new
+            result: Tensor = write(_with_spare_place(values, dim), dim, _or_spare(places, count), new)
+            return result.narrow(dim, 0, count)
+
+        dim, is_number = self.value(v).from_end(dim), self.value(source).extents == (1,)
+        return self.for_all_rows(written, v, index, source)
+
+    def scatter_add(self, v: Concrete, dim: int, index: Any, source: Any) -> Any:
+        return self.scatter(v, dim, index, source, torch.scatter_add)
+
+    def subscripted(self, v: Concrete, parts: Sequence[Any]) -> Any:
+        """`v[parts]`, with indices among them. A single index counts as an integer."""
+        places = [self.indices(part, 1 << 24) for part in parts if isinstance(part, Concrete)]
+
+        taking = [part for part in parts if part is not None]
+        first = -len(taking) * (taking[0] is Ellipsis)
+        axes = [axis for axis, part in enumerate(taking, first) if isinstance(part, Concrete)]
+
+        def read(row: Tensor, *chosen: Tensor) -> Tensor:
+            supply = iter([_or_spare(at.view(one.extents), row.shape[a]) for at, one, a in zip(chosen, places, axes)])
+            longer = functools.reduce(_with_spare_place, axes, row)
+            return longer[tuple(next(supply) if isinstance(part, Concrete) else part for part in parts)]
+
+        return self.each_row(read, v, *places)
+
+    def for_all_rows(self, function: Callable[..., Tensor], *values: Any) -> Concrete:
+        """Calls a function that does not broadcast."""
+        rows, axes = self.rows_of(*values), max(len(self.value(v).extents) for v in values)
+        return Concrete(self, function(*(self.spread(v, rows, axes) for v in values)), rows)
 
     def conv1d(
         self, v: Concrete, channels: Any, kernel_size: Any, name: str, *, bias: bool = True, **inits: Any

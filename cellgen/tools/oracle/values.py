@@ -42,6 +42,10 @@ def _operator(function: Callable[..., Tensor], swap: bool = False) -> Callable[.
     return method
 
 
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.floor_divide(a.detach(), b.detach())
+
+
 def _reduced(function: Callable[..., Tensor], row: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Over no positions every reduction is 0, where torch gives NaN, an infinity or an error."""
     if row.numel():
@@ -82,6 +86,8 @@ class Concrete:
     __sub__, __rsub__ = _operator(torch.sub), _operator(torch.sub, swap=True)
     __mul__, __rmul__ = _operator(torch.mul), _operator(torch.mul, swap=True)
     __truediv__, __rtruediv__ = _operator(torch.div), _operator(torch.div, swap=True)
+    __mod__, __rmod__ = _operator(torch.remainder), _operator(torch.remainder, swap=True)
+    __floordiv__, __rfloordiv__ = _operator(_floor_divide), _operator(_floor_divide, swap=True)
     __rpow__ = _operator(torch.pow, swap=True)
     __neg__, __pos__, __abs__ = _operator(torch.neg), _operator(torch.positive), _operator(torch.abs)
     __lt__, __le__, __gt__, __ge__ = _operator(torch.lt), _operator(torch.le), _operator(torch.gt), _operator(torch.ge)
@@ -94,6 +100,9 @@ class Concrete:
         if isinstance(other, int | float):  # torch treats a literal exponent apart: ** 0.5 is sqrt
             return self if other == 1 else self.like(self.tensor**other)
         return self.run.apply(torch.pow, self, other)
+
+    def __round__(self) -> Any:
+        return self.run("round", self)
 
     def __matmul__(self, other: Concrete) -> Any:
         return self.run.each_row(torch.matmul, self, other)
@@ -131,6 +140,12 @@ class Concrete:
         """A vector of parameters has one axis, however its features are named."""
         return dim if self.tensor.dim() > 1 else -1
 
+    def from_end(self, dim: int) -> int:
+        return -1 if len(self.extents) == 1 else dim if dim < 0 else dim - len(self.extents)
+
+    def long(self) -> Concrete:
+        return self.like(self.run.numbers(self.tensor.long()))
+
     def chunk(self, chunks: int, dim: int = -1) -> tuple[Concrete, ...]:
         return tuple(map(self.like, self.tensor.chunk(chunks, self.axis(dim))))
 
@@ -152,6 +167,8 @@ class Concrete:
             return self.run.integer(part)
 
         parts = tuple(map(resolve, index if isinstance(index, tuple) else (index,)))
+        if any(isinstance(part, Concrete) for part in parts):
+            return self.run.subscripted(self, parts)
         if len(self.extents) == 1 and parts[0] is not Ellipsis:  # `v[a:b]`, or `v[:, a:b]` with the batch
             parts = parts[len(parts) > 1 :]
         return self.run.each_row(_indexed, self, parts)
@@ -199,6 +216,13 @@ class Concrete:
             return (run.uniform if name == "rand_like" else run.normal)(values[0].shape)
         if name in ("mm", "bmm", "mv"):  # a row stands for torch's [batch, width]
             return run.each_row(torch.matmul, *values)
+        if name in ("gather", "scatter", "scatter_add"):
+            named = {
+                {"input": "v", "src": "source", "value": "source"}.get(key, key): one for key, one in kwargs.items()
+            }
+            return getattr(run, name)(*args, **named)
+        if name == "floor_divide":
+            return args[0] // args[1]
         if name == "one_hot":
             return run.one_hot(*args, *kwargs.values())
         if name in (*_REDUCTIONS, *_OTHER_REDUCTIONS):

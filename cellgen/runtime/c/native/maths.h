@@ -38,10 +38,44 @@ INLINE vec clamped(vec x, real low, real high) {
 
 INLINE vec with_sign_of(vec source, vec x) { return (vec)((ivec)x ^ ((ivec)source & (ivec)splat(-0.0))); }
 
-INLINE vec vec_floor(vec x) {
+// Halves go to the even neighbour.
+INLINE vec vec_round(vec x) {
     const real whole = BY_TYPE(0x1p23, 0x1p52);  // from here on no number has a fraction
-    vec size = vec_abs(x), nearest = with_sign_of(x, choose(size < whole, (size + whole) - whole, size));
-    return nearest - truth(nearest > x);
+    vec size = vec_abs(x);
+    return with_sign_of(x, choose(size < whole, (size + whole) - whole, size));
+}
+
+INLINE vec vec_floor(vec x) { return vec_round(x) - truth(vec_round(x) > x); }
+INLINE vec vec_ceil(vec x) { return -vec_floor(-x); }
+INLINE vec vec_trunc(vec x) { return with_sign_of(x, vec_floor(vec_abs(x))); }
+
+static __attribute__((noinline, unused)) vec far_fmod(vec a, vec b) {
+    for (int i = 0; i < LANES; i++) a[i] = (real)__builtin_fmod(a[i], b[i]);
+    return a;
+}
+
+// A fused multiply-add gives the exact remainder, as long as the quotient is at most 1 off.
+INLINE vec vec_fmod(vec a, vec b) {
+    const vec top = vec_abs(a), bottom = vec_abs(b), times = vec_round(top / bottom);
+    const ivec is_far = (ivec)(times >= (real)BY_TYPE(0x1p22, 0x1p51)) & (ivec)(bottom != 0);
+    lane_int any_far = 0;
+    vec rest;
+    UNROLL for (int i = 0; i < LANES; i++) any_far |= is_far[i];
+    if (__builtin_expect(any_far != 0, 0)) return far_fmod(a, b);
+    UNROLL for (int i = 0; i < LANES; i++) rest[i] = BY_TYPE(__builtin_fmaf, __builtin_fma)(-times[i], bottom[i], top[i]);
+    return with_sign_of(a, choose(top < bottom, top, choose(rest < 0, rest + bottom, rest)));
+}
+
+// These two round the quotient down, in the steps that torch takes.
+INLINE vec vec_remainder(vec a, vec b) {
+    const vec rest = vec_fmod(a, b);
+    return choose((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest);
+}
+
+INLINE vec vec_floor_divide(vec a, vec b) {
+    const vec rest = vec_fmod(a, b), near = (a - rest) / b - truth((rest != 0) & ((b < 0) != (rest < 0)));
+    const vec whole = vec_floor(near) + truth(near - vec_floor(near) > (real)0.5);
+    return choose(b == 0, a / b, choose(near == 0, with_sign_of(a / b, splat(0)), whole));
 }
 
 INLINE vec vec_to_float32(vec x) {

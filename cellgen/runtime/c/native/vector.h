@@ -162,6 +162,21 @@ INLINE vec gather(const real *from, vec index, int64_t step, int64_t limit, int6
     return result;
 }
 
+// Its opposite, lane after lane, so that equal indices add up or else the last wins.
+INLINE void scatter(real *to, vec index, int64_t step, int64_t limit, int64_t stride, int count, int alike, vec x,
+                    int adds) {
+    if (alike && stride == 1) {
+        if (!IS_INSIDE(0)) return;
+        to += (int64_t)index[0] * step;
+        return store(to, adds ? load(to, count) + x : x, count);
+    }
+    for (int i = 0; i < count; i++)
+        if (IS_INSIDE(i)) {
+            real *at = to + (int64_t)index[i] * step + i * stride;
+            *at = adds ? *at + x[i] : x[i];
+        }
+}
+
 INLINE vec iota(int64_t first) { return (vec){EACH_LANE(LANE_ITSELF)} + (real)first; }
 
 INLINE void transpose(vec square[LANES]) {
