@@ -218,11 +218,12 @@ def tables_in_place():
 
 
 @contextlib.contextmanager
-def smallest_tiles():
-    """Kernels that are built inside split even a tiny state."""
+def as_if_large():
+    """Kernels that are built inside split even a tiny state, and in C replay it in blocks of a step or two."""
     from cellgen.runtime.triton import program
 
-    with patch.object(c_backend, "TILE_NUMBERS", 1), patch.multiple(program, FEWEST_IN_TILE=1, MOST_IN_TILE=16):
+    in_c = {"TILE_NUMBERS": 1, "is_worthwhile": lambda cell: True, "replayed_blocks": lambda steps: 1 + steps // 2}
+    with patch.multiple(c_backend, **in_c), patch.multiple(program, FEWEST_IN_TILE=1, MOST_IN_TILE=16):
         yield
 
 
@@ -251,7 +252,7 @@ def main():
     for seed in range(given.first, given.end):
         torch.set_num_threads(1 + seed % given.threads)
         try:
-            tiles = smallest_tiles() if seed % 4 else contextlib.nullcontext()
+            tiles = as_if_large() if seed % 4 else contextlib.nullcontext()
             with tiles, watching_for_races(seed) if given.races else contextlib.nullcontext():
                 result = worst_comparison(
                     seed,

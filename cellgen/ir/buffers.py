@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from .types import EDGE, PARAM, STEP, Outer, Type
-from .width import Width
+from .width import ONE, Width
 
 
 class Owner(Enum):
@@ -75,6 +75,17 @@ class Buffer:
     def adds(self) -> bool:
         """Whether writes add to it, as they must where steps share a row. It then starts at zero."""
         return self.gradient and self.per in (Per.CALL, Per.SEQUENCE)
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it is an optional input that says something of each row: a reset or a gradient mask."""
+        return (
+            self.optional
+            and self.owner is Owner.INPUT
+            and self.per is Per.STEP
+            and self.width == ONE
+            and not self.gradient
+        )
 
     @property
     def storage(self) -> str:

@@ -9,13 +9,13 @@ Along an axis whose extent is a length, a statement works on the positions that 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from .buffers import Buffer
 from .types import Ragged, without_ones
-from .width import Width, generated_dim
+from .width import ONE, Width, generated_dim
 
 Shape = tuple[Width, ...]
 
@@ -256,6 +256,16 @@ def shape_of(statement: Statement) -> Shape:
     if isinstance(statement, Store | Scattered):
         return statement.shape
     return statement.value.shape if isinstance(statement, Reduce) else statement.target.shape
+
+
+def part_of(access: Load | Gather | Store, splits: tuple[Split, ...]) -> Hashable | None:
+    """Equal for accesses in which each tile touches the same part of the buffer. None if tiles share numbers."""
+    if isinstance(access, Gather) or not access.strides or not all(split.tile in access.shape for split in splits):
+        return None
+    (split, *others), steps = splits, dict(zip(access.shape, access.strides))
+    if not others and steps[split.tile] * split.extent == access.buffer.width:  # each tile has one range of the row
+        return split
+    return splits, access.offset, tuple(axis for axis in zip(access.shape, access.strides) if axis[0] != ONE)
 
 
 def used_by(statement: Statement) -> tuple[Variable, ...]:

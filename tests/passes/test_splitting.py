@@ -5,11 +5,12 @@ from typing import Annotated
 import pytest
 import torch
 from conftest import HAS_TRITON
-from fuzz import smallest_tiles, watching_for_races
+from fuzz import as_if_large, watching_for_races
 
 from cellgen import Dim, Input, State, cell, cumsum, exp, param, sigmoid, softmax, specs, tanh
 from cellgen.compiler import lower_cell
 from cellgen.ir.program import Rows
+from cellgen.runtime.calls import replay
 from cellgen.tools.oracle import compare_layer, example_inputs, example_layer
 
 E, S = Dim("channels"), Dim("modes")
@@ -53,18 +54,21 @@ def test_the_limit_on_sizes_falls_on_a_tile():
         specs.gated_delta(1, 32 * 512, heads=32, device="meta")
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-def test_threads_share_the_tiles_of_one_sequence(threads, batch):
-    threads(4)
-    layer = example_layer(selective, backend="cpu", dtype=torch.float64, channels=672, modes=17)
-    result = compare_layer(selective, layer, example_inputs(layer, steps=19, batch=batch))
+@pytest.mark.parametrize(("batch", "count"), [(1, 2), (1, 3), (3, 4)])
+def test_threads_share_the_tiles_of_one_sequence_and_replay_them(threads, batch, count):
+    threads(count)
+    layer = example_layer(selective, backend="cpu", dtype=torch.float64, channels=512, modes=17)
+    call = example_inputs(layer, steps=19, batch=batch)
+    call.kwargs["lengths"] = [17, 19, 5][:batch]
+    assert replay.is_worthwhile(layer._sized[0])
+    result = compare_layer(selective, layer, call)
     assert result.passed, result.errors
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 @pytest.mark.parametrize("schedule", ["step", "persistent"])
 def test_programs_share_tiles_that_do_not_divide_the_axis(schedule):
-    with smallest_tiles(), watching_for_races(0):
+    with as_if_large(), watching_for_races(0):
         layer = example_layer(selective, backend="triton", schedule=schedule, dtype=torch.float64, channels=11, modes=3)
         call = example_inputs(layer, steps=3, batch=2)
         call.kwargs["lengths"] = [3, 2]

@@ -37,7 +37,6 @@ from cellgen import (
     where,
 )
 from cellgen.runtime import signature
-from cellgen.runtime.calls import replay
 
 S, V = Length("source"), Dim("vocabulary", default=300)
 F64 = torch.float64
@@ -159,7 +158,7 @@ def test_blocks_that_are_replayed_add_up_a_memorys_gradient(monkeypatch):
     layer, given, steps = build(covering, "cpu"), tensors(20, 4, 5), [20, 3, 11, 0]
     call(layer, *given)
     sized = layer._sized[0].at((5,))
-    monkeypatch.setitem(sized.backends, "cpu", replay.Replay(sized, sized.backends["cpu"], lambda steps: 3))
+    monkeypatch.setattr(sized.backends["cpu"], "block_count", lambda steps: 3)
     found = call(layer, *spoiled(given, FRONT, steps), lengths=steps, source_lengths=COUNTS)
     assert_same_with_gradients(found, one_by_one(in_torch(layer), given, FRONT, steps), [*given, *layer.parameters()])
 

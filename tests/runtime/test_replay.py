@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from cellgen import BackendError, Dim, H, Init, Input, State, Static, cell, concat, dropout, emit, linear, sqrt, tanh
+from cellgen.runtime.c.backend import replayed_blocks
 from cellgen.runtime.calls import replay
 from cellgen.specs import slstm
 
@@ -20,7 +21,8 @@ STEPS, BATCH = 7, 3
 def mixed(x: Input, site: Annotated[Static, 2], h: State, peak: Annotated[State, 1, Init(0.5)]):
     """Where `x` is 0, `size` has an infinite derivative, which only a guard keeps from the gradients."""
     size = sqrt((x * x).sum())
-    h = 0.5 * h + dropout(tanh(linear(concat([x, site]), H, "ih") + linear(h, H, "hh")), 0.3)
+    inner = tanh(linear(h, 32, "up"))  # so wide that C does not run the cell across lanes
+    h = 0.5 * h + dropout(tanh(linear(concat([x, site]), H, "ih") + linear(inner, H, "hh")), 0.3)
     emit(h * peak, "scaled")
     return h, 0.9 * peak + size
 
@@ -43,7 +45,12 @@ def forced(layer, count=lambda steps: torch.sym_max(1, steps // 2)):
     """The layer must have run, so that its kernels are loaded."""
     with pytest.MonkeyPatch.context() as patch:
         for sized in set(layer._sized):
-            patch.setitem(sized.backends, layer.backend, replay.Replay(sized, sized.backends[layer.backend], count))
+            kernels = sized.backends[layer.backend]
+            if layer.backend == "cpu":
+                assert all(built.can_replay for built in kernels._built.values())
+                patch.setattr(kernels, "block_count", count)
+            else:
+                patch.setitem(sized.backends, layer.backend, replay.Replay(sized, kernels, count))
         yield
 
 
@@ -183,7 +190,7 @@ def test_saved_states_of_another_size_are_refused():
 
     with forced(layer), torch.autograd.graph.saved_tensors_hooks(halved, lambda tensor: tensor):
         loss = layer(x, site=site)[0].sum()
-    with pytest.raises(BackendError, match="another size"):
+    with pytest.raises(BackendError, match="saved for backward has"):
         loss.backward()
 
 
@@ -202,7 +209,7 @@ def test_only_large_states_are_replayed():
     assert not any(replayed(wide(d, h, width=w, device="meta")) for d, h, w in [(2, 2, 1023), (129, 2, 1024)])
     assert not replayed(slstm(1, 4096, device="meta"))
     layer = wide(2, 2, width=1024, backend="cpu")
-    assert saved_bytes(layer, torch.randn(1024, 1, 2)) == 32 * 1024 * 4
+    assert saved_bytes(layer, torch.randn(1024, 1, 2)) == 64 + 32 * 1024 * 4
     state = None
     for _ in range(2):  # the second finds its plan cached
         y, state = layer.step(torch.randn(1, 2), state)
@@ -211,7 +218,7 @@ def test_only_large_states_are_replayed():
 
 def test_the_sizes_of_blocks():
     for steps in range(1, 5000):
-        on_cpu, on_gpu = (replay.BLOCK_COUNTS[name](steps) for name in ("cpu", "triton"))
+        on_cpu, on_gpu = replayed_blocks(steps), replay.gpu_blocks(steps)
         assert min(steps, 8) <= steps / on_cpu <= 32
         assert (8 if steps >= 128 else 1) <= on_gpu <= 16
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from ...ir.buffers import Buffer, Owner, Per
+from ...ir.kernel import Gather, Load, Store, part_of
 from ...ir.printer import describe_phase
 from ...ir.program import BatchedProduct, Columns, Phase, Product, Program, Programs, Rows
 from ...ir.step import Step
@@ -87,7 +89,7 @@ class _Tables:
         if isinstance(phase, Rows):
             fields = {"kind": "ROWS", "run": name, "scratch": rows and rows.scratch}
             if phase.splits:
-                fields["tiles"] = phase.splits[0].count.c()
+                fields |= {"tiles": phase.splits[0].count.c(), "keeps_states": int(_keeps_states(phase))}
         else:
             fields = {"kind": "PRODUCT" if isinstance(phase, Product) else "WEIGHT_GRADIENT"}
             fields |= {"result": self._view(phase.result, storing=True), "operand": self._columns(phase.operand)}
@@ -107,6 +109,15 @@ class _Tables:
             "summary": describe_phase(phase),
             "sources": source_lines(phase.sources),
         }
+
+
+def _keeps_states(phase: Rows) -> bool:
+    """Whether each tile of a split phase reads and writes the same part of each state, which no other touches."""
+    places = defaultdict(set)
+    for s in phase.body:
+        if isinstance(s, Load | Gather | Store) and s.buffer.carried:
+            places[s.buffer].add(part_of(s, phase.splits))
+    return all(len(found) == 1 and None not in found for found in places.values())
 
 
 def _needs_barrier(stage: tuple[Phase, ...], number: int) -> bool:

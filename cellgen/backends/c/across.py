@@ -65,7 +65,7 @@ class AcrossPrinter:
         self._program, self._view_name, self._rounded = program, view_name, rounded
         self._streams = [b for b in program.buffers if b.per is Per.STEP and b.owner is not Owner.PROGRAM]
         optional = [b for b in self._streams if b.optional]
-        self._flags = [b for b in optional if b.owner is Owner.INPUT and not b.gradient and b.width == ONE]
+        self._flags = [b for b in optional if b.is_flag]
         self._rare = [*self._flags, *(b for b in optional if b.owner is Owner.OUTPUT and b.index)]
 
     def is_lean(self) -> str:

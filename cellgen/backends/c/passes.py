@@ -113,7 +113,9 @@ class PassPlan:
                 if waits := not is_at_hand and not is_in_step(variable, statement):
                     goals[at][extents_of(source)] += [source] * (variable not in finished)
                     finished[variable] = None
-                level = max(level, at + waits)
+                # Within a level smaller passes run first, so a larger one need not wait for the next.
+                is_larger = len(extents_of(source)) < len(extents_of(statement))
+                level = max(level, at + (waits and (not is_larger or isinstance(statement, Scan | Contract))))
             ready |= dict.fromkeys(assigned_by(statement), level + isinstance(statement, Reduce | Scan | Scattered))
             if isinstance(statement, Reduce | Scan | Scattered | Contract) and not statement.target.scalar:
                 self.spilled[statement.target] = None
@@ -124,7 +126,7 @@ class PassPlan:
         items: list[Item] = []
         for level in sorted({*alone, *goals}):
             items += alone[level]
-            for extents, wanted in goals[level].items():
+            for extents, wanted in sorted(goals[level].items(), key=lambda item: len(item[0])):
                 if new := [goal for goal in wanted if not any(v in self._first_pass for v in assigned_by(goal))]:
                     items.append(self._pass(extents, new))
         for variable in finished:

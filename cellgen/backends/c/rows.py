@@ -59,6 +59,10 @@ class RowsPrinter:
         self._kept = [(f"{variable.name}_kept", capacity(variable.shape)) for variable in self._plan.spilled]
         summed = (*_sums(walk(phase.body), Fold), *_sums(filter(_is_inner, walk(phase.body)), Reduce))
         self._kept += [(f"{v.name}_total", capacity(v.shape)) for v in summed if not v.scalar]
+        # Tests for what most rows lack cost a tenth of the work on a large state, so it gets a copy without them.
+        has_copy = phase.splits and not any(isinstance(s, Contract) for s in phase.body)
+        buffers = (*phase.reads, *phase.writes) if has_copy and any(b.carried for b in phase.writes) else ()
+        self._rare = [b for b in dict.fromkeys(buffers) if b.is_flag or _is_seldom_there(b)]
         self._on_edge = {id(inner) for loop in phase.body if isinstance(loop, Loop) for inner in loop.body}
 
     @property
@@ -67,6 +71,11 @@ class RowsPrinter:
         counts = Counter(size for _, size in self._kept)
         return " + ".join(f"{count} * {size}" for size, count in counts.items()) or "0"
 
+    def is_lean(self) -> str:
+        """The condition under which a row can run the lean copy. It is empty if there is no such copy."""
+        views = ((f"frame->views[{self._view_name(b, False)}]", b.is_flag) for b in self._rare)
+        return " && ".join(f"!*row_of(&{view}, row)" if is_flag else f"!{view}.stride" for view, is_flag in views)
+
     def setup(self) -> Iterator[str]:
         place = "frame->scratch"
         for name, size in self._kept:
@@ -74,7 +83,10 @@ class RowsPrinter:
             place = f"{name} + {size}"
         accesses = (s for s in walk(self._phase.body) if isinstance(s, Load | Store))
         for buffer in dict.fromkeys(s.buffer for s in accesses if self._place(s).present):
-            yield f"const int has_{buffer.name} = frame->views[{self._view_name(buffer, False)}].stride != 0;"
+            is_there = (
+                "!lean && " * (buffer in self._rare) + f"frame->views[{self._view_name(buffer, False)}].stride != 0"
+            )
+            yield f"const int has_{buffer.name} = {is_there};"
         weights = (b for b in self._phase.reads + self._phase.writes if b.per is Per.CALL)
         for buffer in weights:
             yield f"real *const {buffer.name}_row = frame->views[{self._view_name(buffer, False)}].data;"
@@ -173,7 +185,12 @@ class RowsPrinter:
             starts = [f"vec {s.target.name}_held[VECTORS] = {{}};" for s in held]
             lines = [*starts, f"{counting(f'i{depth}', extent)} {{", *indented(lines), "}", *releases]
         if _is_unrolled(loop):
-            lines = ["{", f"    enum {{ VECTORS = VECTORS_IF_SHORT({loop.extents[-1].c()}) }};", *indented(lines), "}"]
+            lines = [
+                "{",
+                f"    enum {{ VECTORS = VECTORS_IF_SHORT({loop.extents[-1].c()}, {_most_unrolled(loop)}) }};",
+                *indented(lines),
+                "}",
+            ]
         yield from lines
         yield from (f"finish_sum(&{v.name}_sum);" for v in _sums(inner, Reduce))
 
@@ -220,7 +237,7 @@ class RowsPrinter:
     def _held_sum(self, reduction: Reduce, loop: Pass) -> str:
         """The C arguments for a sum held in registers: its row in scratch memory, and those registers."""
         row = self._where(reduction.target, reduction).at(counters_of(loop.extents)[:-1])
-        return f"{row}, {reduction.target.name}_held"
+        return f"{row}, {reduction.target.name}_held, VECTORS"
 
     def _stream(self, s: Statement, counters: Sequence[str]) -> Iterator[str]:
         """Prefetches memories and saved matrices. They leave the cache, and hardware prefetch stops at each page."""
@@ -317,6 +334,8 @@ class RowsPrinter:
                 value = f"splat({number(s.value)})"
             case Load():
                 value = self._place(s).along(long_axes(s.shape)).load(counters)
+                if s.buffer in self._rare:
+                    value = f"lean ? splat(-0.0) : {value}"  # adding -0 compiles to nothing
             case Gather():
                 value = f"gather({indexed(self._place(s), s.index, s.step.c(), s.limit)})"
             case View():
@@ -347,6 +366,12 @@ def _with_loop_over_tiles(phase: Rows) -> Sequence[Statement]:
     return [*shared, Loop(split, tuple(own))]
 
 
+def _is_seldom_there(buffer: Buffer) -> bool:
+    """Whether it is for a collected value, or for the state after a reset."""
+    is_further_output = buffer.owner is Owner.OUTPUT and buffer.index > 0
+    return is_further_output or (buffer.optional and buffer.per is Per.SEQUENCE and buffer.exact)
+
+
 def _depth(reduction: Reduce) -> int:
     """The depth of the loop that a reduction runs along, within its pass."""
     return long_axes(reduction.value.shape).index(len(reduction.value.shape) + reduction.axis)
@@ -359,10 +384,14 @@ def _is_inner(statement: Statement) -> bool:
 
 def _is_unrolled(loop: Pass) -> bool:
     """Whether a short row gets no loop of its own, which would cost as much as cheap work on it."""
-    if any(isinstance(s, Gather | Scatter | Scattered | Noise) for s in loop.body):
-        return False
+    is_plain = not any(isinstance(s, Gather | Scatter | Scattered | Noise) for s in loop.body)
+    return is_plain and len(loop.extents) > 1 and not loop.extents[-1].lengths
+
+
+def _most_unrolled(loop: Pass) -> int:
+    """The vectors in a row that counts as short. Much or costly work would take too long to build for many."""
     is_cheap = all(POINTWISE[s.op].cheap for s in loop.body if isinstance(s, Compute))
-    return len(loop.extents) > 1 and not loop.extents[-1].lengths and is_cheap and len(loop.body) <= _MOST_UNROLLED
+    return 16 if is_cheap and len(loop.body) <= _MOST_UNROLLED else 2
 
 
 def _held(loop: Pass) -> list[Reduce]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ...ir.buffers import Buffer
-from ...ir.kernel import Gather, Load, Store, walk
+from ...ir.kernel import Gather, Load, Store, part_of, walk
 from ...ir.width import ONE, Width
 from .stages import ColumnRange, Dot, KernelStage, Staged, columns_touched
 
@@ -63,9 +63,4 @@ def _owner(stage: KernelStage, access: Load | Gather | Store) -> Hashable | None
     if not stage.splits:
         width = access.shape[-1]
         return None if width == ONE else ("tiles", access.offset, width, stage.row_spans[width].groups)
-    if not access.strides or not all(split.tile in access.shape for split in stage.splits):
-        return None
-    (split, *others), steps = stage.splits, dict(zip(access.shape, access.strides))
-    if not others and steps[split.tile] * split.extent == access.buffer.width:  # each tile has one range of the row
-        return split
-    return stage.splits, access.offset, tuple(axis for axis in zip(access.shape, access.strides) if axis[0] != ONE)
+    return part_of(access, stage.splits)

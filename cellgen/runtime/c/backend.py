@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, sym_max, sym_min
 
 from ..calls.job import Job, Tensors
+from ..calls.replay import is_worthwhile
 from ..errors import BackendError
 from ..layouts import Steps
 from ..signature import SizedCell
@@ -44,12 +45,21 @@ def tile_for_cache(extent: int, unit: int, rest: int) -> int:
     return next((tile for tile in range(fewest, extent // 2 + 1, unit) if extent % tile == 0), max(1, extent))
 
 
+def replayed_blocks(steps: int) -> Any:
+    """Blocks of 8 to 32 steps, whose saved rows stay small. `8 + steps // 40` approximates a square root.
+
+    `steps` may be symbolic, and comparing it would make torch.compile compile again.
+    """
+    return sym_max(sym_max(1, (steps + 31) // 32), sym_min(steps // 8, 8 + steps // 40))
+
+
 class _Built(NamedTuple):
     run: Any
     forward: int  # the address of a `Program`
     backward: int
     node_bytes: int  # saved for each node or step
     edge_bytes: int
+    can_replay: bool
     owners: Any  # keeps the programs' tables and their library alive
 
 
@@ -59,6 +69,7 @@ class CBackend:
         self._lengths, self._partly_written = cell.dims[len(cell.compiled.dims) :], frozenset(partly_written)
         self._state_widths = [state.width for state in cell.states]
         self._operand_count = len(cell.signature.weights) + len(cell.signature.inputs) + len(self._state_widths)
+        self.block_count = replayed_blocks if is_worthwhile(cell) else None
         self._built: dict[torch.dtype, _Built] = {}
 
     def build(self, dtype: torch.dtype) -> _Built:
@@ -76,7 +87,8 @@ class CBackend:
             kernels.describe(tables, (ctypes.c_int64 * len(self._lengths))(*self._lengths), programs)
             forward, backward = programs
             # Another thread may be running on tables that it made first.
-            built = _Built(run, forward, backward, saved(forward, 0), saved(forward, 1), (tables, kernels))
+            replays = bool(driver.can_replay(ctypes.c_void_p(forward)))
+            built = _Built(run, forward, backward, saved(forward, 0), saved(forward, 1), replays, (tables, kernels))
             self._built.setdefault(dtype, built)
         return self._built[dtype]
 
@@ -85,8 +97,18 @@ class CBackend:
         return self._built.get(dtype) or self.build(dtype)
 
     def saved_bytes(self, job: Job) -> int:
-        built = self._built_for(job)
-        return _SAVED_HEADER_BYTES + len(job.reverse) * job.rows * built.node_bytes + job.edges * built.edge_bytes
+        built, cuts = self._built_for(job), self._blocks(job) - 1
+        rows = len(job.reverse) * job.rows * built.node_bytes + job.edges * built.edge_bytes
+        if self.block_count is None or not isinstance(job.layout, Steps):
+            return _SAVED_HEADER_BYTES + rows
+        states = len(job.reverse) * job.layout.batch * sum(self._state_widths) * job.dtype.itemsize
+        total: int = _SAVED_HEADER_BYTES + cuts * states + (1 - sym_min(cuts, 1)) * rows
+        return total
+
+    def _blocks(self, job: Job) -> Any:
+        if self.block_count and isinstance(job.layout, Steps) and self._built_for(job).can_replay:
+            return self.block_count(job.layout.steps)
+        return 1
 
     def forward(self, job: Job, operands: Tensors, save: bool) -> tuple[Tensors, Sequence[Tensor], Tensor | None]:
         built, directions, empty = self._built_for(job), len(job.reverse), _LIKE[job.dtype].new_empty
@@ -138,7 +160,8 @@ class CBackend:
         else:
             tables = _contiguous(layout)
             sizes = (len(layout.node_starts) - 1, 0, 0, 0, 0, 0, *_addresses(tables))
-        head = (len(job.reverse), job.reverse[0], job.rows, job.edges, 0 if saved is None else saved.data_ptr())
+        kept = (0, 1) if saved is None else (saved.data_ptr(), self._blocks(job))
+        head = (len(job.reverse), job.reverse[0], job.rows, job.edges, *kept)
         _invoke(built.run, program, (*head, *sizes, *_addresses(tensors)))
 
     def bound_step(self, job: Job) -> Callable[[Sequence[Tensor], Tensor], list[Tensor]]:
@@ -149,7 +172,7 @@ class CBackend:
         """
         built, empty = self._built_for(job), _LIKE[job.dtype].new_empty
         models = [empty(job.rows, self._signature.outputs[0]), *[empty(1, job.rows, w) for w in self._state_widths]]
-        run, program, head = built.run, built.forward, (1, False, job.rows, 0, 0, 1, job.rows, 0, 0, 0)
+        run, program, head = built.run, built.forward, (1, False, job.rows, 0, 0, 1, 1, job.rows, 0, 0, 0)
         unwanted = (empty(0),) * (len(job.wanted) - 1)
 
         def step(operands: Sequence[Tensor], from_zero: Tensor) -> list[Tensor]:

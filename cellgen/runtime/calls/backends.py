@@ -119,6 +119,6 @@ def _new_kernels(cell: SizedCell, name: str, dtype: torch.dtype) -> Backend:
         named: Any = kernels_of(cell, "triton", dtype)
         return Verified(named.inner, functools.partial(_fall_back, cell))
     kernels: Backend = cell.compiled.module(_GENERATED_MODULES[name]).backend(cell)
-    if replay.is_worthwhile(cell):
-        kernels = replay.Replay(cell, kernels, replay.BLOCK_COUNTS[name])
-    return Verified(kernels) if name == "triton" else kernels
+    if name != "triton":
+        return kernels
+    return Verified(replay.Replay(cell, kernels, replay.gpu_blocks) if replay.is_worthwhile(cell) else kernels)

@@ -1,4 +1,7 @@
-"""Trades time for memory where states are large: backward runs the steps forward again, a block at a time."""
+"""Trades time for memory where states are large: backward runs the steps forward again, a block at a time.
+
+The C driver does so itself. `Replay` does it for Triton.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +32,9 @@ def is_worthwhile(cell: SizedCell) -> bool:
     return sum(copied) >= max(_LEAST_WIDTH, _LEAST_RATIO * widest)
 
 
-def _cpu_blocks(steps: int) -> Any:
-    """Blocks of 8 to 32 steps, whose saved rows stay small. `8 + steps // 40` approximates a square root."""
-    return sym_max((steps + 31) // 32, sym_min(steps // 8, 8 + steps // 40))
-
-
-def _gpu_blocks(steps: int) -> Any:
-    """Few blocks, since each costs a dozen launches."""
+def gpu_blocks(steps: int) -> Any:
+    """Few, since each costs a dozen launches. `steps` may be symbolic, so it is not compared."""
     return sym_max(1, sym_min(steps // 16, 12))
-
-
-# By back end. `steps` may be symbolic, and comparing it would make torch.compile compile again.
-BLOCK_COUNTS: dict[str, Callable[[int], int]] = {"cpu": _cpu_blocks, "triton": _gpu_blocks}
 
 
 class _Block(NamedTuple):

@@ -78,20 +78,24 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
             store(saved_reshape_0_row + j, matmul_0, n);
         }
         vec scores_0_rows[LANES];
-        for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
-            vec scores_0 = splat(0);
-            vec scores_0_total = splat(0);
-            for (int64_t j = 0; j < DIM_attention_size; j += LANES) {
-                const int n = lanes_at(j, DIM_attention_size);
-                fetch(input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
-                const vec input_0 = load(input_1_row + i0 * DIM_attention_size + j, n);
-                const vec add_0 = input_0 + load(matmul_0_row + j, n);
-                const vec tanh_0 = vec_tanh(add_0);
-                const vec mul_0 = tanh_0 * load(weight_1_row + j, n);
-                scores_0 = scores_0 + first_lanes(mul_0, n, 0);
-                settle_columns(&scores_0, &scores_0_total, j, DIM_attention_size);
+        {
+            enum { VECTORS = VECTORS_IF_SHORT(DIM_attention_size, 2) };
+            for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
+                vec scores_0 = splat(0);
+                vec scores_0_total = splat(0);
+                _Pragma("GCC unroll VECTORS")
+                for (int64_t j = 0; j < DIM_attention_size; j += LANES) {
+                    const int n = lanes_at(j, DIM_attention_size);
+                    fetch(input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
+                    const vec input_0 = load(input_1_row + i0 * DIM_attention_size + j, n);
+                    const vec add_0 = input_0 + load(matmul_0_row + j, n);
+                    const vec tanh_0 = vec_tanh(add_0);
+                    const vec mul_0 = tanh_0 * load(weight_1_row + j, n);
+                    scores_0 = scores_0 + first_lanes(mul_0, n, 0);
+                    settle_columns(&scores_0, &scores_0_total, j, DIM_attention_size);
+                }
+                sum_rows(scores_0_kept, scores_0_rows, i0, own_LENGTH_source, scores_0, scores_0_total, DIM_attention_size);
             }
-            sum_rows(scores_0_kept, scores_0_rows, i0, own_LENGTH_source, scores_0, scores_0_total, DIM_attention_size);
         }
         vec max_0 = splat(-INF);
         for (int64_t j = 0; j < own_LENGTH_source; j += LANES) {
@@ -130,7 +134,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
         for (int64_t j = 0; j < PADDED(DIM_memory_size); j += LANES) store(sum_1_kept + j, splat(0), LANES);
         LongSum sum_1_sum = {sum_1_kept, sum_1_total, PADDED(DIM_memory_size)};
         {
-            enum { VECTORS = VECTORS_IF_SHORT(DIM_memory_size) };
+            enum { VECTORS = VECTORS_IF_SHORT(DIM_memory_size, 16) };
             vec sum_1_held[VECTORS] = {};
             for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
                 _Pragma("GCC unroll VECTORS")
@@ -139,12 +143,12 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
                     fetch(input_2_row + i0 * DIM_memory_size + j + STREAM_AHEAD);
                     const vec input_1 = load(input_2_row + i0 * DIM_memory_size + j, n);
                     const vec mul_1 = splat(*(weights_1_kept + i0)) * input_1;
-                    add_down(sum_1_kept, sum_1_held, j, DIM_memory_size, mul_1);
+                    add_down(sum_1_kept, sum_1_held, VECTORS, j, DIM_memory_size, mul_1);
                 }
-                if (own_LENGTH_source > 256) release(sum_1_kept, sum_1_held, DIM_memory_size);
+                if (own_LENGTH_source > 256) release(sum_1_kept, sum_1_held, VECTORS, DIM_memory_size);
                 if (own_LENGTH_source > 256) count_term(&sum_1_sum);
             }
-            release(sum_1_kept, sum_1_held, DIM_memory_size);
+            release(sum_1_kept, sum_1_held, VECTORS, DIM_memory_size);
         }
         finish_sum(&sum_1_sum);
         for (int64_t j = 0; j < DIM_memory_size; j += LANES) {
@@ -610,7 +614,7 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
         }
         vec sum_0_rows[LANES];
         {
-            enum { VECTORS = VECTORS_IF_SHORT(DIM_memory_size) };
+            enum { VECTORS = VECTORS_IF_SHORT(DIM_memory_size, 16) };
             for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
                 vec sum_0 = splat(0);
                 vec sum_0_total = splat(0);
@@ -661,25 +665,35 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
         for (int64_t j = 0; j < PADDED(DIM_attention_size); j += LANES) store(sum_4_kept + j, splat(0), LANES);
         LongSum sum_3_sum = {sum_3_kept, sum_3_total, PADDED(DIM_attention_size)};
         LongSum sum_4_sum = {sum_4_kept, sum_4_total, PADDED(DIM_attention_size)};
-        for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
-            for (int64_t j = 0; j < DIM_attention_size; j += LANES) {
-                const int n = lanes_at(j, DIM_attention_size);
-                fetch(input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
-                const vec input_3 = load(input_1_row + i0 * DIM_attention_size + j, n);
-                const vec add_1 = input_3 + load(saved_reshape_0_row + j, n);
-                const vec tanh_0 = vec_tanh(add_1);
-                const vec mul_4 = splat(*(d_scores_0_kept + i0)) * tanh_0;
-                const vec mul_5 = rounded(tanh_0 * tanh_0);
-                store(sum_3_kept + j, load(sum_3_kept + j, LANES) + mul_4, LANES);
-                const vec mul_6 = splat(*(d_scores_0_kept + i0)) * load(weight_1_row + j, n);
-                const vec sub_0 = const_3 - mul_5;
-                const vec mul_7 = mul_6 * sub_0;
-                if (has_d_input_1) fetch(d_input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
-                if (has_d_input_1) add_to(d_input_1_row + i0 * DIM_attention_size + j, mul_7, n);
-                store(sum_4_kept + j, load(sum_4_kept + j, LANES) + mul_7, LANES);
+        {
+            enum { VECTORS = VECTORS_IF_SHORT(DIM_attention_size, 2) };
+            vec sum_3_held[VECTORS] = {};
+            vec sum_4_held[VECTORS] = {};
+            for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
+                _Pragma("GCC unroll VECTORS")
+                for (int64_t j = 0; j < DIM_attention_size; j += LANES) {
+                    const int n = lanes_at(j, DIM_attention_size);
+                    fetch(input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
+                    const vec input_3 = load(input_1_row + i0 * DIM_attention_size + j, n);
+                    const vec add_1 = input_3 + load(saved_reshape_0_row + j, n);
+                    const vec tanh_0 = vec_tanh(add_1);
+                    const vec mul_4 = splat(*(d_scores_0_kept + i0)) * tanh_0;
+                    const vec mul_5 = rounded(tanh_0 * tanh_0);
+                    add_down(sum_3_kept, sum_3_held, VECTORS, j, DIM_attention_size, mul_4);
+                    const vec mul_6 = splat(*(d_scores_0_kept + i0)) * load(weight_1_row + j, n);
+                    const vec sub_0 = const_3 - mul_5;
+                    const vec mul_7 = mul_6 * sub_0;
+                    if (has_d_input_1) fetch(d_input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
+                    if (has_d_input_1) add_to(d_input_1_row + i0 * DIM_attention_size + j, mul_7, n);
+                    add_down(sum_4_kept, sum_4_held, VECTORS, j, DIM_attention_size, mul_7);
+                }
+                if (own_LENGTH_source > 256) release(sum_3_kept, sum_3_held, VECTORS, DIM_attention_size);
+                if (own_LENGTH_source > 256) release(sum_4_kept, sum_4_held, VECTORS, DIM_attention_size);
+                if (own_LENGTH_source > 256) count_term(&sum_3_sum);
+                if (own_LENGTH_source > 256) count_term(&sum_4_sum);
             }
-            if (own_LENGTH_source > 256) count_term(&sum_3_sum);
-            if (own_LENGTH_source > 256) count_term(&sum_4_sum);
+            release(sum_3_kept, sum_3_held, VECTORS, DIM_attention_size);
+            release(sum_4_kept, sum_4_held, VECTORS, DIM_attention_size);
         }
         finish_sum(&sum_3_sum);
         finish_sum(&sum_4_sum);
@@ -852,7 +866,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[0] = &t->programs[0];
     t->programs[0] = (Program){
-        .backward = 0, .subnormals = KEEP_ALL, .lengths = t->lengths,
+        .backward = 0, .forward = t->programs, .subnormals = KEEP_ALL, .lengths = t->lengths,
         .weights = 6, .inputs = 8, .states = 1, .outputs = 3,
         .buffers = t->forward_buffers, .buffer_count = 32,
         .saved = t->saved, .saved_count = 8,
@@ -1077,7 +1091,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[1] = &t->programs[1];
     t->programs[1] = (Program){
-        .backward = 1, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
+        .backward = 1, .forward = t->programs, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
         .weights = 6, .inputs = 8, .states = 1, .outputs = 3,
         .buffers = t->backward_buffers, .buffer_count = 51,
         .saved = t->saved, .saved_count = 8,

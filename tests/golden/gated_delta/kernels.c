@@ -46,7 +46,7 @@ enum {
 // gated_delta.py:41  S = keep * S
 // gated_delta.py:42  S = S + outer(k, rate * (v - einsum("nk,nkv->nv", k, S)))
 // gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
-static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
+INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last, const int lean) {
     real *const sum_0_kept = frame->scratch;
     real *const sum_1_kept = sum_0_kept + PADDED(TILE_F0);
     real *const sum_2_kept = sum_1_kept + PADDED(TILE_F0);
@@ -64,8 +64,8 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
     real *const sum_4_total = sum_2_total + TILE_F0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     const int has_saved_s_0 = frame->views[FORWARD_SAVED_S_0].stride != 0;
     const int has_saved_sub_0 = frame->views[FORWARD_SAVED_SUB_0].stride != 0;
-    const int has_output_1 = frame->views[FORWARD_OUTPUT_1].stride != 0;
-    const int has_input_3 = frame->views[FORWARD_INPUT_3].stride != 0;
+    const int has_output_1 = !lean && frame->views[FORWARD_OUTPUT_1].stride != 0;
+    const int has_input_3 = !lean && frame->views[FORWARD_INPUT_3].stride != 0;
     real *const weight_2_row = frame->views[FORWARD_WEIGHT_2].data;
     real *const weight_3_row = frame->views[FORWARD_WEIGHT_3].data;
     for (int64_t row = first; row < last; row++) {
@@ -102,7 +102,7 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         const vec const_8 = splat((real)(FLOOR_DIVIDE(H, DIM_heads)));
         const vec sqrt_2 = vec_sqrt(const_8);
         const vec q_0 = sqrt_2;
-        const vec input_0 = splat(*(input_2_row));
+        const vec input_0 = lean ? splat(-0.0) : splat(*(input_2_row));
         for (int64_t j = 0; j < H; j += LANES) {
             const int n = lanes_at(j, H);
             fetch(matmul_0_ahead + j);
@@ -119,47 +119,6 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             if (!frame->first_tile) { store(saved_slice_1_row + j, matmul_2, n); }
         }
         for (int64_t place_F0 = frame->first_tile; place_F0 < frame->last_tile; place_F0++) {
-            {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
-                for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
-                    for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
-                        _Pragma("GCC unroll VECTORS")
-                        for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                            const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                            const vec s_0 = load(state_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                            if (has_saved_s_0) fetch(saved_s_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                            if (has_saved_s_0) store(saved_s_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, s_0, n);
-                        }
-                    }
-                }
-            }
-            vec sum_0_rows[LANES];
-            vec sum_1_rows[LANES];
-            for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
-                vec sum_0 = splat(0);
-                vec sum_1 = splat(0);
-                vec sum_0_total = splat(0);
-                vec sum_1_total = splat(0);
-                for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                    const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                    const vec matmul_3 = load(matmul_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                    const vec sigmoid_0 = vec_sigmoid(matmul_3);
-                    const vec mul_0 = sigmoid_0 * matmul_3;
-                    store(mul_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_0, LANES);
-                    const vec mul_1 = mul_0 * mul_0;
-                    sum_0 = sum_0 + first_lanes(mul_1, n, 0);
-                    const vec matmul_4 = load(matmul_1_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                    const vec sigmoid_1 = vec_sigmoid(matmul_4);
-                    const vec mul_2 = sigmoid_1 * matmul_4;
-                    store(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_2, LANES);
-                    const vec mul_3 = mul_2 * mul_2;
-                    sum_1 = sum_1 + first_lanes(mul_3, n, 0);
-                    settle_columns(&sum_0, &sum_0_total, j, FLOOR_DIVIDE(H, DIM_heads));
-                    settle_columns(&sum_1, &sum_1_total, j, FLOOR_DIVIDE(H, DIM_heads));
-                }
-                sum_rows(sum_0_kept, sum_0_rows, i0, TILE_F0, sum_0, sum_0_total, FLOOR_DIVIDE(H, DIM_heads));
-                sum_rows(sum_1_kept, sum_1_rows, i0, TILE_F0, sum_1, sum_1_total, FLOOR_DIVIDE(H, DIM_heads));
-            }
             for (int64_t j = 0; j < TILE_F0; j += LANES) {
                 const int n = lanes_at(j, TILE_F0);
                 const vec matmul_5 = load(matmul_1_row + (TILE_F0 * place_F0 + 2 * H) + j, n);
@@ -182,6 +141,51 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 const vec matmul_9 = load(matmul_1_row + (TILE_F0 * place_F0 + DIM_heads + 2 * H) + j, n);
                 const vec rate_0 = vec_sigmoid(matmul_9);
                 store(rate_0_kept + j, rate_0, LANES);
+            }
+            vec sum_0_rows[LANES];
+            vec sum_1_rows[LANES];
+            {
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 2) };
+                for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
+                    vec sum_0 = splat(0);
+                    vec sum_1 = splat(0);
+                    vec sum_0_total = splat(0);
+                    vec sum_1_total = splat(0);
+                    _Pragma("GCC unroll VECTORS")
+                    for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
+                        const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
+                        const vec matmul_3 = load(matmul_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                        const vec sigmoid_0 = vec_sigmoid(matmul_3);
+                        const vec mul_0 = sigmoid_0 * matmul_3;
+                        store(mul_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_0, LANES);
+                        const vec mul_1 = mul_0 * mul_0;
+                        sum_0 = sum_0 + first_lanes(mul_1, n, 0);
+                        const vec matmul_4 = load(matmul_1_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                        const vec sigmoid_1 = vec_sigmoid(matmul_4);
+                        const vec mul_2 = sigmoid_1 * matmul_4;
+                        store(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_2, LANES);
+                        const vec mul_3 = mul_2 * mul_2;
+                        sum_1 = sum_1 + first_lanes(mul_3, n, 0);
+                        settle_columns(&sum_0, &sum_0_total, j, FLOOR_DIVIDE(H, DIM_heads));
+                        settle_columns(&sum_1, &sum_1_total, j, FLOOR_DIVIDE(H, DIM_heads));
+                    }
+                    sum_rows(sum_0_kept, sum_0_rows, i0, TILE_F0, sum_0, sum_0_total, FLOOR_DIVIDE(H, DIM_heads));
+                    sum_rows(sum_1_kept, sum_1_rows, i0, TILE_F0, sum_1, sum_1_total, FLOOR_DIVIDE(H, DIM_heads));
+                }
+            }
+            {
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
+                for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
+                    for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
+                        _Pragma("GCC unroll VECTORS")
+                        for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
+                            const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
+                            const vec s_0 = load(state_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                            if (has_saved_s_0) fetch(saved_s_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                            if (has_saved_s_0) store(saved_s_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, s_0, n);
+                        }
+                    }
+                }
             }
             for (int64_t j = 0; j < TILE_F0; j += LANES) {
                 const int n = lanes_at(j, TILE_F0);
@@ -208,24 +212,28 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 const vec div_1 = const_4 / where_5;
                 store(div_1_kept + j, div_1, LANES);
             }
-            for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
-                for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                    const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                    const vec mul_0 = load(mul_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    const vec mul_2 = load(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    const vec k_0 = mul_2 * splat(*(div_0_kept + i0));
-                    const vec k_1 = k_0;
-                    store(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_1, LANES);
-                    const vec mul_10 = mul_0 * splat(*(div_1_kept + i0));
-                    const vec q_1 = mul_10 / q_0;
-                    const vec q_2 = q_1;
-                    store(q_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, q_2, LANES);
+            {
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 2) };
+                for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
+                    _Pragma("GCC unroll VECTORS")
+                    for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
+                        const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
+                        const vec mul_0 = load(mul_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
+                        const vec mul_2 = load(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
+                        const vec k_0 = mul_2 * splat(*(div_0_kept + i0));
+                        const vec k_1 = k_0;
+                        store(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_1, LANES);
+                        const vec mul_10 = mul_0 * splat(*(div_1_kept + i0));
+                        const vec q_1 = mul_10 / q_0;
+                        const vec q_2 = q_1;
+                        store(q_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, q_2, LANES);
+                    }
                 }
             }
             for (int64_t j = 0; j < TILE_F0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)); j += LANES) store(sum_2_kept + j, splat(0), LANES);
             LongSum sum_2_sum = {sum_2_kept, sum_2_total, TILE_F0 * PADDED(FLOOR_DIVIDE(H, DIM_heads))};
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
                     vec sum_2_held[VECTORS] = {};
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
@@ -235,35 +243,39 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                             const vec s_0 = load(state_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec mul_5 = splat(*(keep_0_kept + i0)) * s_0;
                             const vec mul_6 = splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * mul_5;
-                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, j, FLOOR_DIVIDE(H, DIM_heads), mul_6);
+                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_6);
                         }
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_2_sum);
                     }
-                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, FLOOR_DIVIDE(H, DIM_heads));
+                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_2_sum);
-            for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
-                for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                    const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                    const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    const vec matmul_7 = load(matmul_1_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) + H) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                    const vec sigmoid_3 = vec_sigmoid(matmul_7);
-                    const vec v_0 = sigmoid_3 * matmul_7;
-                    const vec sum_3 = sum_2;
-                    const vec sub_0 = v_0 - sum_3;
-                    if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                    if (has_saved_sub_0) store(saved_sub_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sub_0, n);
-                    const vec mul_7 = splat(*(rate_0_kept + i0)) * sub_0;
-                    const vec mul_8 = mul_7;
-                    store(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_8, LANES);
+            {
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 2) };
+                for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
+                    _Pragma("GCC unroll VECTORS")
+                    for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
+                        const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
+                        const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
+                        const vec matmul_7 = load(matmul_1_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) + H) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                        const vec sigmoid_3 = vec_sigmoid(matmul_7);
+                        const vec v_0 = sigmoid_3 * matmul_7;
+                        const vec sum_3 = sum_2;
+                        const vec sub_0 = v_0 - sum_3;
+                        if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                        if (has_saved_sub_0) store(saved_sub_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sub_0, n);
+                        const vec mul_7 = splat(*(rate_0_kept + i0)) * sub_0;
+                        const vec mul_8 = mul_7;
+                        store(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_8, LANES);
+                    }
                 }
             }
             for (int64_t j = 0; j < TILE_F0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)); j += LANES) store(sum_4_kept + j, splat(0), LANES);
             LongSum sum_4_sum = {sum_4_kept, sum_4_total, TILE_F0 * PADDED(FLOOR_DIVIDE(H, DIM_heads))};
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
                     vec sum_4_held[VECTORS] = {};
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
@@ -276,20 +288,20 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                             const vec s_1 = mul_5 + mul_9;
                             if (has_output_1) store(output_1_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, s_1, n);
                             const vec mul_11 = splat(*(q_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * s_1;
-                            add_down(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, j, FLOOR_DIVIDE(H, DIM_heads), mul_11);
-                            const vec input_1 = (has_input_3 ? load(input_3_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                            add_down(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_11);
+                            const vec input_1 = lean ? splat(-0.0) : (has_input_3 ? load(input_3_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                             const vec where_6 = choose(input_0 != 0, input_1, s_1);
                             store(state_0_next + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_6, n);
                         }
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_4_sum);
                     }
-                    release(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, FLOOR_DIVIDE(H, DIM_heads));
+                    release(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_4_sum);
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
                     _Pragma("GCC unroll VECTORS")
                     for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
@@ -301,6 +313,12 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             }
         }
     }
+}
+
+static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
+    int lean = 1;
+    for (int64_t row = first; row < last; row++) lean &= !*row_of(&frame->views[FORWARD_INPUT_2], row) && !frame->views[FORWARD_INPUT_3].stride && !frame->views[FORWARD_OUTPUT_1].stride;
+    lean ? forward_loop_0_rows(frame, first, last, 1) : forward_loop_0_rows(frame, first, last, 0);
 }
 
 #else
@@ -531,7 +549,7 @@ enum {
 // gated_delta.py:41  S = keep * S
 // gated_delta.py:42  S = S + outer(k, rate * (v - einsum("nk,nkv->nv", k, S)))
 // gated_delta.py:43  return einsum("nk,nkv->nv", q, S).flatten(), (S,)
-static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
+INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last, const int lean) {
     real *const sum_0_kept = frame->scratch;
     real *const sum_1_kept = sum_0_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const sum_2_kept = sum_1_kept + PADDED(TILE_B0);
@@ -542,11 +560,11 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
     real *const d_keep_0_kept = sum_6_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const sum_7_kept = d_keep_0_kept + PADDED(TILE_B0);
     real *const mul_9_kept = sum_7_kept + PADDED(TILE_B0);
-    real *const sqrt_3_kept = mul_9_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
+    real *const d_s_0_kept = mul_9_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
+    real *const sqrt_3_kept = d_s_0_kept + (TILE_B0 * FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const le_1_kept = sqrt_3_kept + PADDED(TILE_B0);
     real *const where_6_kept = le_1_kept + PADDED(TILE_B0);
-    real *const d_s_0_kept = where_6_kept + PADDED(TILE_B0);
-    real *const k_0_kept = d_s_0_kept + (TILE_B0 * FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads));
+    real *const k_0_kept = where_6_kept + PADDED(TILE_B0);
     real *const mul_8_kept = k_0_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const div_1_kept = mul_8_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
     real *const sqrt_0_kept = div_1_kept + TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads));
@@ -569,8 +587,8 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
     const int has_saved_slice_0 = frame->views[BACKWARD_SAVED_SLICE_0].stride != 0;
     const int has_saved_sub_0 = frame->views[BACKWARD_SAVED_SUB_0].stride != 0;
     const int has_saved_matmul_0 = frame->views[BACKWARD_SAVED_MATMUL_0].stride != 0;
-    const int has_d_input_3 = frame->views[BACKWARD_D_INPUT_3].stride != 0;
-    const int has_d_output_1 = frame->views[BACKWARD_D_OUTPUT_1].stride != 0;
+    const int has_d_input_3 = !lean && frame->views[BACKWARD_D_INPUT_3].stride != 0;
+    const int has_d_output_1 = !lean && frame->views[BACKWARD_D_OUTPUT_1].stride != 0;
     real *const weight_3_row = frame->views[BACKWARD_WEIGHT_3].data;
     for (int64_t row = first; row < last; row++) {
         real *const input_1_row = row_of(&frame->views[BACKWARD_INPUT_1], row);
@@ -597,9 +615,9 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         real *const add_2_row = row_of(&frame->views[BACKWARD_ADD_2], row);
         const real *const input_0_ahead = row_of(&frame->views[BACKWARD_INPUT_0], row + (row + 1 < last));
         const real *const where_0_ahead = row_of(&frame->views[BACKWARD_WHERE_0], row + (row + 1 < last));
-        const vec input_0 = splat(*(input_1_row));
+        const vec input_0 = lean ? splat(-0.0) : splat(*(input_1_row));
         const vec const_0 = splat(0.0);
-        const vec input_1 = splat(*(input_1_row));
+        const vec input_1 = lean ? splat(-0.0) : splat(*(input_1_row));
         const vec const_1 = splat(20.0);
         const vec const_2 = const_1;
         const vec const_3 = splat(1.0);
@@ -613,8 +631,8 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         const vec sqrt_2 = sqrt_1;
         const vec const_10 = splat(0.5);
         const vec const_11 = const_10;
-        const vec unused_0 = splat(*(input_1_row));
-        const vec input_2 = splat(*(input_2_row));
+        const vec unused_0 = lean ? splat(-0.0) : splat(*(input_1_row));
+        const vec input_2 = lean ? splat(-0.0) : splat(*(input_2_row));
         for (int64_t j = 0; j < D; j += LANES) {
             const int n = lanes_at(j, D);
             const vec x_0 = load(input_0_row + j, n);
@@ -662,56 +680,36 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 store(div_2_kept + j, div_2, LANES);
             }
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 2) };
                 for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
                     _Pragma("GCC unroll VECTORS")
                     for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                         const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
+                        if (has_saved_slice_0) fetch(saved_slice_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                        const vec saved_slice_0 = (has_saved_slice_0 ? load(saved_slice_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                        const vec sigmoid_0 = vec_sigmoid(saved_slice_0);
+                        const vec mul_2 = sigmoid_0 * saved_slice_0;
+                        store(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_2, LANES);
+                        const vec k_0 = mul_2 * splat(*(div_0_kept + i0));
+                        store(k_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_0, LANES);
+                        const vec k_1 = k_0;
+                        store(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_1, LANES);
                         if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         const vec saved_sub_0 = (has_saved_sub_0 ? load(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                         const vec mul_3 = splat(*(saved_sigmoid_0_row + (TILE_B0 * place_B0) + i0)) * saved_sub_0;
                         const vec mul_4 = mul_3;
                         store(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_4, LANES);
+                        if (has_saved_matmul_0) fetch(saved_matmul_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                        const vec saved_matmul_0 = (has_saved_matmul_0 ? load(saved_matmul_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                        const vec sigmoid_1 = vec_sigmoid(saved_matmul_0);
+                        const vec mul_8 = sigmoid_1 * saved_matmul_0;
+                        store(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_8, LANES);
+                        const vec mul_9 = mul_8 * splat(*(div_2_kept + i0));
+                        store(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_9, LANES);
+                        const vec q_0 = mul_9 / sqrt_2;
+                        const vec q_1 = q_0;
+                        store(q_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, q_1, LANES);
                     }
-                }
-            }
-            {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
-                for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
-                    for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
-                        _Pragma("GCC unroll VECTORS")
-                        for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                            const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                            const vec d_state0_0 = load(d_state0_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                            const vec where_15 = choose(input_2 != 0, d_state0_0, const_8);
-                            if (has_d_input_3) fetch(d_input_3_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                            if (has_d_input_3) add_to(d_input_3_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_15, n);
-                        }
-                    }
-                }
-            }
-            for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
-                for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                    const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                    if (has_saved_slice_0) fetch(saved_slice_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                    const vec saved_slice_0 = (has_saved_slice_0 ? load(saved_slice_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
-                    const vec sigmoid_0 = vec_sigmoid(saved_slice_0);
-                    const vec mul_2 = sigmoid_0 * saved_slice_0;
-                    store(mul_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_2, LANES);
-                    const vec k_0 = mul_2 * splat(*(div_0_kept + i0));
-                    store(k_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_0, LANES);
-                    const vec k_1 = k_0;
-                    store(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_1, LANES);
-                    if (has_saved_matmul_0) fetch(saved_matmul_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                    const vec saved_matmul_0 = (has_saved_matmul_0 ? load(saved_matmul_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
-                    const vec sigmoid_1 = vec_sigmoid(saved_matmul_0);
-                    const vec mul_8 = sigmoid_1 * saved_matmul_0;
-                    store(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_8, LANES);
-                    const vec mul_9 = mul_8 * splat(*(div_2_kept + i0));
-                    store(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_9, LANES);
-                    const vec q_0 = mul_9 / sqrt_2;
-                    const vec q_1 = q_0;
-                    store(q_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, q_1, LANES);
                 }
             }
             for (int64_t j = 0; j < TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)); j += LANES) store(sum_2_kept + j, splat(0), LANES);
@@ -719,7 +717,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             vec sum_0_rows[LANES];
             vec sum_4_rows[LANES];
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
                     vec sum_2_held[VECTORS] = {};
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
@@ -739,8 +737,11 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                             const vec where_3 = choose(input_1 != 0, const_8, mul_6);
                             sum_0 = sum_0 + first_lanes(where_3, n, 0);
                             const vec d_state0_0 = load(d_state0_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
+                            const vec where_15 = choose(input_2 != 0, d_state0_0, const_8);
+                            if (has_d_input_3) fetch(d_input_3_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                            if (has_d_input_3) add_to(d_input_3_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_15, n);
                             const vec where_16 = choose(input_2 != 0, const_8, d_state0_0);
-                            const vec d_output_1 = (has_d_output_1 ? load(d_output_1_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                            const vec d_output_1 = lean ? splat(-0.0) : (has_d_output_1 ? load(d_output_1_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                             const vec add_2 = where_16 + d_output_1;
                             const vec mul_13 = (has_d_output_0 ? load(d_output_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0)) * splat(*(q_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1));
                             const vec where_17 = choose(input_1 != 0, const_8, mul_13);
@@ -748,78 +749,61 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                             store(d_s_0_kept + i0 * (FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, d_s_0, LANES);
                             const vec mul_14 = d_s_0 * load(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec mul_15 = d_s_0 * splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1));
-                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, j, FLOOR_DIVIDE(H, DIM_heads), mul_15);
+                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_15);
                             sum_4 = sum_4 + first_lanes(mul_14, n, 0);
                             settle_columns(&sum_0, &sum_0_total, j, FLOOR_DIVIDE(H, DIM_heads));
                             settle_columns(&sum_4, &sum_4_total, j, FLOOR_DIVIDE(H, DIM_heads));
                         }
                         sum_rows(sum_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_0_rows, i1, FLOOR_DIVIDE(H, DIM_heads), sum_0, sum_0_total, FLOOR_DIVIDE(H, DIM_heads));
                         sum_rows(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_rows, i1, FLOOR_DIVIDE(H, DIM_heads), sum_4, sum_4_total, FLOOR_DIVIDE(H, DIM_heads));
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_2_sum);
                     }
-                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, FLOOR_DIVIDE(H, DIM_heads));
+                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_2_sum);
             vec sum_1_rows[LANES];
             vec d_rate_0_rows[LANES];
-            for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
-                vec sum_1 = splat(0);
-                vec d_rate_0 = splat(0);
-                vec sum_1_total = splat(0);
-                vec d_rate_0_total = splat(0);
-                for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
-                    const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                    const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    const vec mul_9 = load(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    const vec sum_0 = load(sum_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                    if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
-                    const vec saved_sub_0 = (has_saved_sub_0 ? load(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
-                    const vec d_q_0 = sum_0;
-                    const vec div_1 = d_q_0 / sqrt_2;
-                    store(div_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, div_1, LANES);
-                    const vec mul_10 = div_1 * mul_9;
-                    sum_1 = sum_1 + first_lanes(mul_10, n, 0);
-                    const vec sum_3 = sum_2;
-                    const vec d_v_0 = sum_3 * splat(*(saved_sigmoid_0_row + (TILE_B0 * place_B0) + i0));
-                    store(d_v_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, d_v_0, n);
-                    const vec neg_1 = -d_v_0;
-                    const vec neg_2 = neg_1;
-                    store(neg_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, neg_2, LANES);
-                    const vec mul_16 = sum_3 * saved_sub_0;
-                    d_rate_0 = d_rate_0 + first_lanes(mul_16, n, 0);
-                    settle_columns(&sum_1, &sum_1_total, j, FLOOR_DIVIDE(H, DIM_heads));
-                    settle_columns(&d_rate_0, &d_rate_0_total, j, FLOOR_DIVIDE(H, DIM_heads));
+            {
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 2) };
+                for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
+                    vec sum_1 = splat(0);
+                    vec d_rate_0 = splat(0);
+                    vec sum_1_total = splat(0);
+                    vec d_rate_0_total = splat(0);
+                    _Pragma("GCC unroll VECTORS")
+                    for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
+                        const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
+                        const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
+                        const vec mul_9 = load(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
+                        const vec sum_0 = load(sum_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
+                        if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
+                        const vec saved_sub_0 = (has_saved_sub_0 ? load(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
+                        const vec d_q_0 = sum_0;
+                        const vec div_1 = d_q_0 / sqrt_2;
+                        store(div_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, div_1, LANES);
+                        const vec mul_10 = div_1 * mul_9;
+                        sum_1 = sum_1 + first_lanes(mul_10, n, 0);
+                        const vec sum_3 = sum_2;
+                        const vec d_v_0 = sum_3 * splat(*(saved_sigmoid_0_row + (TILE_B0 * place_B0) + i0));
+                        store(d_v_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, d_v_0, n);
+                        const vec neg_1 = -d_v_0;
+                        const vec neg_2 = neg_1;
+                        store(neg_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, neg_2, LANES);
+                        const vec mul_16 = sum_3 * saved_sub_0;
+                        d_rate_0 = d_rate_0 + first_lanes(mul_16, n, 0);
+                        settle_columns(&sum_1, &sum_1_total, j, FLOOR_DIVIDE(H, DIM_heads));
+                        settle_columns(&d_rate_0, &d_rate_0_total, j, FLOOR_DIVIDE(H, DIM_heads));
+                    }
+                    sum_rows(sum_1_kept, sum_1_rows, i0, TILE_B0, sum_1, sum_1_total, FLOOR_DIVIDE(H, DIM_heads));
+                    sum_rows(d_rate_0_kept, d_rate_0_rows, i0, TILE_B0, d_rate_0, d_rate_0_total, FLOOR_DIVIDE(H, DIM_heads));
                 }
-                sum_rows(sum_1_kept, sum_1_rows, i0, TILE_B0, sum_1, sum_1_total, FLOOR_DIVIDE(H, DIM_heads));
-                sum_rows(d_rate_0_kept, d_rate_0_rows, i0, TILE_B0, d_rate_0, d_rate_0_total, FLOOR_DIVIDE(H, DIM_heads));
-            }
-            for (int64_t j = 0; j < TILE_B0; j += LANES) {
-                const int n = lanes_at(j, TILE_B0);
-                const vec d_rate_0 = load(d_rate_0_kept + j, LANES);
-                const vec sqrt_3 = load(sqrt_3_kept + j, LANES);
-                const vec le_1 = load(le_1_kept + j, LANES);
-                const vec sum_1 = load(sum_1_kept + j, LANES);
-                const vec where_6 = load(where_6_kept + j, LANES);
-                const vec saved_sum_1 = load(saved_sum_0_row + (TILE_B0 * place_B0) + j, n);
-                const vec eq_1 = truth(saved_sum_1 == const_5);
-                const vec div_3 = sum_1 / where_6;
-                const vec neg_0 = -div_3;
-                const vec where_8 = choose(input_0 != 0, const_5, neg_0);
-                const vec where_9 = choose(le_1 != 0, where_8, const_5);
-                const vec where_10 = choose(eq_1 != 0, const_5, where_9);
-                const vec mul_11 = where_10 * const_11;
-                const vec div_4 = mul_11 / sqrt_3;
-                const vec where_11 = choose(input_0 != 0, const_5, div_4);
-                const vec where_12 = choose(eq_1 != 0, const_5, where_11);
-                store(where_12_kept + j, where_12, LANES);
-                store(d_rate_0_row + (TILE_B0 * place_B0) + j, d_rate_0, n);
             }
             vec sum_5_rows[LANES];
             vec sum_6_rows[LANES];
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
                         vec sum_5 = splat(0);
@@ -849,10 +833,31 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                     }
                 }
             }
+            for (int64_t j = 0; j < TILE_B0; j += LANES) {
+                const int n = lanes_at(j, TILE_B0);
+                const vec d_rate_0 = load(d_rate_0_kept + j, LANES);
+                const vec sqrt_3 = load(sqrt_3_kept + j, LANES);
+                const vec le_1 = load(le_1_kept + j, LANES);
+                const vec sum_1 = load(sum_1_kept + j, LANES);
+                const vec where_6 = load(where_6_kept + j, LANES);
+                const vec saved_sum_1 = load(saved_sum_0_row + (TILE_B0 * place_B0) + j, n);
+                const vec eq_1 = truth(saved_sum_1 == const_5);
+                const vec div_3 = sum_1 / where_6;
+                const vec neg_0 = -div_3;
+                const vec where_8 = choose(input_0 != 0, const_5, neg_0);
+                const vec where_9 = choose(le_1 != 0, where_8, const_5);
+                const vec where_10 = choose(eq_1 != 0, const_5, where_9);
+                const vec mul_11 = where_10 * const_11;
+                const vec div_4 = mul_11 / sqrt_3;
+                const vec where_11 = choose(input_0 != 0, const_5, div_4);
+                const vec where_12 = choose(eq_1 != 0, const_5, where_11);
+                store(where_12_kept + j, where_12, LANES);
+                store(d_rate_0_row + (TILE_B0 * place_B0) + j, d_rate_0, n);
+            }
             vec d_keep_0_rows[LANES];
             vec sum_7_rows[LANES];
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
                     vec d_keep_0 = splat(0);
                     vec sum_7 = splat(0);
@@ -907,7 +912,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
                 store(where_20_kept + j, where_20, LANES);
             }
             {
-                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads)) };
+                enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
                     _Pragma("GCC unroll VECTORS")
                     for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
@@ -924,6 +929,12 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             }
         }
     }
+}
+
+static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
+    int lean = 1;
+    for (int64_t row = first; row < last; row++) lean &= !*row_of(&frame->views[BACKWARD_INPUT_1], row) && !*row_of(&frame->views[BACKWARD_INPUT_2], row) && !frame->views[BACKWARD_D_OUTPUT_1].stride && !frame->views[BACKWARD_D_INPUT_3].stride;
+    lean ? backward_loop_0_rows(frame, first, last, 1) : backward_loop_0_rows(frame, first, last, 0);
 }
 
 // gated_delta.py:36  q, k, v = (silu(linear(x, H, name, bias=False)).view(N, K) for name in "qkv")
@@ -1490,12 +1501,13 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
         .run = forward_loop_0,
         .scratch = 6 * PADDED(TILE_F0) + 9 * TILE_F0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)),
         .tiles = FLOOR_DIVIDE((TILE_F0 + DIM_heads - 1), TILE_F0),
+        .keeps_states = 1,
         .barrier = 1,
     };
 #endif
     programs[0] = &t->programs[0];
     t->programs[0] = (Program){
-        .backward = 0, .subnormals = KEEP_ALL, .lengths = t->lengths,
+        .backward = 0, .forward = t->programs, .subnormals = KEEP_ALL, .lengths = t->lengths,
         .weights = 4, .inputs = 4, .states = 1, .outputs = 2,
         .buffers = t->forward_buffers, .buffer_count = 22,
         .saved = t->saved, .saved_count = 9,
@@ -1548,6 +1560,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
         .run = backward_loop_0,
         .scratch = 16 * TILE_B0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + 15 * PADDED(TILE_B0) + 1 * (TILE_B0 * FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads)),
         .tiles = FLOOR_DIVIDE((TILE_B0 + DIM_heads - 1), TILE_B0),
+        .keeps_states = 1,
         .barrier = 1,
     };
     // backward_after_0: fused rows (39 operations) -> add_1, d_weight_3, d_weight_2, concat_0
@@ -1627,7 +1640,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[1] = &t->programs[1];
     t->programs[1] = (Program){
-        .backward = 1, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
+        .backward = 1, .forward = t->programs, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
         .weights = 4, .inputs = 4, .states = 1, .outputs = 2,
         .buffers = t->backward_buffers, .buffer_count = 35,
         .saved = t->saved, .saved_count = 9,

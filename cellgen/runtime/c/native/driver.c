@@ -92,15 +92,22 @@ static void run_phase(const Run *run, const Worker *worker, int p, Frame *frame,
     }
 }
 
+// Whether each thread takes the same tiles of the states through all waves, and so never waits for another.
+INLINE int runs_apart(const Run *run) {
+    const Phase *loop = &run->program->phases[run->program->loop_start];
+    return run->program->loop_end == run->program->loop_start + 1 && loop->keeps_states &&
+           loop->tiles % run->plan.size == 0;
+}
+
 static void run_phases(const Run *run, const Worker *worker, int first, int last, Span *span) {
     const Call *call = run->call;
-    Frame frame = {worker->views,      worker->sums,   worker->scratch,     run->program->lengths,
-                         call->child_starts, call->children, call->parent_starts, call->parent_edges,
-                         multiply_value_tiles, run->program->subnormals};
+    Frame frame = {
+        worker->views,  worker->sums,        worker->scratch,    run->program->lengths, call->child_starts,
+        call->children, call->parent_starts, call->parent_edges, multiply_value_tiles,  run->program->subnormals};
     int ran = 0;
     for (int p = first; p < last; p++) {
         if (worker->runs[p]) run_phase(run, worker, p, &frame, span), ran = 1;
-        if (run->program->phases[p].barrier && ran)
+        if (run->program->phases[p].barrier && ran && !(p == run->program->loop_start && runs_apart(run)))
             wait_for_all(worker->team->barrier, run->plan.size, worker->watch), ran = 0;
     }
 }
@@ -126,7 +133,7 @@ static void run_wave(const Run *run, const Worker *worker, int64_t wave) {
         }
     }
     const int64_t next = wave - program->backward;  // a backward wave ends with its products
-    if (run->call->saved && next >= 0) {
+    if (run->call->saved && run->call->blocks == 1 && next >= 0) {
         const int64_t first = team->starts[0][next], rows = team->starts[0][next + 1] - first;
         const int64_t record = run->saved_width[0];
         span.soon = (uintptr_t)(saved_rows(run, team, 0) + (first + rows * worker->rank / run->plan.size) * record);
@@ -137,30 +144,31 @@ static void run_wave(const Run *run, const Worker *worker, int64_t wave) {
 }
 
 static int fits_in_block(const Run *run, const Team *team, int64_t first_wave, int64_t last_wave) {
-    if (first_wave < 0 || last_wave > team->waves) return 0;
     const Span span = span_of(run, team, first_wave, last_wave);
     return span.last[0] - span.first[0] <= team->block[0] && span.last[1] - span.first[1] <= team->block[1];
 }
 
-static void run_blocks(const Run *run, const Worker *worker) {
+// Runs the waves from `start` to `stop`, or backward, in blocks that the temporaries have room for.
+static void run_waves(const Run *run, const Worker *worker, int64_t start, int64_t stop, int64_t *unsettled) {
     const Program *program = run->program;
     const Team *team = worker->team;
     const int backward = program->backward;
-    for (int64_t done = 0, settled = 0; done < team->waves && !is_stopped(worker->watch);) {
-        int64_t first = backward ? team->waves - done - 1 : done, last = first + 1;
-        while (fits_in_block(run, team, first - backward, last + !backward)) first -= backward, last += !backward;
+    while (start < stop && !is_stopped(worker->watch)) {
+        int64_t first = backward ? stop - 1 : start, last = first + 1;
+        while (last - first < stop - start && fits_in_block(run, team, first - backward, last + !backward))
+            first -= backward, last += !backward;
         Span span = span_of(run, team, first, last);
         for (int b = 0; b < program->buffer_count; b++)
             if (program->buffers[b].role == BLOCK) worker->views[b].origin = span.first[program->buffers[b].on_edges];
         run_phases(run, worker, 0, program->loop_start, &span);
         for (int64_t i = 0; i < last - first; i++) run_wave(run, worker, backward ? last - 1 - i : first + i);
+        if (runs_apart(run)) wait_for_all(team->barrier, run->plan.size, worker->watch);
         run_phases(run, worker, program->loop_end, program->phase_count, &span);
-        done += last - first;
-        if (!backward || done - settled < RUN_TERMS) continue;
+        backward ? (stop = first) : (start = last);
+        if (!backward || (*unsettled += last - first) < RUN_TERMS) continue;
         if (update_sequence_sums(run, worker, SETTLE)) wait_for_all(team->barrier, run->plan.size, worker->watch);
-        settled = done;
+        *unsettled = 0;
     }
-    if (backward) update_sequence_sums(run, worker, FINISH);
 }
 
 // A state's gradient may have several carries, which are listed together; the first stands for the state.
@@ -204,6 +212,59 @@ static void empty_carries(const Run *run, const Worker *worker) {
     }
 }
 
+static int64_t first_wave_of(const Run *run, const Team *team, int64_t block) {
+    return least(run->call->steps * block / run->call->blocks, team->waves);
+}
+
+// Saves or restores the states that a block starts from. Each thread copies some columns, and then waits for the rest.
+static void move_checkpoint(const Run *run, const Worker *worker, int64_t block, int restores) {
+    const Program *program = run->program;
+    const Call *call = run->call;
+    const Team *team = worker->team;
+    const int64_t wave = first_wave_of(run, team, block), size = run->plan.size;
+    real *kept = (real *)(call->saved + SAVED_HEADER_BYTES);
+    for (int b = 0; b < program->buffer_count && program->buffers[b].role >= CARRY_IN; b += 2) {
+        const int64_t width = program->buffers[b].width, first = width * worker->rank / size;
+        const int64_t bytes = (width * (worker->rank + 1) / size - first) * sizeof(real);
+        real *rows = kept + ((block - 1) * call->directions + team->direction) * call->batch * width + first;
+        for (int64_t slot = 0; slot < team->slots && team->counts[slot] > wave; slot++) {
+            real *state = team->storage[b] + slot * row_stride(width) + first;
+            real *row = rows + team->sequences[slot] * width;
+            const int64_t apart = team->slots * row_stride(width);
+            // A step that writes only at an index needs the rest of the state in both copies.
+            if (restores) memcpy(state, row, bytes), memcpy(state + apart, row, bytes);
+            else memcpy(row, state + wave % 2 * apart, bytes);
+        }
+        kept += (call->blocks - 1) * call->directions * call->batch * width;
+    }
+    wait_for_all(team->barrier, size, worker->watch);
+}
+
+static void start_saved_rows_at(const Run *run, const Worker *worker, int64_t wave) {
+    for (int b = 0; b < run->program->buffer_count; b++)
+        if (run->program->buffers[b].role == SAVED) worker->views[b].origin = worker->team->starts[0][wave];
+}
+
+// With several blocks, forward saves only the states between them. Backward takes the last block first: `again` runs
+// it forward with saving, and then `worker` runs it backward.
+static void run_blocks(const Run *run, const Worker *worker, const Worker *again) {
+    const Team *team = worker->team;
+    const int64_t blocks = run->call->blocks, backward = run->program->backward;
+    for (int64_t done = 0, unsettled = 0; done < blocks && !is_stopped(worker->watch); done++) {
+        const int64_t block = backward ? blocks - 1 - done : done, start = first_wave_of(run, team, block);
+        const int64_t stop = block == blocks - 1 ? team->waves : first_wave_of(run, team, block + 1);
+        if (start == stop) continue;
+        if (again) {
+            if (block) move_checkpoint(run->replay, again, block, 1);
+            else fill_carries(run->replay, again), wait_for_all(team->barrier, run->plan.size, worker->watch);
+            start_saved_rows_at(run->replay, again, start), start_saved_rows_at(run, worker, start);
+            run_waves(run->replay, again, start, stop, &unsettled);
+        } else if (block) move_checkpoint(run, worker, block, 0);
+        run_waves(run, worker, start, stop, &unsettled);
+    }
+    if (backward) update_sequence_sums(run, worker, FINISH);
+}
+
 static void zero_skipped_rows(const Run *run, const Worker *worker, const View *view, int64_t width) {
     const Call *call = run->call;
     const Team *team = worker->team;
@@ -238,11 +299,13 @@ static void work(void *shared, int64_t thread, int64_t threads) {
     Watch watch = {run->stopped, thread == 0 && run->call->on_main_thread ? run->thread_state : 0, 0, 0, 0};
     for (int64_t w = thread; w < run->call->directions * run->plan.shards * run->plan.size; w += threads) {
         Worker *worker = &run->workers[w];
+        Worker *again = run->replay ? &run->replay->workers[w] : 0;
         worker->watch = &watch;
         start_worker(run, worker);
+        if (again) again->watch = &watch, start_worker(run->replay, again);
         if (run->program->states) fill_carries(run, worker);
         wait_for_all(worker->team->barrier, run->plan.size, &watch);
-        (run->program->across ? run_narrow : run_blocks)(run, worker);
+        run->program->across ? run_narrow(run, worker) : run_blocks(run, worker, again);
         if (run->program->states) empty_carries(run, worker);
         for (int b = 0; b < run->program->buffer_count; b++) finish_sum(&worker->sums[b]);
     }
@@ -257,10 +320,14 @@ static int64_t run_on(Run *run, int64_t available) {
     run->plan = choose_teams(program, call, program->backward ? header->shards : 0, available);
     if (header && !program->backward) *header = (SavedHeader){run->plan.shards, seal_of(run, run->plan.shards)};
     if (!make_teams(program, call, &run->plan)) return OUT_OF_MEMORY;
-    int64_t status = lay_out(run, 0), started = 1;
+    Run replay = *run;
+    Team teams[program->backward && call->blocks > 1 ? call->directions * run->plan.shards : 1];
+    replay.program = program->forward, replay.replay = 0, replay.plan.teams = teams;
+    run->replay = program->backward && call->blocks > 1 ? &replay : 0;
+    int64_t status = lay_out(run, 0, 0), started = 1;
     if (status <= call->workspace_bytes) {
         ASAN_POISON_MEMORY_REGION(call->workspace, status);
-        lay_out(run, call->workspace);
+        lay_out(run, call->workspace, 0);
         prepare_results(run);
         const int64_t threads = least(available, call->directions * run->plan.shards * run->plan.size);
         if (threads > 1) started = run_together(work, run, threads, call->forked ? 0 : available);
@@ -278,6 +345,7 @@ EXPORT int64_t run_program(const Program *program, const Call *call) {
     int stopped __attribute__((aligned(64))) = 0;
     Run run = {.program = program,
                .call = call,
+               .has_gradients = program->backward,
                .stopped = &stopped,
                .saved_width = {saved_offset(program, 0, -1), saved_offset(program, 1, -1)}};
     for (int64_t direction = 0; direction < call->directions; direction++)
@@ -294,6 +362,8 @@ EXPORT int64_t run_program(const Program *program, const Call *call) {
 EXPORT void meet_python(void *(*unlock)(void), void (*lock)(void *), int (*run_handlers)(void)) {
     python.unlock = unlock, python.lock = lock, python.run_handlers = run_handlers;
 }
+
+EXPORT int can_replay(const Program *program) { return !program->across; }
 
 EXPORT int64_t saved_row_bytes(const Program *program, int on_edges) {
     return saved_offset(program, on_edges, -1) * (int64_t)sizeof(real);

@@ -104,9 +104,10 @@ INLINE vec polynomial(vec x, const double *coefficients, int count) {
     return total;
 }
 
-static const double INVERSE_FACTORIALS[] = {  // from 1 / 2!
-    1. / 2,     1. / 6,      1. / 24,      1. / 120,      1. / 720,       1. / 5040,
-    1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+static const double INVERSE_FACTORIALS[] = {// from 1 / 2!
+                                            1. / 2,       1. / 6,        1. / 24,        1. / 120,
+                                            1. / 720,     1. / 5040,     1. / 40320,     1. / 362880,
+                                            1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
 static const double INVERSE_ODDS[] = {
     // from 1 / 3
     1. / 3, 1. / 5, 1. / 7, 1. / 9, 1. / 11, 1. / 13, 1. / 15, 1. / 17, 1. / 19, 1. / 21};
@@ -116,13 +117,24 @@ INLINE vec exp_fraction(vec x, uvec *power) {
     vec shifted = x * (real)1.4426950408889634 + ROUNDER, n = shifted - ROUNDER;
     vec rest = (x - n * LN2_HIGH) - n * LN2_LOW;
     *power = (uvec)shifted;
-    return rest + rest * rest * polynomial(rest, INVERSE_FACTORIALS, BY_TYPE(6, 12));
+    // Terms are taken in pairs, which halves the chain of operations that wait for one another.
+    const double *pair = INVERSE_FACTORIALS + BY_TYPE(4, 10);
+    vec square = rest * rest, total = polynomial(rest, pair, 2);
+    UNROLL for (int i = 0; i < BY_TYPE(2, 5); i++) total = total * square + polynomial(rest, pair -= 2, 2);
+    return rest + square * total;
 }
 
 INLINE vec two_to(uvec power) { return (vec)((power + EXPONENT_BIAS) << FRACTION_BITS); }
 
 INLINE vec vec_exp(vec x) {
     uvec power;
+#if VECTOR_BYTES == 32  // the same bits in two thirds of the instructions, where every result is a normal number
+    const vec is_normal = (vec)(vec_abs(x) < BY_TYPE(86, 707));
+    if (__builtin_expect(__builtin_ia32_movmskps256((float __attribute__((vector_size(32))))is_normal) == 255, 1)) {
+        const vec mantissa = exp_fraction(x, &power) + 1;
+        return (vec)((uvec)mantissa + (power << FRACTION_BITS));
+    }
+#endif
     vec fraction = exp_fraction(clamped(x, BY_TYPE(-104, -746), BY_TYPE(89, 710)), &power);
     uvec half = (uvec)((ivec)(power - (uvec)splat(ROUNDER)) >> 1);  // two factors reach both ends of the range
     // Underflowing all the way to 0 is as slow as a subnormal result, and masked scores do it at every step.

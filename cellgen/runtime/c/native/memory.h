@@ -37,9 +37,11 @@ typedef struct {
     Watch *watch;
 } Worker;
 
-typedef struct {
+typedef struct Run {
     const Program *program;
     const Call *call;
+    int has_gradients;   // among the call's tensors
+    struct Run *replay;  // of a backward run: the forward one that it makes again, block by block
     Plan plan;
     int64_t saved_width[2];  // of a node and of an edge
     Worker *workers;
@@ -53,7 +55,7 @@ static real *tensor_of(const Run *run, int64_t direction, TensorKind kind, int g
     const int states = p->states, counts[] = {p->weights, p->inputs, states, p->outputs, states};
     const int all = p->weights + p->inputs + 2 * states + p->outputs;
     for (TensorKind before = WEIGHTS; before < kind; before++) index += counts[before];
-    return run->call->tensors[(direction * (1 + p->backward) + gradient) * all + index];
+    return run->call->tensors[(direction * (1 + run->has_gradients) + gradient) * all + index];
 }
 
 // A large new tensor is fresh from the system, and faulting it in by huge pages takes a fraction of the time.
@@ -101,7 +103,9 @@ static uint64_t seal_of(const Run *run, int64_t shards) {
     return seal;
 }
 
+// Null if this run has none.
 static real *saved_rows(const Run *run, const Team *team, int on_edges) {
+    if (!run->call->saved || run->call->blocks > 1) return team->replayed;
     const int64_t rows_before = on_edges ? run->call->rows : team->first_saved_row;
     return (real *)(run->call->saved + SAVED_HEADER_BYTES) + rows_before * run->saved_width[0];
 }
@@ -182,9 +186,9 @@ static View view_of(const Run *run, const Team *team, int b, real *own) {
         return (View){all ? all + direction * width : 0, run->call->directions * width, 0, rows};
     }
     case SAVED: {
-        if (!run->call->saved) return (View){0};
-        real *first =
-            saved_rows(run, team, buffer->on_edges) + saved_offset(run->program, buffer->on_edges, buffer->index);
+        real *first = saved_rows(run, team, buffer->on_edges);
+        if (!first) return (View){0};
+        first += saved_offset(run->program, buffer->on_edges, buffer->index);
         return (View){first, run->saved_width[buffer->on_edges], 0, 0};
     }
     default: return (View){team->storage[b - (buffer->role == CARRY_OUT)], row_stride(width), 0, 0};
@@ -261,11 +265,11 @@ static Worker make_worker(const Run *run, Team *team, int64_t rank, Arena *arena
     return worker;
 }
 
-// Lays out the workspace at `base`, or with null only measures it. Returns its size.
-static int64_t lay_out(Run *run, char *base) {
+// Lays out the workspace at `base` from byte `used` on, or with null only measures it. Returns where it ends.
+static int64_t lay_out(Run *run, char *base, int64_t used) {
     const Program *program = run->program;
     const int64_t teams = run->call->directions * run->plan.shards, size = run->plan.size;
-    Arena arena = {base, 0};
+    Arena arena = {base, used};
     run->workers = take(&arena, teams * size * (int64_t)sizeof(Worker));
     run->everyone = take(&arena, (1 + teams) * (int64_t)sizeof(Barrier));
     if (base) memset(run->everyone, 0, (1 + teams) * sizeof(Barrier));
@@ -273,6 +277,11 @@ static int64_t lay_out(Run *run, char *base) {
         Team *team = &run->plan.teams[t];
         team->storage = take(&arena, program->buffer_count * (int64_t)sizeof(real *));
         team->barrier = base ? run->everyone + 1 + t : 0;
+        if (run->replay) {
+            const int64_t rows = team->slots * parts_of(run->call->steps, run->call->blocks);
+            team->replayed = take_reals(&arena, rows * run->saved_width[0]);
+            run->replay->plan.teams[t] = *team;
+        }
         for (int b = 0; b < program->buffer_count; b++) {
             real *storage = team_storage(run, team, &program->buffers[b], &arena);
             if (base) team->storage[b] = storage;
@@ -282,5 +291,5 @@ static int64_t lay_out(Run *run, char *base) {
             if (base) run->workers[t * size + rank] = worker;
         }
     }
-    return arena.used;
+    return run->replay ? lay_out(run->replay, base, arena.used) : arena.used;
 }

@@ -14,7 +14,9 @@
 #define WIDEST_WAVE 256                 // of a forest, in nodes
 #define WORK_PER_THREAD 150000          // multiply-adds in a call that pay for waking a thread
 #define WORK_PER_BARRIER 30000          // and in a wave that pay for waiting on one
+#ifndef WORK_PER_FEATURE                // the fuzzer raises it, so that tiny cells use threads
 #define WORK_PER_FEATURE 16             // what a loaded or stored feature costs, in multiply-adds
+#endif
 
 // Written by runtime/c/backend.py. `tensors` has, for each direction, the weights, inputs, initial states, outputs
 // and final states, and for a backward call their gradients after that.
@@ -23,6 +25,7 @@ typedef struct {
     char *workspace;
     int64_t workspace_bytes, directions, first_reversed, rows, edges;
     char *saved;
+    int64_t blocks;        // if more than 1, only the states between so many blocks of steps are saved
     int64_t steps, batch;  // a forest has a step per wave
     const int64_t *lengths;
     const uint8_t *mask;
@@ -44,6 +47,7 @@ typedef struct {
     int64_t *sequences, *counts;  // by slot: which sequence, and how many of its steps run
     int64_t widest[2], block[2];
     real **storage;  // by buffer, what the team's threads share
+    real *replayed;  // the saved rows of the block that is being replayed
     Barrier *barrier;
 } Team;
 

@@ -110,6 +110,7 @@ typedef struct {
     Left left;
     int64_t groups;
     int transposed, skip_leaves;
+    int keeps_states;   // each tile reads and writes only its own part of the states
     int barrier;        // the team must finish it before the next phase starts
     const int *serves;  // the optional buffers that it is for, ending in -1; null if it is always needed
 } Phase;
@@ -117,9 +118,10 @@ typedef struct {
 // A whole narrow program, for some steps of `count` sequences from `slot` on.
 typedef void (*Across)(const Frame *frame, int64_t slot, int count, int64_t steps);
 
-typedef struct {
+typedef struct Program {
     int backward;
-    Subnormals subnormals;  // in products
+    const struct Program *forward;  // of the same cell
+    Subnormals subnormals;          // in products
     const int64_t *lengths;
     int weights, inputs, states, outputs;  // the tensors of a call
     int buffer_count, saved_count;

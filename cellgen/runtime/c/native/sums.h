@@ -20,8 +20,8 @@ INLINE vec sum_of_columns(vec recent, vec total, int64_t width) {
 }
 
 // Lanes whose number has `bit` clear get the sum of two lanes of the first vector, and the others of the second.
-#define LANE_OWN(i) ((i) + ((i)&BIT ? LANES : 0))
-#define LANE_OTHER(i) ((((i) ^ BIT) + ((i)&BIT ? LANES : 0)) % (2 * LANES))
+#define LANE_OWN(i) ((i) + ((i) & BIT ? LANES : 0))
+#define LANE_OTHER(i) ((((i) ^ BIT) + ((i) & BIT ? LANES : 0)) % (2 * LANES))
 #define FOLD_PAIRS(sums, bit)                                                                        \
     if (LANES > (bit)) {                                                                             \
         enum { BIT = (bit) % LANES };                                                                \
@@ -49,17 +49,16 @@ INLINE void sum_rows(real *to, vec held[LANES], int64_t i, int64_t count, vec re
 }
 
 // A short row's loop is unrolled, so that sums down its columns stay in registers.
-#define IS_SHORT(width) ((width) <= 16 * LANES)
-#define VECTORS_IF_SHORT(width) (IS_SHORT(width) && (width) > 0 ? ((width) + LANES - 1) / LANES : 1)
+#define VECTORS_IF_SHORT(width, most) ((width) <= (most) * LANES && (width) > 0 ? ((width) + LANES - 1) / LANES : 1)
 
-INLINE void add_down(real *sums, vec *held, int64_t column, int64_t width, vec term) {
-    if (IS_SHORT(width)) held[column / LANES] += term;
+INLINE void add_down(real *sums, vec *held, int vectors, int64_t column, int64_t width, vec term) {
+    if (width <= vectors * LANES) held[column / LANES] += term;
     else add_to(sums + column, term, LANES);
 }
 
-INLINE void release(real *sums, vec *held, int64_t width) {
-    UNROLL for (int v = 0; v < VECTORS_IF_SHORT(width) * IS_SHORT(width); v++) add_to(sums + v * LANES, held[v], LANES),
-        held[v] = splat(0);
+INLINE void release(real *sums, vec *held, int vectors, int64_t width) {
+    if (width > vectors * LANES) return;
+    UNROLL for (int v = 0; v < vectors; v++) add_to(sums + v * LANES, held[v], LANES), held[v] = splat(0);
 }
 
 // Cumulative sums of a row. They are added in double, as torch's are.
