@@ -27,6 +27,8 @@ from ...ir.kernel import (
     Tiled,
     Variable,
     View,
+    assigned_by,
+    used_by,
 )
 from ...ir.pointwise import POINTWISE
 from ...ir.types import Ragged, without_ones
@@ -35,6 +37,7 @@ from ..text import indented, literal
 from .addresses import Addresses, Window, factor, pointer
 from .blocks import block_strides
 from .handoffs import NEVER, Handoff, Handoffs
+from .ordering import prepared, with_paired_sums
 from .stages import Dot, KernelStage, Staged
 
 _NOTHING = "tl.zeros((1, 1), FLOAT)"
@@ -51,8 +54,8 @@ def dot_shape(dot: Dot, stage: KernelStage) -> str:
 class BodyPrinter:
     """A tile's lines, in sections that a pipelined loop runs at different times.
 
-    `vectors` and `early` are the loads that no wave waits for: of weights, and of rows. `work` is all that other
-    programs wait for, and `keep` the stores that they do not.
+    `vectors` and `early` are the loads that no wave waits for: of weights, and of rows. `prepare` is the arithmetic
+    on those alone. `work` is all that other programs wait for, and `keep` the stores that they do not.
     """
 
     def __init__(self, staged: Staged, stage: KernelStage, handoffs: Handoffs) -> None:
@@ -77,6 +80,20 @@ class BodyPrinter:
             s for s in stage.body if isinstance(s, Store) and looping and not (s.buffer.adds or s.buffer.in_place)
         )
         self._kept = {id(store): store for store in stores if store.buffer not in handoffs.read_back}
+        self._prepared = prepared(staged, stage, (load.target for load in self._ahead))
+
+    @property
+    def prepared_names(self) -> list[str]:
+        """What `work` and `keep` need from `prepare`."""
+        done = set(map(id, self._prepared))
+        used = {variable for s in self._stage.body if id(s) not in done for variable in used_by(s)}
+        return [variable.name for s in self._prepared for variable in assigned_by(s) if variable in used]
+
+    def prepare(self) -> Iterator[str]:
+        used = {variable for statement in self._prepared for variable in used_by(statement)}
+        yield from (self._widened(load) for load in self._ahead if load.target in used)
+        for statement in self._prepared:
+            yield from self._statement(statement, None)
 
     @property
     def kept_names(self) -> list[str]:
@@ -99,10 +116,9 @@ class BodyPrinter:
         yield from self._sums_so_far(stage.body)
         for dot in stage.dots:
             yield from self._results(dot)
-        done = {*map(id, (*self._late, *self._ahead)), *self._kept}
-        for statement in stage.body:
-            if id(statement) not in done:
-                yield from self._statement(statement, None)
+        done = {*map(id, (*self._late, *self._ahead, *self._prepared)), *self._kept}
+        for one in with_paired_sums([s for s in stage.body if id(s) not in done]):
+            yield from [self._two_sums(*one)] if isinstance(one, tuple) else self._statement(one, None)
 
     def keep(self) -> Iterator[str]:
         for store in self._kept.values():
@@ -242,6 +258,10 @@ class BodyPrinter:
         for row in ("this_copy", "other_copy"):
             address = f"{self.at.of(s.buffer, s.offset, window, row)} + {s.index.name}.to(tl.int64) * {factor(s.step)}"
             yield f"tl.store({address}, {s.value.name}, {mask})"
+
+    def _two_sums(self, first: Reduce, second: Reduce) -> str:
+        terms = f"{first.value.name}, {second.value.name}, {self.at.along('inside', first.value.shape, -1)}"
+        return f"{first.target.name}, {second.target.name} = lib.two_row_sums({terms})"
 
     def _sums_so_far(self, body: Iterable[Statement]) -> Iterator[str]:
         """Loads what the stores to sequences' rows will add to. Only this program has those rows, in every wave."""

@@ -15,7 +15,7 @@ from .handoffs import Handoffs
 from .stages import Dot, KernelStage, Staged
 
 # What callers work out: where the tile is, and the values that pass from one function to another.
-_LOCAL = re.compile(r"tile|start|end|first|wave|(held|vectors|early|kept)\d+|\w+_part\d+")
+_LOCAL = re.compile(r"tile|start|end|first|wave|(held|vectors|early|prepared|kept)\d+|\w+_part\d+")
 _TABLES = ("live", "child_starts", "children", "parent_starts", "parent_edges", "dense_rows")
 _COUNTS = ("slots", "lanes", "ragged")
 
@@ -78,7 +78,7 @@ class StageFunctions:
         if stage.part == "loop" and staged.slotted:
             self._make_pieces()
             absent = dict.fromkeys((handoff.name for handoff in handoffs.by_segment.values()), "None")
-            calls = (self.statement(piece, **absent) for piece in ("vectors", "early", "work", "keep"))
+            calls = (self.statement(piece, **absent) for piece in ("vectors", "early", "prepare", "work", "keep"))
             self.tile = [line for call in calls for line in call.splitlines()]
         else:
             loads = (f"{name} = {load}" for name, load in (printer.vectors | printer.early).items())
@@ -105,6 +105,9 @@ class StageFunctions:
                 lines = [*(f"{name} = {load}" for name, load in loads.items()), f"return {_tuple(loads)}"]
                 self._add(piece, lines, f"{piece}{number}")
                 unpacking.append(f"{_tuple(loads)} = {piece}{number}")
+        if prepared := printer.prepared_names:
+            self._add("prepare", [*unpacking, *printer.prepare(), f"return {_tuple(prepared)}"], f"prepared{number}")
+            unpacking.append(f"{_tuple(prepared)} = prepared{number}")
         kept = printer.kept_names
         returned = [_tuple(kept)] * bool(kept) + [handoff.written for handoff in self._made]
         assigned = [f"kept{number}"] * bool(kept) + [handoff.written for handoff in self._made]

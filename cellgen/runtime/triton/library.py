@@ -80,6 +80,16 @@ def row_sum(x, inside, AXIS: tl.constexpr = 1):
 
 
 @triton.jit
+def add_pairs(x, y, other_x, other_y):
+    return x + other_x, y + other_y
+
+
+@triton.jit
+def two_row_sums(x, y, inside):
+    return tl.reduce(tl.broadcast(tl.where(inside, x, 0), tl.where(inside, y, 0)), 1, add_pairs, keep_dims=True)
+
+
+@triton.jit
 def row_max(x, inside, AXIS: tl.constexpr = 1):
     """`tl.max` drops NaN, so any NaN is added back."""
     largest = tl.max(tl.where(inside & (x == x), x, float("-inf")), AXIS, keep_dims=True)

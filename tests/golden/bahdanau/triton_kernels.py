@@ -1042,10 +1042,22 @@ def backward_loop1_early(
 
 
 @triton.jit
+def backward_loop1_prepare(
+    early1, FLOAT: tl.constexpr,
+):
+    (reset_0, d_output_0, unused_0, update_0, new_0, running) = early1
+    new_0 = new_0.to(FLOAT)
+    const_1 = tl.full((1, 1), 1.0, FLOAT)
+    mul_0 = new_0 * new_0
+    sub_0 = const_1 - mul_0
+    return (sub_0,)
+
+
+@triton.jit
 def backward_loop1_work(
-    start, end, first, wave, tile, early1, d_state0_0_part0, d_state0_1_part0, slots, d_state0_0_ptr,
-    d_state0_1_ptr, live, input_5_ptr, d_output_0_ptr, input_4_ptr, d_h_0_ptr, where_5_ptr,
-    BLOCK4: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS6: tl.constexpr,
+    start, end, first, wave, tile, early1, prepared1, d_state0_0_part0, d_state0_1_part0, slots,
+    d_state0_0_ptr, d_state0_1_ptr, live, input_5_ptr, d_output_0_ptr, input_4_ptr, d_h_0_ptr,
+    where_5_ptr, BLOCK4: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS6: tl.constexpr,
     PIPELINED: tl.constexpr, ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
@@ -1057,6 +1069,7 @@ def backward_loop1_work(
     columns4, inside4 = lib.tile_columns(tile, H, 1, BLOCK4)
     mask4 = present & inside4
     (reset_0, d_output_0, unused_0, update_0, new_0, running) = early1
+    (sub_0,) = prepared1
     d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS6 == 1 else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns4, mask4, (2 * slots * directions).to(tl.int64) * H, PARTS6).to(FLOAT)
     d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns4, mask4, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
@@ -1074,9 +1087,6 @@ def backward_loop1_work(
     if not (PIPELINED):
         tl.store(d_h_0_ptr + this_copy.to(tl.int64) * H + columns4, tl.where(alive, d_h_0, 0), mask4)
     d_new_0 = d_h_0 * update_0
-    const_1 = tl.full((1, 1), 1.0, FLOAT)
-    mul_0 = new_0 * new_0
-    sub_0 = const_1 - mul_0
     mul_1 = d_new_0 * sub_0
     where_2 = tl.where(unused_0 != 0, const_0, mul_1)
     where_5_part0 = tl.where(mask4 & alive, where_2.to(where_5_ptr.dtype.element_ty).to(FLOAT), 0) if PIPELINED else tl.zeros((1, 1), FLOAT)
@@ -1113,9 +1123,10 @@ def backward_loop1(
                 start, end, first, tile, input_5_ptr, d_output_0_ptr, input_4_ptr, saved_update_0_ptr,
                 saved_new_0_ptr, live, BLOCK4, FLOAT, H, ROWS,
             )
+            prepared1 = backward_loop1_prepare(early1, FLOAT)
             kept1, d_h_0_part0, where_5_part0 = backward_loop1_work(
-                start, end, first, wave, tile, early1, None, None, slots, d_state0_0_ptr, d_state0_1_ptr, live,
-                input_5_ptr, d_output_0_ptr, input_4_ptr, d_h_0_ptr, where_5_ptr, BLOCK4, FLOAT, H, PARTS6,
+                start, end, first, wave, tile, early1, prepared1, None, None, slots, d_state0_0_ptr, d_state0_1_ptr,
+                live, input_5_ptr, d_output_0_ptr, input_4_ptr, d_h_0_ptr, where_5_ptr, BLOCK4, FLOAT, H, PARTS6,
                 PIPELINED, ROWS,
             )
             backward_loop1_keep(
@@ -1165,12 +1176,26 @@ def backward_loop2_early(
 
 
 @triton.jit
+def backward_loop2_prepare(
+    early2, FLOAT: tl.constexpr,
+):
+    (unused_0, h_0, saved_sigmoid_0, new_0, update_0, running) = early2
+    saved_sigmoid_0 = saved_sigmoid_0.to(FLOAT)
+    update_0 = update_0.to(FLOAT)
+    const_1 = tl.full((1, 1), 1.0, FLOAT)
+    sub_0 = const_1 - saved_sigmoid_0
+    sub_1 = const_1 - update_0
+    return (sub_0, sub_1)
+
+
+@triton.jit
 def backward_loop2_work(
-    start, end, first, wave, tile, early2, d_h_0_part0, where_5_part0, held0, d_state0_1_part0, slots,
-    d_h_0_ptr, where_5_ptr, weight0, live, input_4_ptr, concat_0_ptr, d_state0_1_ptr,
-    AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK5: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, LIBRARY: tl.constexpr, PIPELINED: tl.constexpr, PRECISION: tl.constexpr,
-    RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr, SPLIT0: tl.constexpr,
+    start, end, first, wave, tile, early2, prepared2, d_h_0_part0, where_5_part0, held0,
+    d_state0_1_part0, slots, d_h_0_ptr, where_5_ptr, weight0, live, input_4_ptr, concat_0_ptr,
+    d_state0_1_ptr, AHEAD0: tl.constexpr, ALONE: tl.constexpr, BLOCK5: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, LIBRARY: tl.constexpr, PIPELINED: tl.constexpr,
+    PRECISION: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr, SLAB0: tl.constexpr,
+    SPLIT0: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
@@ -1181,6 +1206,7 @@ def backward_loop2_work(
     columns5, inside5 = lib.tile_columns(tile, H, 1, BLOCK5)
     mask5 = present & inside5
     (unused_0, h_0, saved_sigmoid_0, new_0, update_0, running) = early2
+    (sub_0, sub_1) = prepared2
     d_h_0 = d_h_0_part0 if PIPELINED else tl.load(d_h_0_ptr + this_copy.to(tl.int64) * H + columns5, mask5, 0).to(FLOAT)
     where_1 = where_5_part0 if PIPELINED else tl.load(where_5_ptr + row.to(tl.int64) * H + columns5, mask5, 0).to(FLOAT)
     if LIBRARY:
@@ -1203,8 +1229,6 @@ def backward_loop2_work(
     const_0 = tl.full((1, 1), 0.0, FLOAT)
     matmul_0 = product0gate0
     mul_0 = matmul_0 * h_0
-    const_1 = tl.full((1, 1), 1.0, FLOAT)
-    sub_0 = const_1 - saved_sigmoid_0
     mul_1 = mul_0 * sub_0
     mul_2 = mul_1 * saved_sigmoid_0
     d_reset_h_0 = tl.where(unused_0 != 0, const_0, mul_2)
@@ -1215,7 +1239,6 @@ def backward_loop2_work(
     where_0 = tl.where(unused_0 != 0, const_0, mul_4)
     neg_0 = where_0 * -1
     d_update_0 = mul_3 + neg_0
-    sub_1 = const_1 - update_0
     mul_5 = d_update_0 * sub_1
     mul_6 = mul_5 * update_0
     d_update_h_0 = tl.where(unused_0 != 0, const_0, mul_6)
@@ -1283,10 +1306,11 @@ def backward_loop2(
                 start, end, first, tile, input_4_ptr, saved_h_0_ptr, saved_sigmoid_0_ptr, saved_new_0_ptr,
                 saved_update_0_ptr, live, BLOCK5, FLOAT, H, ROWS,
             )
+            prepared2 = backward_loop2_prepare(early2, FLOAT)
             d_state0_1_part0_next, concat_0_part0, concat_0_part1, concat_0_part2 = backward_loop2_work(
-                start, end, first, wave, tile, early2, None, None, held0, None, slots, d_h_0_ptr, where_5_ptr,
-                weight0, live, input_4_ptr, concat_0_ptr, d_state0_1_ptr, AHEAD0, ALONE, BLOCK5, FLOAT, H, LIBRARY,
-                PIPELINED, PRECISION, RESIDENT, ROWS, SLAB0, SPLIT0,
+                start, end, first, wave, tile, early2, prepared2, None, None, held0, None, slots, d_h_0_ptr,
+                where_5_ptr, weight0, live, input_4_ptr, concat_0_ptr, d_state0_1_ptr, AHEAD0, ALONE, BLOCK5, FLOAT,
+                H, LIBRARY, PIPELINED, PRECISION, RESIDENT, ROWS, SLAB0, SPLIT0,
             )
 
 
@@ -1961,14 +1985,15 @@ def backward_persistent(
                 input_7_ptr, BLOCK10, DIM_attention_size, FLOAT, WHOLE_ROWS,
             )
             early6 = backward_loop6_early(start, next_end, next_first, live, FLOAT, ROWS)
+            prepared1 = backward_loop1_prepare(early1, FLOAT)
             for done in tl.range(waves, disable_licm=True):
                 first, end = next_first, next_end
                 next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
                 next_end = tl.minimum(whole_end, next_count)
                 kept1, d_h_0_part0, where_5_part0 = backward_loop1_work(
-                    start, end, first, wave, tile, early1, d_state0_0_part0, d_state0_1_part0, slots, d_state0_0_ptr,
-                    d_state0_1_ptr, live, input_5_ptr, d_output_0_ptr, input_4_ptr, d_h_0_ptr, where_5_ptr, BLOCK4,
-                    FLOAT, H, PARTS6, PIPELINED, ROWS,
+                    start, end, first, wave, tile, early1, prepared1, d_state0_0_part0, d_state0_1_part0, slots,
+                    d_state0_0_ptr, d_state0_1_ptr, live, input_5_ptr, d_output_0_ptr, input_4_ptr, d_h_0_ptr,
+                    where_5_ptr, BLOCK4, FLOAT, H, PARTS6, PIPELINED, ROWS,
                 )
                 goal = lib.arrive(counter, goal, False, not (False))
                 early1 = backward_loop1_early(
@@ -1978,11 +2003,13 @@ def backward_persistent(
                 backward_loop1_keep(
                     start, end, first, tile, kept1, where_4_ptr, BLOCK4, H, ROWS,
                 )
+                prepared2 = backward_loop2_prepare(early2, FLOAT)
                 lib.wait(counter, goal, patience, failed, alarm)
                 d_state0_1_part0_next, concat_0_part0, concat_0_part1, concat_0_part2 = backward_loop2_work(
-                    start, end, first, wave, tile, early2, d_h_0_part0, where_5_part0, held0, d_state0_1_part0, slots,
-                    d_h_0_ptr, where_5_ptr, weight0, live, input_4_ptr, concat_0_ptr, d_state0_1_ptr, AHEAD0, ALONE,
-                    BLOCK5, FLOAT, H, LIBRARY, PIPELINED, PRECISION, RESIDENT, ROWS, SLAB0, SPLIT0,
+                    start, end, first, wave, tile, early2, prepared2, d_h_0_part0, where_5_part0, held0,
+                    d_state0_1_part0, slots, d_h_0_ptr, where_5_ptr, weight0, live, input_4_ptr, concat_0_ptr,
+                    d_state0_1_ptr, AHEAD0, ALONE, BLOCK5, FLOAT, H, LIBRARY, PIPELINED, PRECISION, RESIDENT, ROWS,
+                    SLAB0, SPLIT0,
                 )
                 goal = lib.arrive(counter, goal, False, not (False))
                 early2 = backward_loop2_early(
@@ -2037,6 +2064,7 @@ def backward_persistent(
                 )
                 goal = lib.arrive(counter if PARTS3 > 1 or PARTS6 > 1 else None, goal, False, not (False))
                 early6 = backward_loop6_early(start, next_end, next_first, live, FLOAT, ROWS)
+                prepared1 = backward_loop1_prepare(early1, FLOAT)
                 lib.wait(counter if PARTS3 > 1 or PARTS6 > 1 else None, goal, patience, failed, alarm)
                 d_state0_1_part0 = d_state0_1_part0_next
                 d_state0_0_part0 = d_state0_0_part0_next

@@ -355,11 +355,27 @@ def backward_loop0_early(
 
 
 @triton.jit
+def backward_loop0_prepare(
+    early0, FLOAT: tl.constexpr,
+):
+    (reset_0, d_output_0, z_0, n_0, n_h_0, saved_sigmoid_0, h_0, running) = early0
+    z_0 = z_0.to(FLOAT)
+    n_0 = n_0.to(FLOAT)
+    saved_sigmoid_0 = saved_sigmoid_0.to(FLOAT)
+    const_1 = tl.full((1, 1), 1.0, FLOAT)
+    sub_0 = const_1 - z_0
+    mul_1 = n_0 * n_0
+    sub_1 = const_1 - mul_1
+    sub_2 = const_1 - saved_sigmoid_0
+    return (sub_0, sub_1, sub_2)
+
+
+@triton.jit
 def backward_loop0_work(
-    start, end, first, wave, tile, early0, d_state0_0_part0, d_state0_1_part0, slots, d_state0_0_ptr,
-    d_state0_1_ptr, live, input_1_ptr, d_output_0_ptr, concat_0_ptr, ALONE: tl.constexpr,
-    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr,
-    PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
+    start, end, first, wave, tile, early0, prepared0, d_state0_0_part0, d_state0_1_part0, slots,
+    d_state0_0_ptr, d_state0_1_ptr, live, input_1_ptr, d_output_0_ptr, concat_0_ptr,
+    ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+    PARTS1: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tl.arange(0, ROWS)[:, None]
@@ -370,6 +386,7 @@ def backward_loop0_work(
     columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
     mask0 = present & inside0
     (reset_0, d_output_0, z_0, n_0, n_h_0, saved_sigmoid_0, h_0, running) = early0
+    (sub_0, sub_1, sub_2) = prepared0
     d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS1 == 1 else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, (2 * slots * directions).to(tl.int64) * H, PARTS1).to(FLOAT)
     d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
@@ -389,14 +406,9 @@ def backward_loop0_work(
     d_state0_1_part0_next = tl.where(mask0 & alive, mul_0, d_state0_1_part0) if PIPELINED else tl.zeros((1, 1), FLOAT)
     if not (PIPELINED):
         tl.store(d_state0_1_ptr + this_copy.to(tl.int64) * H + columns0, mul_0, mask0 & alive)
-    const_1 = tl.full((1, 1), 1.0, FLOAT)
-    sub_0 = const_1 - z_0
     d_n_0 = d_h_0 * sub_0
-    mul_1 = n_0 * n_0
-    sub_1 = const_1 - mul_1
     d_n_x_0 = d_n_0 * sub_1
     mul_2 = d_n_x_0 * n_h_0
-    sub_2 = const_1 - saved_sigmoid_0
     mul_3 = mul_2 * sub_2
     d_r_h_0 = mul_3 * saved_sigmoid_0
     concat_0_part0 = tl.where(mask0 & alive, d_r_h_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
@@ -480,10 +492,11 @@ def backward_loop0(
                 start, end, first, tile, input_1_ptr, d_output_0_ptr, saved_z_0_ptr, saved_n_0_ptr, saved_n_h_0_ptr,
                 saved_sigmoid_0_ptr, saved_h_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
             )
+            prepared0 = backward_loop0_prepare(early0, FLOAT)
             kept0, d_state0_1_part0_next, concat_0_part0, concat_0_part1, concat_0_part2 = backward_loop0_work(
-                start, end, first, wave, tile, early0, None, None, slots, d_state0_0_ptr, d_state0_1_ptr, live,
-                input_1_ptr, d_output_0_ptr, concat_0_ptr, ALONE, BLOCK0, FLOAT, H, PARTS1, PIPELINED, RESIDENT,
-                ROWS,
+                start, end, first, wave, tile, early0, prepared0, None, None, slots, d_state0_0_ptr, d_state0_1_ptr,
+                live, input_1_ptr, d_output_0_ptr, concat_0_ptr, ALONE, BLOCK0, FLOAT, H, PARTS1, PIPELINED,
+                RESIDENT, ROWS,
             )
             backward_loop0_keep(
                 start, end, first, tile, kept0, where_0_ptr, concat_1_ptr, BLOCK0, H, ROWS,
@@ -726,14 +739,15 @@ def backward_persistent(
                 saved_n_h_0_ptr, saved_sigmoid_0_ptr, saved_h_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
+            prepared0 = backward_loop0_prepare(early0, FLOAT)
             for done in tl.range(waves, disable_licm=True):
                 first, end = next_first, next_end
                 next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
                 next_end = tl.minimum(whole_end, next_count)
                 kept0, d_state0_1_part0_next, concat_0_part0, concat_0_part1, concat_0_part2 = backward_loop0_work(
-                    start, end, first, wave, tile, early0, d_state0_0_part0, d_state0_1_part0, slots, d_state0_0_ptr,
-                    d_state0_1_ptr, live, input_1_ptr, d_output_0_ptr, concat_0_ptr, ALONE, BLOCK0, FLOAT, H, PARTS1,
-                    PIPELINED, RESIDENT, ROWS,
+                    start, end, first, wave, tile, early0, prepared0, d_state0_0_part0, d_state0_1_part0, slots,
+                    d_state0_0_ptr, d_state0_1_ptr, live, input_1_ptr, d_output_0_ptr, concat_0_ptr, ALONE, BLOCK0,
+                    FLOAT, H, PARTS1, PIPELINED, RESIDENT, ROWS,
                 )
                 goal = lib.arrive(counter, goal, False, not (PIPELINED and PARTS1 == 1 and ALONE and RESIDENT))
                 early0 = backward_loop0_early(
@@ -751,6 +765,7 @@ def backward_persistent(
                 )
                 goal = lib.arrive(counter if PARTS1 > 1 else None, goal, False, not (PIPELINED and PARTS1 == 1 and ALONE and RESIDENT))
                 early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
+                prepared0 = backward_loop0_prepare(early0, FLOAT)
                 lib.wait(counter if PARTS1 > 1 else None, goal, patience, failed, alarm)
                 d_state0_1_part0 = d_state0_1_part0_next
                 d_state0_0_part0 = d_state0_0_part0_next

@@ -67,9 +67,6 @@ def forward_before0(
         add_8 = add_7 + sub_2
         sub_3 = add_5 - div_0
         add_9 = add_8 + sub_3
-        sum_1 = lib.row_sum(add_9, inside0)
-        div_1 = lib.divide(sum_1, const_0)
-        tl.store(div_1_ptr + row, tl.where(alive, div_1, 0), present)
         mul_0 = sub_0 * sub_0
         mul_1 = sub_1 * sub_1
         add_10 = mul_0 + mul_1
@@ -77,7 +74,9 @@ def forward_before0(
         add_11 = add_10 + mul_2
         mul_3 = sub_3 * sub_3
         add_12 = add_11 + mul_3
-        sum_2 = lib.row_sum(add_12, inside0)
+        sum_1, sum_2 = lib.two_row_sums(add_9, add_12, inside0)
+        div_1 = lib.divide(sum_1, const_0)
+        tl.store(div_1_ptr + row, tl.where(alive, div_1, 0), present)
         mul_4 = div_1 * div_1
         mul_5 = mul_4 * const_0
         sub_4 = sum_2 - mul_5
@@ -260,12 +259,72 @@ def forward_loop2_early(
 
 
 @triton.jit
+def forward_loop2_prepare(
+    vectors2, early2, FLOAT: tl.constexpr,
+):
+    (
+        ih_bias_0, ih_bias_1, ih_bias_2, ih_bias_3, hh_bias_0, hh_bias_1, hh_bias_2, hh_bias_3,
+        ln_ih_weight_0, ln_ih_bias_0, ln_hh_weight_0, ln_hh_bias_0, ln_ih_weight_1, ln_ih_bias_1,
+        ln_hh_weight_1, ln_hh_bias_1, ln_ih_weight_2, ln_ih_bias_2, ln_hh_weight_2, ln_hh_bias_2,
+        ln_ih_weight_3, ln_ih_bias_3, ln_hh_weight_3, ln_hh_bias_3, ln_ho_weight_0, ln_ho_bias_0,
+    ) = vectors2
+    (
+        matmul_0, div_0, div_1, rsqrt_0, matmul_1, matmul_2, matmul_3, reset_0, reset_state_0,
+        reset_state_1, running,
+    ) = early2
+    matmul_0 = matmul_0.to(FLOAT)
+    ih_bias_0 = ih_bias_0.to(FLOAT)
+    div_0 = div_0.to(FLOAT)
+    div_1 = div_1.to(FLOAT)
+    rsqrt_0 = rsqrt_0.to(FLOAT)
+    matmul_1 = matmul_1.to(FLOAT)
+    ih_bias_1 = ih_bias_1.to(FLOAT)
+    matmul_2 = matmul_2.to(FLOAT)
+    ih_bias_2 = ih_bias_2.to(FLOAT)
+    matmul_3 = matmul_3.to(FLOAT)
+    ih_bias_3 = ih_bias_3.to(FLOAT)
+    ln_ih_weight_0 = ln_ih_weight_0.to(FLOAT)
+    ln_ih_bias_0 = ln_ih_bias_0.to(FLOAT)
+    ln_ih_weight_1 = ln_ih_weight_1.to(FLOAT)
+    ln_ih_bias_1 = ln_ih_bias_1.to(FLOAT)
+    ln_ih_weight_2 = ln_ih_weight_2.to(FLOAT)
+    ln_ih_bias_2 = ln_ih_bias_2.to(FLOAT)
+    ln_ih_weight_3 = ln_ih_weight_3.to(FLOAT)
+    ln_ih_bias_3 = ln_ih_bias_3.to(FLOAT)
+    add_0 = matmul_0 + ih_bias_0
+    sub_0 = add_0 - div_0
+    sub_1 = sub_0 - div_1
+    mul_0 = sub_1 * rsqrt_0
+    add_1 = matmul_1 + ih_bias_1
+    sub_2 = add_1 - div_0
+    sub_3 = sub_2 - div_1
+    mul_1 = sub_3 * rsqrt_0
+    add_2 = matmul_2 + ih_bias_2
+    sub_4 = add_2 - div_0
+    sub_5 = sub_4 - div_1
+    mul_2 = sub_5 * rsqrt_0
+    add_3 = matmul_3 + ih_bias_3
+    sub_6 = add_3 - div_0
+    sub_7 = sub_6 - div_1
+    mul_3 = sub_7 * rsqrt_0
+    mul_14 = mul_1 * ln_ih_weight_0
+    add_18 = mul_14 + ln_ih_bias_0
+    mul_17 = mul_0 * ln_ih_weight_1
+    add_20 = mul_17 + ln_ih_bias_1
+    mul_19 = mul_2 * ln_ih_weight_2
+    add_22 = mul_19 + ln_ih_bias_2
+    mul_25 = mul_3 * ln_ih_weight_3
+    add_25 = mul_25 + ln_ih_bias_3
+    return (mul_0, mul_1, mul_2, mul_3, add_18, add_20, add_22, add_25)
+
+
+@triton.jit
 def forward_loop2_work(
-    start, tile, end, wave, vectors2, early2, state_0_part0, state_1_part0, state_0_operand_part0,
-    slots, state_0_ptr, state_1_ptr, matmul_1_ptr, live, input_2_ptr, input_3_ptr, input_4_ptr,
-    state_0_operand_ptr, ALONE: tl.constexpr, BLOCK2: tl.constexpr, FLOAT: tl.constexpr,
-    H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr,
-    WHOLE_ROWS: tl.constexpr,
+    start, tile, end, wave, vectors2, early2, prepared2, state_0_part0, state_1_part0,
+    state_0_operand_part0, slots, state_0_ptr, state_1_ptr, matmul_1_ptr, live, input_2_ptr,
+    input_3_ptr, input_4_ptr, state_0_operand_ptr, ALONE: tl.constexpr, BLOCK2: tl.constexpr,
+    FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr,
+    RESIDENT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
@@ -284,6 +343,7 @@ def forward_loop2_work(
         matmul_0, div_0, div_1, rsqrt_0, matmul_1, matmul_2, matmul_3, reset_0, reset_state_0,
         reset_state_1, running,
     ) = early2
+    (mul_0, mul_1, mul_2, mul_3, add_18, add_20, add_22, add_25) = prepared2
     h_0 = state_0_part0 if PIPELINED else tl.load(state_0_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT)
     c_0 = state_1_part0 if PIPELINED else tl.load(state_1_ptr + this_copy.to(tl.int64) * H + columns2, mask2, 0).to(FLOAT)
     matmul_4 = lib.load_parts(matmul_1_ptr + this_copy.to(tl.int64) * (4 * H) + columns2, mask2, (2 * slots * directions).to(tl.int64) * (4 * H), PARTS1).to(FLOAT)
@@ -327,22 +387,6 @@ def forward_loop2_work(
     reset_0 = tl.zeros((1, 1), FLOAT) if input_2_ptr is None else reset_0.to(FLOAT)
     reset_state_0 = tl.zeros((1, 1), FLOAT) if input_3_ptr is None else reset_state_0.to(FLOAT)
     reset_state_1 = tl.zeros((1, 1), FLOAT) if input_4_ptr is None else reset_state_1.to(FLOAT)
-    add_0 = matmul_0 + ih_bias_0
-    sub_0 = add_0 - div_0
-    sub_1 = sub_0 - div_1
-    mul_0 = sub_1 * rsqrt_0
-    add_1 = matmul_1 + ih_bias_1
-    sub_2 = add_1 - div_0
-    sub_3 = sub_2 - div_1
-    mul_1 = sub_3 * rsqrt_0
-    add_2 = matmul_2 + ih_bias_2
-    sub_4 = add_2 - div_0
-    sub_5 = sub_4 - div_1
-    mul_2 = sub_5 * rsqrt_0
-    add_3 = matmul_3 + ih_bias_3
-    sub_6 = add_3 - div_0
-    sub_7 = sub_6 - div_1
-    mul_3 = sub_7 * rsqrt_0
     add_4 = matmul_4 + hh_bias_0
     add_5 = matmul_5 + hh_bias_1
     add_6 = add_4 + add_5
@@ -364,11 +408,10 @@ def forward_loop2_work(
     sub_11 = add_9 - div_2
     mul_7 = sub_11 * sub_11
     add_13 = add_12 + mul_7
-    sum_1 = lib.row_sum(add_13, inside2)
     add_14 = sub_8 + sub_9
     add_15 = add_14 + sub_10
     add_16 = add_15 + sub_11
-    sum_2 = lib.row_sum(add_16, inside2)
+    sum_1, sum_2 = lib.two_row_sums(add_13, add_16, inside2)
     div_3 = lib.divide(sum_2, const_0)
     mul_8 = div_3 * div_3
     mul_9 = mul_8 * const_0
@@ -388,21 +431,15 @@ def forward_loop2_work(
     mul_12 = sub_15 * rsqrt_1
     sub_16 = sub_11 - div_3
     mul_13 = sub_16 * rsqrt_1
-    mul_14 = mul_1 * ln_ih_weight_0
-    add_18 = mul_14 + ln_ih_bias_0
     mul_15 = mul_11 * ln_hh_weight_0
     add_19 = mul_15 + ln_hh_bias_0
     gates_0 = add_18 + add_19
     sigmoid_0 = lib.sigmoid(gates_0)
     mul_16 = sigmoid_0 * c_0
-    mul_17 = mul_0 * ln_ih_weight_1
-    add_20 = mul_17 + ln_ih_bias_1
     mul_18 = mul_10 * ln_hh_weight_1
     add_21 = mul_18 + ln_hh_bias_1
     gates_1 = add_20 + add_21
     sigmoid_1 = lib.sigmoid(gates_1)
-    mul_19 = mul_2 * ln_ih_weight_2
-    add_22 = mul_19 + ln_ih_bias_2
     mul_20 = mul_12 * ln_hh_weight_2
     add_23 = mul_20 + ln_hh_bias_2
     gates_2 = add_22 + add_23
@@ -413,10 +450,9 @@ def forward_loop2_work(
     const_3 = tl.full((1, 1), H, FLOAT)
     div_5 = lib.divide(sum_3, const_3)
     sub_17 = c_1 - div_5
-    sum_4 = lib.row_sum(sub_17, inside2)
-    div_6 = lib.divide(sum_4, const_3)
     mul_22 = sub_17 * sub_17
-    sum_5 = lib.row_sum(mul_22, inside2)
+    sum_4, sum_5 = lib.two_row_sums(sub_17, mul_22, inside2)
+    div_6 = lib.divide(sum_4, const_3)
     mul_23 = div_6 * div_6
     mul_24 = mul_23 * const_3
     sub_18 = sum_5 - mul_24
@@ -425,8 +461,6 @@ def forward_loop2_work(
     div_7 = lib.divide(where_1, const_3)
     add_24 = div_7 + const_2
     rsqrt_2 = 1 / lib.sqrt(add_24)
-    mul_25 = mul_3 * ln_ih_weight_3
-    add_25 = mul_25 + ln_ih_bias_3
     mul_26 = mul_13 * ln_hh_weight_3
     add_26 = mul_26 + ln_hh_bias_3
     gates_3 = add_25 + add_26
@@ -565,10 +599,11 @@ def forward_loop2(
             start, tile, end, first, matmul_0_ptr, div_0_ptr, div_1_ptr, rsqrt_0_ptr, input_2_ptr, input_3_ptr,
             input_4_ptr, live, BLOCK2, FLOAT, H, WHOLE_ROWS,
         )
+        prepared2 = forward_loop2_prepare(vectors2, early2, FLOAT)
         kept2, state_0_part0_next, state_1_part0_next, state_0_operand_part0_next = forward_loop2_work(
-            start, tile, end, wave, vectors2, early2, None, None, None, slots, state_0_ptr, state_1_ptr,
-            matmul_1_ptr, live, input_2_ptr, input_3_ptr, input_4_ptr, state_0_operand_ptr, ALONE, BLOCK2,
-            FLOAT, H, PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
+            start, tile, end, wave, vectors2, early2, prepared2, None, None, None, slots, state_0_ptr,
+            state_1_ptr, matmul_1_ptr, live, input_2_ptr, input_3_ptr, input_4_ptr, state_0_operand_ptr, ALONE,
+            BLOCK2, FLOAT, H, PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
         )
         forward_loop2_keep(
             start, tile, end, first, kept2, saved_h_0_ptr, saved_c_0_ptr, saved_mul_0_ptr, saved_rsqrt_1_ptr,
@@ -652,11 +687,13 @@ def forward_persistent(
                         start, tile, whole_end, weight_1_ptr, weight_5_ptr, weight_2_ptr, weight_3_ptr, weight_6_ptr,
                         weight_7_ptr, weight_8_ptr, weight_9_ptr, BLOCK2, H, WHOLE_ROWS,
                     )
+                prepared2 = forward_loop2_prepare(vectors2, early2, FLOAT)
                 lib.wait(counter, goal, patience, failed, alarm)
                 kept2, state_0_part0_next, state_1_part0_next, state_0_operand_part0_next = forward_loop2_work(
-                    start, tile, end, wave, vectors2, early2, state_0_part0, state_1_part0, state_0_operand_part0,
-                    slots, state_0_ptr, state_1_ptr, matmul_1_ptr, live, input_2_ptr, input_3_ptr, input_4_ptr,
-                    state_0_operand_ptr, ALONE, BLOCK2, FLOAT, H, PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
+                    start, tile, end, wave, vectors2, early2, prepared2, state_0_part0, state_1_part0,
+                    state_0_operand_part0, slots, state_0_ptr, state_1_ptr, matmul_1_ptr, live, input_2_ptr,
+                    input_3_ptr, input_4_ptr, state_0_operand_ptr, ALONE, BLOCK2, FLOAT, H, PARTS1, PIPELINED, RESIDENT,
+                    WHOLE_ROWS,
                 )
                 goal = lib.arrive(counter, goal, False, not (False))
                 early2 = forward_loop2_early(
@@ -779,11 +816,100 @@ def backward_loop0_early(
 
 
 @triton.jit
+def backward_loop0_prepare(
+    vectors0, early0, FLOAT: tl.constexpr,
+):
+    (
+        ln_ih_weight_0, ln_ih_bias_0, ln_hh_weight_0, ln_hh_bias_0, ln_ih_weight_1, ln_ih_bias_1,
+        ln_hh_weight_1, ln_hh_bias_1, ln_ih_weight_2, ln_ih_bias_2, ln_hh_weight_2, ln_hh_bias_2,
+        ln_ih_weight_3, ln_ih_bias_3, ln_hh_weight_3, ln_hh_bias_3, ln_ho_weight_0, ln_ho_bias_0,
+    ) = vectors0
+    (
+        saved_mul_0, saved_mul_1, c_0, saved_mul_2, saved_mul_3, saved_mul_4, saved_mul_5, saved_div_0,
+        saved_div_1, saved_rsqrt_0, reset_0, unused_0, d_output_0, saved_mul_6, saved_mul_7, d_output_1,
+        saved_rsqrt_1, running,
+    ) = early0
+    saved_mul_0 = saved_mul_0.to(FLOAT)
+    ln_ih_weight_0 = ln_ih_weight_0.to(FLOAT)
+    ln_ih_bias_0 = ln_ih_bias_0.to(FLOAT)
+    saved_mul_1 = saved_mul_1.to(FLOAT)
+    ln_hh_weight_0 = ln_hh_weight_0.to(FLOAT)
+    ln_hh_bias_0 = ln_hh_bias_0.to(FLOAT)
+    c_0 = c_0.to(FLOAT)
+    saved_mul_2 = saved_mul_2.to(FLOAT)
+    ln_ih_weight_1 = ln_ih_weight_1.to(FLOAT)
+    ln_ih_bias_1 = ln_ih_bias_1.to(FLOAT)
+    saved_mul_3 = saved_mul_3.to(FLOAT)
+    ln_hh_weight_1 = ln_hh_weight_1.to(FLOAT)
+    ln_hh_bias_1 = ln_hh_bias_1.to(FLOAT)
+    saved_mul_4 = saved_mul_4.to(FLOAT)
+    ln_ih_weight_2 = ln_ih_weight_2.to(FLOAT)
+    ln_ih_bias_2 = ln_ih_bias_2.to(FLOAT)
+    saved_mul_5 = saved_mul_5.to(FLOAT)
+    ln_hh_weight_2 = ln_hh_weight_2.to(FLOAT)
+    ln_hh_bias_2 = ln_hh_bias_2.to(FLOAT)
+    saved_div_0 = saved_div_0.to(FLOAT)
+    saved_div_1 = saved_div_1.to(FLOAT)
+    saved_rsqrt_0 = saved_rsqrt_0.to(FLOAT)
+    saved_mul_6 = saved_mul_6.to(FLOAT)
+    ln_ih_weight_3 = ln_ih_weight_3.to(FLOAT)
+    ln_ih_bias_3 = ln_ih_bias_3.to(FLOAT)
+    saved_mul_7 = saved_mul_7.to(FLOAT)
+    ln_hh_weight_3 = ln_hh_weight_3.to(FLOAT)
+    ln_hh_bias_3 = ln_hh_bias_3.to(FLOAT)
+    ln_ho_weight_0 = ln_ho_weight_0.to(FLOAT)
+    ln_ho_bias_0 = ln_ho_bias_0.to(FLOAT)
+    mul_0 = saved_mul_0 * ln_ih_weight_0
+    add_0 = mul_0 + ln_ih_bias_0
+    mul_1 = saved_mul_1 * ln_hh_weight_0
+    add_1 = mul_1 + ln_hh_bias_0
+    gates_0 = add_0 + add_1
+    sigmoid_0 = lib.sigmoid(gates_0)
+    mul_2 = sigmoid_0 * c_0
+    mul_3 = saved_mul_2 * ln_ih_weight_1
+    add_2 = mul_3 + ln_ih_bias_1
+    mul_4 = saved_mul_3 * ln_hh_weight_1
+    add_3 = mul_4 + ln_hh_bias_1
+    gates_1 = add_2 + add_3
+    sigmoid_1 = lib.sigmoid(gates_1)
+    mul_5 = saved_mul_4 * ln_ih_weight_2
+    add_4 = mul_5 + ln_ih_bias_2
+    mul_6 = saved_mul_5 * ln_hh_weight_2
+    add_5 = mul_6 + ln_hh_bias_2
+    gates_2 = add_4 + add_5
+    tanh_0 = lib.tanh(gates_2)
+    mul_7 = sigmoid_1 * tanh_0
+    c_1 = mul_2 + mul_7
+    sub_0 = c_1 - saved_div_0
+    sub_1 = sub_0 - saved_div_1
+    mul_8 = sub_1 * saved_rsqrt_0
+    mul_9 = saved_mul_6 * ln_ih_weight_3
+    add_6 = mul_9 + ln_ih_bias_3
+    mul_10 = saved_mul_7 * ln_hh_weight_3
+    add_7 = mul_10 + ln_hh_bias_3
+    gates_3 = add_6 + add_7
+    sigmoid_2 = lib.sigmoid(gates_3)
+    const_1 = tl.full((1, 1), 1.0, FLOAT)
+    mul_12 = mul_8 * ln_ho_weight_0
+    add_8 = mul_12 + ln_ho_bias_0
+    tanh_1 = lib.tanh(add_8)
+    mul_13 = tanh_1 * tanh_1
+    sub_2 = const_1 - mul_13
+    sub_3 = const_1 - sigmoid_2
+    mul_23 = tanh_0 * tanh_0
+    sub_6 = const_1 - mul_23
+    sub_7 = const_1 - sigmoid_1
+    sub_8 = const_1 - sigmoid_0
+    return (sigmoid_0, sigmoid_1, tanh_0, mul_8, sigmoid_2, tanh_1, sub_2, sub_3, sub_6, sub_7, sub_8)
+
+
+@triton.jit
 def backward_loop0_work(
-    start, tile, end, first, wave, vectors0, early0, d_state1_0_part0, d_state0_0_part0, slots,
-    d_state1_0_ptr, d_state0_0_ptr, live, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr,
-    mul_1_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
-    PARTS1: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    start, tile, end, first, wave, vectors0, early0, prepared0, d_state1_0_part0, d_state0_0_part0,
+    slots, d_state1_0_ptr, d_state0_0_ptr, live, input_2_ptr, input_1_ptr, d_output_0_ptr,
+    d_output_1_ptr, mul_1_ptr, ALONE: tl.constexpr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr,
+    H: tl.constexpr, PARTS1: tl.constexpr, PIPELINED: tl.constexpr, RESIDENT: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
     slot = start + tile * WHOLE_ROWS + tl.arange(0, WHOLE_ROWS)[:, None]
@@ -803,6 +929,7 @@ def backward_loop0_work(
         saved_div_1, saved_rsqrt_0, reset_0, unused_0, d_output_0, saved_mul_6, saved_mul_7, d_output_1,
         saved_rsqrt_1, running,
     ) = early0
+    (sigmoid_0, sigmoid_1, tanh_0, mul_8, sigmoid_2, tanh_1, sub_2, sub_3, sub_6, sub_7, sub_8) = prepared0
     d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     d_state0_0 = d_state0_0_part0 if ALONE else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, (2 * slots * directions).to(tl.int64) * H, PARTS1).to(FLOAT)
     alive = tl.full((1, 1), 1, tl.int1) if live is None else running != 0
@@ -841,64 +968,26 @@ def backward_loop0_work(
     ln_ho_bias_0 = ln_ho_bias_0.to(FLOAT)
     d_output_1 = tl.zeros((1, 1), FLOAT) if d_output_1_ptr is None else d_output_1.to(FLOAT)
     saved_rsqrt_1 = saved_rsqrt_1.to(FLOAT)
-    mul_0 = saved_mul_0 * ln_ih_weight_0
-    add_0 = mul_0 + ln_ih_bias_0
-    mul_1 = saved_mul_1 * ln_hh_weight_0
-    add_1 = mul_1 + ln_hh_bias_0
-    gates_0 = add_0 + add_1
-    sigmoid_0 = lib.sigmoid(gates_0)
-    mul_2 = sigmoid_0 * c_0
-    mul_3 = saved_mul_2 * ln_ih_weight_1
-    add_2 = mul_3 + ln_ih_bias_1
-    mul_4 = saved_mul_3 * ln_hh_weight_1
-    add_3 = mul_4 + ln_hh_bias_1
-    gates_1 = add_2 + add_3
-    sigmoid_1 = lib.sigmoid(gates_1)
-    mul_5 = saved_mul_4 * ln_ih_weight_2
-    add_4 = mul_5 + ln_ih_bias_2
-    mul_6 = saved_mul_5 * ln_hh_weight_2
-    add_5 = mul_6 + ln_hh_bias_2
-    gates_2 = add_4 + add_5
-    tanh_0 = lib.tanh(gates_2)
-    mul_7 = sigmoid_1 * tanh_0
-    c_1 = mul_2 + mul_7
-    sub_0 = c_1 - saved_div_0
-    sub_1 = sub_0 - saved_div_1
-    mul_8 = sub_1 * saved_rsqrt_0
     const_0 = tl.full((1, 1), 0.0, FLOAT)
     where_0 = tl.where(reset_0 != 0, d_state1_0, const_0)
     where_1 = tl.where(reset_0 != 0, d_state0_0, const_0)
     where_2 = tl.where(reset_0 != 0, const_0, d_state0_0)
     d_h_0 = d_output_0 + where_2
-    mul_9 = saved_mul_6 * ln_ih_weight_3
-    add_6 = mul_9 + ln_ih_bias_3
-    mul_10 = saved_mul_7 * ln_hh_weight_3
-    add_7 = mul_10 + ln_hh_bias_3
-    gates_3 = add_6 + add_7
-    sigmoid_2 = lib.sigmoid(gates_3)
     mul_11 = d_h_0 * sigmoid_2
-    const_1 = tl.full((1, 1), 1.0, FLOAT)
-    mul_12 = mul_8 * ln_ho_weight_0
-    add_8 = mul_12 + ln_ho_bias_0
-    tanh_1 = lib.tanh(add_8)
-    mul_13 = tanh_1 * tanh_1
-    sub_2 = const_1 - mul_13
     mul_14 = mul_11 * sub_2
     where_3 = tl.where(unused_0 != 0, const_0, mul_14)
     mul_15 = d_h_0 * tanh_1
-    sub_3 = const_1 - sigmoid_2
     mul_16 = mul_15 * sub_3
     mul_17 = mul_16 * sigmoid_2
     d_o_0 = tl.where(unused_0 != 0, const_0, mul_17)
     where_4 = tl.where(reset_0 != 0, const_0, d_state1_0)
     add_9 = d_output_1 + where_4
     mul_18 = where_3 * ln_ho_weight_0
-    sum_0 = lib.row_sum(mul_18, inside0)
+    mul_19 = mul_18 * mul_8
+    sum_0, sum_1 = lib.two_row_sums(mul_18, mul_19, inside0)
     const_2 = tl.full((1, 1), H, FLOAT)
     div_0 = lib.divide(sum_0, const_2)
     sub_4 = mul_18 - div_0
-    mul_19 = mul_18 * mul_8
-    sum_1 = lib.row_sum(mul_19, inside0)
     div_1 = lib.divide(sum_1, const_2)
     mul_20 = mul_8 * div_1
     sub_5 = sub_4 - mul_20
@@ -906,11 +995,8 @@ def backward_loop0_work(
     where_5 = tl.where(unused_0 != 0, const_0, mul_21)
     d_c_0 = add_9 + where_5
     mul_22 = d_c_0 * sigmoid_1
-    mul_23 = tanh_0 * tanh_0
-    sub_6 = const_1 - mul_23
     d_g_0 = mul_22 * sub_6
     mul_24 = d_c_0 * tanh_0
-    sub_7 = const_1 - sigmoid_1
     mul_25 = mul_24 * sub_7
     d_i_0 = mul_25 * sigmoid_1
     mul_26 = d_c_0 * sigmoid_0
@@ -918,7 +1004,6 @@ def backward_loop0_work(
     if not (PIPELINED):
         tl.store(d_state1_0_ptr + this_copy.to(tl.int64) * H + columns0, mul_26, mask0 & alive)
     mul_27 = d_c_0 * c_0
-    sub_8 = const_1 - sigmoid_0
     mul_28 = mul_27 * sub_8
     d_f_0 = mul_28 * sigmoid_0
     mul_29 = d_i_0 * ln_hh_weight_1
@@ -928,10 +1013,6 @@ def backward_loop0_work(
     add_11 = add_10 + mul_31
     mul_32 = d_o_0 * ln_hh_weight_3
     add_12 = add_11 + mul_32
-    sum_2 = lib.row_sum(add_12, inside0)
-    const_3 = tl.full((1, 1), 4 * H, FLOAT)
-    div_2 = lib.divide(sum_2, const_3)
-    sub_9 = mul_29 - div_2
     mul_33 = mul_29 * saved_mul_3
     mul_34 = mul_30 * saved_mul_1
     add_13 = mul_33 + mul_34
@@ -939,7 +1020,10 @@ def backward_loop0_work(
     add_14 = add_13 + mul_35
     mul_36 = mul_32 * saved_mul_7
     add_15 = add_14 + mul_36
-    sum_3 = lib.row_sum(add_15, inside0)
+    sum_2, sum_3 = lib.two_row_sums(add_12, add_15, inside0)
+    const_3 = tl.full((1, 1), 4 * H, FLOAT)
+    div_2 = lib.divide(sum_2, const_3)
+    sub_9 = mul_29 - div_2
     div_3 = lib.divide(sum_3, const_3)
     mul_37 = saved_mul_3 * div_3
     sub_10 = sub_9 - mul_37
@@ -1044,10 +1128,11 @@ def backward_loop0(
             saved_div_1_ptr, saved_rsqrt_2_ptr, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr,
             saved_rsqrt_1_ptr, live, BLOCK0, FLOAT, H, WHOLE_ROWS,
         )
+        prepared0 = backward_loop0_prepare(vectors0, early0, FLOAT)
         kept0, d_state1_0_part0_next, mul_1_part0, mul_1_part1, mul_1_part2, mul_1_part3 = backward_loop0_work(
-            start, tile, end, first, wave, vectors0, early0, None, None, slots, d_state1_0_ptr, d_state0_0_ptr,
-            live, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr, mul_1_ptr, ALONE, BLOCK0, FLOAT, H,
-            PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
+            start, tile, end, first, wave, vectors0, early0, prepared0, None, None, slots, d_state1_0_ptr,
+            d_state0_0_ptr, live, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr, mul_1_ptr, ALONE,
+            BLOCK0, FLOAT, H, PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
         )
         backward_loop0_keep(
             start, tile, end, first, kept0, mul_0_ptr, where_0_ptr, where_1_ptr, where_2_ptr, d_o_0_ptr,
@@ -1325,10 +1410,6 @@ def backward_after2(
         add_1 = add_0 + mul_16
         mul_17 = d_o_0 * ln_ih_weight_3
         add_2 = add_1 + mul_17
-        sum_0 = lib.row_sum(add_2, inside2)
-        const_1 = tl.full((1, 1), 4 * H, FLOAT)
-        div_0 = lib.divide(sum_0, const_1)
-        sub_0 = mul_14 - div_0
         mul_18 = mul_14 * saved_mul_4
         mul_19 = mul_15 * saved_mul_5
         add_3 = mul_18 + mul_19
@@ -1336,7 +1417,10 @@ def backward_after2(
         add_4 = add_3 + mul_20
         mul_21 = mul_17 * saved_mul_7
         add_5 = add_4 + mul_21
-        sum_1 = lib.row_sum(add_5, inside2)
+        sum_0, sum_1 = lib.two_row_sums(add_2, add_5, inside2)
+        const_1 = tl.full((1, 1), 4 * H, FLOAT)
+        div_0 = lib.divide(sum_0, const_1)
+        sub_0 = mul_14 - div_0
         div_1 = lib.divide(sum_1, const_1)
         mul_22 = saved_mul_4 * div_1
         sub_1 = sub_0 - mul_22
@@ -1475,14 +1559,15 @@ def backward_persistent(
                 saved_rsqrt_1_ptr, live, BLOCK0, FLOAT, H, WHOLE_ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
+            prepared0 = backward_loop0_prepare(vectors0, early0, FLOAT)
             for done in tl.range(waves, disable_licm=True):
                 first, end = next_first, next_end
                 next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
                 next_end = tl.minimum(whole_end, next_count)
                 kept0, d_state1_0_part0_next, mul_1_part0, mul_1_part1, mul_1_part2, mul_1_part3 = backward_loop0_work(
-                    start, tile, end, first, wave, vectors0, early0, d_state1_0_part0, d_state0_0_part0, slots,
-                    d_state1_0_ptr, d_state0_0_ptr, live, input_2_ptr, input_1_ptr, d_output_0_ptr, d_output_1_ptr,
-                    mul_1_ptr, ALONE, BLOCK0, FLOAT, H, PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
+                    start, tile, end, first, wave, vectors0, early0, prepared0, d_state1_0_part0, d_state0_0_part0,
+                    slots, d_state1_0_ptr, d_state0_0_ptr, live, input_2_ptr, input_1_ptr, d_output_0_ptr,
+                    d_output_1_ptr, mul_1_ptr, ALONE, BLOCK0, FLOAT, H, PARTS1, PIPELINED, RESIDENT, WHOLE_ROWS,
                 )
                 goal = lib.arrive(counter, goal, False, not (ALONE and PIPELINED and RESIDENT))
                 early0 = backward_loop0_early(
@@ -1507,6 +1592,7 @@ def backward_persistent(
                         start, tile, whole_end, weight_2_ptr, weight_3_ptr, weight_6_ptr, weight_7_ptr, weight_8_ptr,
                         weight_9_ptr, BLOCK0, H, WHOLE_ROWS,
                     )
+                prepared0 = backward_loop0_prepare(vectors0, early0, FLOAT)
                 lib.wait(counter, goal, patience, failed, alarm)
                 d_state1_0_part0 = d_state1_0_part0_next
                 d_state0_0_part0 = d_state0_0_part0_next

@@ -478,13 +478,58 @@ def backward_loop0_early(
 
 
 @triton.jit
+def backward_loop0_prepare(
+    early0, input_2_ptr, input_1_ptr, FLOAT: tl.constexpr,
+):
+    (
+        unused_0, h_0, unused_1, reset_0, d_output_0, kept_0, saved_add_0, n_0, c_0, saved_tanh_0,
+        saved_sigmoid_0, unused_2, d_output_1, d_output_2, unused_3, d_output_3, saved_neg_0, running,
+    ) = early0
+    unused_0 = tl.zeros((1, 1), FLOAT) if input_2_ptr is None else unused_0.to(FLOAT)
+    h_0 = h_0.to(FLOAT)
+    unused_1 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else unused_1.to(FLOAT)
+    kept_0 = kept_0.to(FLOAT)
+    saved_add_0 = saved_add_0.to(FLOAT)
+    n_0 = n_0.to(FLOAT)
+    c_0 = c_0.to(FLOAT)
+    saved_tanh_0 = saved_tanh_0.to(FLOAT)
+    saved_sigmoid_0 = saved_sigmoid_0.to(FLOAT)
+    saved_neg_0 = saved_neg_0.to(FLOAT)
+    const_0 = tl.full((1, 1), 0.0, FLOAT)
+    where_0 = tl.where(unused_0 != 0, const_0, h_0)
+    where_1 = tl.where(unused_1 != 0, const_0, h_0)
+    m_0 = lib.maximum(kept_0, saved_add_0)
+    sub_0 = kept_0 - m_0
+    f_0 = tl.exp(sub_0)
+    mul_0 = f_0 * n_0
+    sub_1 = saved_add_0 - m_0
+    i_0 = tl.exp(sub_1)
+    n_1 = mul_0 + i_0
+    mul_1 = f_0 * c_0
+    mul_2 = i_0 * saved_tanh_0
+    c_1 = mul_1 + mul_2
+    const_1 = tl.full((1, 1), 1.0, FLOAT)
+    sub_2 = const_1 - saved_sigmoid_0
+    mul_6 = saved_sigmoid_0 * c_1
+    h_1 = lib.divide(mul_6, n_1)
+    div_1 = lib.divide(h_1, n_1)
+    mul_11 = saved_tanh_0 * saved_tanh_0
+    sub_3 = const_1 - mul_11
+    lt_0 = (kept_0 < saved_add_0).to(FLOAT)
+    eq_0 = (kept_0 == saved_add_0).to(FLOAT)
+    sigmoid_0 = lib.sigmoid(saved_neg_0)
+    lt_1 = (saved_add_0 < kept_0).to(FLOAT)
+    return (const_0, where_0, where_1, f_0, i_0, n_1, c_1, sub_2, div_1, sub_3, lt_0, eq_0, sigmoid_0, lt_1)
+
+
+@triton.jit
 def backward_loop0_work(
-    start, end, first, wave, tile, early0, d_state3_0_part0, d_state2_0_part0, d_state1_0_part0,
-    d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0, slots, d_state3_0_ptr,
-    d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr,
-    live, input_2_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, input_4_ptr, d_output_2_ptr,
-    d_output_1_ptr, input_3_ptr, d_output_3_ptr, d_o_0_ptr, d_z_0_ptr, neg_0_ptr, add_0_ptr,
-    BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
+    start, end, first, wave, tile, early0, prepared0, d_state3_0_part0, d_state2_0_part0,
+    d_state1_0_part0, d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0, slots,
+    d_state3_0_ptr, d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr,
+    d_state0_3_ptr, live, input_2_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, input_4_ptr,
+    d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr, d_o_0_ptr, d_z_0_ptr, neg_0_ptr,
+    add_0_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PIPELINED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     direction, directions = tl.program_id(2), tl.num_programs(2)
@@ -499,6 +544,7 @@ def backward_loop0_work(
         unused_0, h_0, unused_1, reset_0, d_output_0, kept_0, saved_add_0, n_0, c_0, saved_tanh_0,
         saved_sigmoid_0, unused_2, d_output_1, d_output_2, unused_3, d_output_3, saved_neg_0, running,
     ) = early0
+    (const_0, where_0, where_1, f_0, i_0, n_1, c_1, sub_2, div_1, sub_3, lt_0, eq_0, sigmoid_0, lt_1) = prepared0
     d_state3_0 = d_state3_0_part0 if PIPELINED else tl.load(d_state3_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     d_state2_0 = d_state2_0_part0 if PIPELINED else tl.load(d_state2_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
@@ -524,9 +570,6 @@ def backward_loop0_work(
     unused_3 = tl.zeros((1, 1), FLOAT) if input_3_ptr is None else unused_3.to(FLOAT)
     d_output_3 = tl.zeros((1, 1), FLOAT) if d_output_3_ptr is None else d_output_3.to(FLOAT)
     saved_neg_0 = saved_neg_0.to(FLOAT)
-    const_0 = tl.full((1, 1), 0.0, FLOAT)
-    where_0 = tl.where(unused_0 != 0, const_0, h_0)
-    where_1 = tl.where(unused_1 != 0, const_0, h_0)
     where_2 = tl.where(reset_0 != 0, d_state3_0, const_0)
     where_3 = tl.where(reset_0 != 0, d_state2_0, const_0)
     where_4 = tl.where(reset_0 != 0, d_state1_0, const_0)
@@ -536,29 +579,14 @@ def backward_loop0_work(
     where_5 = tl.where(reset_0 != 0, add_2, const_0)
     where_6 = tl.where(reset_0 != 0, const_0, add_2)
     d_h_0 = d_output_0 + where_6
-    m_0 = lib.maximum(kept_0, saved_add_0)
-    sub_0 = kept_0 - m_0
-    f_0 = tl.exp(sub_0)
-    mul_0 = f_0 * n_0
-    sub_1 = saved_add_0 - m_0
-    i_0 = tl.exp(sub_1)
-    n_1 = mul_0 + i_0
     div_0 = lib.divide(d_h_0, n_1)
-    mul_1 = f_0 * c_0
-    mul_2 = i_0 * saved_tanh_0
-    c_1 = mul_1 + mul_2
     mul_3 = div_0 * c_1
-    const_1 = tl.full((1, 1), 1.0, FLOAT)
-    sub_2 = const_1 - saved_sigmoid_0
     mul_4 = mul_3 * sub_2
     mul_5 = mul_4 * saved_sigmoid_0
     d_o_0 = tl.where(unused_0 != 0, const_0, mul_5)
     tl.store(d_o_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_o_0, 0), mask0)
     where_7 = tl.where(reset_0 != 0, const_0, d_state2_0)
     add_3 = d_output_1 + where_7
-    mul_6 = saved_sigmoid_0 * c_1
-    h_1 = lib.divide(mul_6, n_1)
-    div_1 = lib.divide(h_1, n_1)
     mul_7 = d_h_0 * div_1
     neg_0 = mul_7 * -1
     where_8 = tl.where(unused_0 != 0, const_0, neg_0)
@@ -574,8 +602,6 @@ def backward_loop0_work(
     where_11 = tl.where(unused_0 != 0, const_0, mul_9)
     d_c_0 = add_4 + where_11
     mul_10 = d_c_0 * i_0
-    mul_11 = saved_tanh_0 * saved_tanh_0
-    sub_3 = const_1 - mul_11
     mul_12 = mul_10 * sub_3
     d_z_0 = tl.where(unused_1 != 0, const_0, mul_12)
     tl.store(d_z_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, d_z_0, 0), mask0)
@@ -591,8 +617,6 @@ def backward_loop0_work(
     d_f_0 = where_13 + where_14
     mul_16 = d_f_0 * f_0
     where_15 = tl.where(unused_3 != 0, const_0, mul_16)
-    lt_0 = (kept_0 < saved_add_0).to(FLOAT)
-    eq_0 = (kept_0 == saved_add_0).to(FLOAT)
     where_16 = tl.where(reset_0 != 0, const_0, d_state3_0)
     add_5 = d_output_3 + where_16
     neg_1 = where_15 * -1
@@ -613,11 +637,9 @@ def backward_loop0_work(
     if not (PIPELINED):
         tl.store(d_state3_0_ptr + this_copy.to(tl.int64) * H + columns0, d_kept_0, mask0 & alive)
     neg_3 = d_kept_0 * -1
-    sigmoid_0 = lib.sigmoid(saved_neg_0)
     mul_20 = neg_3 * sigmoid_0
     neg_4 = mul_20 * -1
     tl.store(neg_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, neg_4, 0), mask0)
-    lt_1 = (saved_add_0 < kept_0).to(FLOAT)
     where_21 = tl.where(lt_1 != 0, const_0, where_19)
     add_7 = where_18 + where_21
     tl.store(add_0_ptr + row.to(tl.int64) * H + columns0, tl.where(alive, add_7, 0), mask0)
@@ -712,8 +734,9 @@ def backward_loop0(
                 saved_sigmoid_0_ptr, input_4_ptr, d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr,
                 saved_neg_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
             )
+            prepared0 = backward_loop0_prepare(early0, input_2_ptr, input_1_ptr, FLOAT)
             kept0, d_state1_0_part0_next, d_state2_0_part0_next, d_state3_0_part0_next = backward_loop0_work(
-                start, end, first, wave, tile, early0, None, None, None, None, None, None, None, slots,
+                start, end, first, wave, tile, early0, prepared0, None, None, None, None, None, None, None, slots,
                 d_state3_0_ptr, d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr,
                 d_state0_3_ptr, live, input_2_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, input_4_ptr,
                 d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr, d_o_0_ptr, d_z_0_ptr, neg_0_ptr,
@@ -1021,17 +1044,18 @@ def backward_persistent(
                 saved_neg_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
+            prepared0 = backward_loop0_prepare(early0, input_2_ptr, input_1_ptr, FLOAT)
             for done in tl.range(waves, disable_licm=True):
                 first, end = next_first, next_end
                 next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
                 next_end = tl.minimum(whole_end, next_count)
                 kept0, d_state1_0_part0_next, d_state2_0_part0_next, d_state3_0_part0_next = backward_loop0_work(
-                    start, end, first, wave, tile, early0, d_state3_0_part0, d_state2_0_part0, d_state1_0_part0,
-                    d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0, slots, d_state3_0_ptr,
-                    d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr, d_state0_3_ptr,
-                    live, input_2_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, input_4_ptr, d_output_2_ptr,
-                    d_output_1_ptr, input_3_ptr, d_output_3_ptr, d_o_0_ptr, d_z_0_ptr, neg_0_ptr, add_0_ptr, BLOCK0,
-                    FLOAT, H, PIPELINED, ROWS,
+                    start, end, first, wave, tile, early0, prepared0, d_state3_0_part0, d_state2_0_part0,
+                    d_state1_0_part0, d_state0_0_part0, d_state0_1_part0, d_state0_2_part0, d_state0_3_part0, slots,
+                    d_state3_0_ptr, d_state2_0_ptr, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, d_state0_2_ptr,
+                    d_state0_3_ptr, live, input_2_ptr, input_1_ptr, input_5_ptr, d_output_0_ptr, input_4_ptr,
+                    d_output_2_ptr, d_output_1_ptr, input_3_ptr, d_output_3_ptr, d_o_0_ptr, d_z_0_ptr, neg_0_ptr,
+                    add_0_ptr, BLOCK0, FLOAT, H, PIPELINED, ROWS,
                 )
                 goal = lib.arrive(counter, goal, False, not (False))
                 early0 = backward_loop0_early(
@@ -1054,6 +1078,7 @@ def backward_persistent(
                 )
                 goal = lib.arrive(None, goal, False, not (False))
                 early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
+                prepared0 = backward_loop0_prepare(early0, input_2_ptr, input_1_ptr, FLOAT)
                 d_state1_0_part0 = d_state1_0_part0_next
                 d_state2_0_part0 = d_state2_0_part0_next
                 d_state3_0_part0 = d_state3_0_part0_next

@@ -445,8 +445,46 @@ def backward_loop0_early(
 
 
 @triton.jit
+def backward_loop0_prepare(
+    tile, vectors0, early0, input_1_ptr, BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr,
+):
+    columns0, inside0 = lib.tile_columns(tile, H, 1, BLOCK0)
+    (weight_0,) = vectors0
+    (
+        reset_0, keys_0, keys_1, d_output_0, unused_0, d_output_1, saved_sigmoid_0, saved_sigmoid_1, c_0,
+        saved_sigmoid_2, saved_tanh_0, running,
+    ) = early0
+    keys_0 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else keys_0.to(FLOAT)
+    keys_1 = tl.zeros((1, 1), FLOAT) if input_1_ptr is None else keys_1.to(FLOAT)
+    saved_sigmoid_0 = saved_sigmoid_0.to(FLOAT)
+    saved_sigmoid_1 = saved_sigmoid_1.to(FLOAT)
+    c_0 = c_0.to(FLOAT)
+    saved_sigmoid_2 = saved_sigmoid_2.to(FLOAT)
+    saved_tanh_0 = saved_tanh_0.to(FLOAT)
+    noise_0 = lib.uniform(keys_0, keys_1, 1, columns0)
+    const_1 = tl.full((1, 1), 0.5, FLOAT)
+    lt_0 = (noise_0 < const_1).to(FLOAT)
+    noise_1 = lib.uniform(keys_0, keys_1, 0, columns0)
+    const_2 = tl.full((1, 1), 0.05, FLOAT)
+    lt_1 = (noise_1 < const_2).to(FLOAT)
+    const_4 = tl.full((1, 1), 1.0, FLOAT)
+    mul_3 = saved_sigmoid_1 * c_0
+    mul_4 = saved_sigmoid_2 * saved_tanh_0
+    new_c_0 = mul_3 + mul_4
+    tanh_0 = lib.tanh(new_c_0)
+    mul_5 = tanh_0 * tanh_0
+    sub_0 = const_4 - mul_5
+    sub_1 = const_4 - saved_sigmoid_2
+    sub_2 = const_4 - saved_sigmoid_1
+    mul_12 = saved_tanh_0 * saved_tanh_0
+    sub_3 = const_4 - mul_12
+    sub_4 = const_4 - saved_sigmoid_0
+    return (const_1, lt_0, const_2, lt_1, tanh_0, sub_0, sub_1, sub_2, sub_3, sub_4)
+
+
+@triton.jit
 def backward_loop0_work(
-    start, end, first, wave, tile, vectors0, early0, d_state1_0_part0, d_state0_0_part0,
+    start, end, first, wave, tile, vectors0, early0, prepared0, d_state1_0_part0, d_state0_0_part0,
     d_state0_1_part0, slots, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, live, input_3_ptr,
     input_1_ptr, d_output_1_ptr, input_2_ptr, d_output_0_ptr, concat_0_ptr, ALONE: tl.constexpr,
     BLOCK0: tl.constexpr, FLOAT: tl.constexpr, H: tl.constexpr, PARTS1: tl.constexpr,
@@ -465,6 +503,7 @@ def backward_loop0_work(
         reset_0, keys_0, keys_1, d_output_0, unused_0, d_output_1, saved_sigmoid_0, saved_sigmoid_1, c_0,
         saved_sigmoid_2, saved_tanh_0, running,
     ) = early0
+    (const_1, lt_0, const_2, lt_1, tanh_0, sub_0, sub_1, sub_2, sub_3, sub_4) = prepared0
     d_state1_0 = d_state1_0_part0 if PIPELINED else tl.load(d_state1_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
     d_state0_0 = d_state0_0_part0 if PIPELINED and PARTS1 == 1 else lib.load_parts(d_state0_0_ptr + other_copy.to(tl.int64) * H + columns0, mask0, (2 * slots * directions).to(tl.int64) * H, PARTS1).to(FLOAT)
     d_state0_1 = d_state0_1_part0 if PIPELINED else tl.load(d_state0_1_ptr + other_copy.to(tl.int64) * H + columns0, mask0, 0).to(FLOAT)
@@ -485,9 +524,6 @@ def backward_loop0_work(
     where_0 = tl.where(reset_0 != 0, d_state1_0, const_0)
     add_0 = d_state0_0 + d_state0_1
     where_1 = tl.where(reset_0 != 0, add_0, const_0)
-    noise_0 = lib.uniform(keys_0, keys_1, 1, columns0)
-    const_1 = tl.full((1, 1), 0.5, FLOAT)
-    lt_0 = (noise_0 < const_1).to(FLOAT)
     where_2 = tl.where(reset_0 != 0, const_0, d_state1_0)
     d_c_0 = d_output_0 + where_2
     where_3 = tl.where(weight_0 != 0, d_c_0, const_0)
@@ -495,9 +531,6 @@ def backward_loop0_work(
     where_5 = tl.where(weight_0 != 0, const_0, d_c_0)
     mul_0 = where_5 * const_1
     add_1 = where_4 + mul_0
-    noise_1 = lib.uniform(keys_0, keys_1, 0, columns0)
-    const_2 = tl.full((1, 1), 0.05, FLOAT)
-    lt_1 = (noise_1 < const_2).to(FLOAT)
     where_6 = tl.where(reset_0 != 0, const_0, add_0)
     d_h_0 = d_output_1 + where_6
     where_7 = tl.where(weight_0 != 0, d_h_0, const_0)
@@ -507,36 +540,24 @@ def backward_loop0_work(
     mul_1 = where_9 * const_3
     d_new_h_0 = where_8 + mul_1
     mul_2 = d_new_h_0 * saved_sigmoid_0
-    const_4 = tl.full((1, 1), 1.0, FLOAT)
-    mul_3 = saved_sigmoid_1 * c_0
-    mul_4 = saved_sigmoid_2 * saved_tanh_0
-    new_c_0 = mul_3 + mul_4
-    tanh_0 = lib.tanh(new_c_0)
-    mul_5 = tanh_0 * tanh_0
-    sub_0 = const_4 - mul_5
     mul_6 = mul_2 * sub_0
     where_10 = tl.where(unused_0 != 0, const_0, mul_6)
     d_new_c_0 = add_1 + where_10
     mul_7 = d_new_c_0 * saved_tanh_0
-    sub_1 = const_4 - saved_sigmoid_2
     mul_8 = mul_7 * sub_1
     d_i_0 = mul_8 * saved_sigmoid_2
     concat_0_part0 = tl.where(mask0 & alive, d_i_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0, tl.where(alive, d_i_0, 0), mask0)
     mul_9 = d_new_c_0 * c_0
-    sub_2 = const_4 - saved_sigmoid_1
     mul_10 = mul_9 * sub_2
     d_f_0 = mul_10 * saved_sigmoid_1
     concat_0_part1 = tl.where(mask0 & alive, d_f_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + H, tl.where(alive, d_f_0, 0), mask0)
     mul_11 = d_new_c_0 * saved_sigmoid_2
-    mul_12 = saved_tanh_0 * saved_tanh_0
-    sub_3 = const_4 - mul_12
     d_g_0 = mul_11 * sub_3
     concat_0_part2 = tl.where(mask0 & alive, d_g_0.to(concat_0_ptr.dtype.element_ty).to(FLOAT), 0) if ALONE and RESIDENT else tl.zeros((1, 1), FLOAT)
     tl.store(concat_0_ptr + row.to(tl.int64) * (4 * H) + columns0 + (2 * H), tl.where(alive, d_g_0, 0), mask0)
     mul_13 = d_new_h_0 * tanh_0
-    sub_4 = const_4 - saved_sigmoid_0
     mul_14 = mul_13 * sub_4
     mul_15 = mul_14 * saved_sigmoid_0
     d_o_0 = tl.where(unused_0 != 0, const_0, mul_15)
@@ -629,8 +650,9 @@ def backward_loop0(
                 saved_sigmoid_2_ptr, saved_sigmoid_0_ptr, saved_c_0_ptr, saved_sigmoid_1_ptr, saved_tanh_0_ptr,
                 live, BLOCK0, FLOAT, H, ROWS,
             )
+            prepared0 = backward_loop0_prepare(tile, vectors0, early0, input_1_ptr, BLOCK0, FLOAT, H)
             kept0, d_state0_1_part0_next, d_state1_0_part0_next, concat_0_part0, concat_0_part1, concat_0_part2, concat_0_part3 = backward_loop0_work(
-                start, end, first, wave, tile, vectors0, early0, None, None, None, slots, d_state1_0_ptr,
+                start, end, first, wave, tile, vectors0, early0, prepared0, None, None, None, slots, d_state1_0_ptr,
                 d_state0_0_ptr, d_state0_1_ptr, live, input_3_ptr, input_1_ptr, d_output_1_ptr, input_2_ptr,
                 d_output_0_ptr, concat_0_ptr, ALONE, BLOCK0, FLOAT, H, PARTS1, PIPELINED, RESIDENT, ROWS,
             )
@@ -882,12 +904,13 @@ def backward_persistent(
                 saved_tanh_0_ptr, live, BLOCK0, FLOAT, H, ROWS,
             )
             early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
+            prepared0 = backward_loop0_prepare(tile, vectors0, early0, input_1_ptr, BLOCK0, FLOAT, H)
             for done in tl.range(waves, disable_licm=True):
                 first, end = next_first, next_end
                 next_first, next_count = lib.wave_rows(starts, wave - 1, done + 1 < waves, origin, ragged, slots)
                 next_end = tl.minimum(whole_end, next_count)
                 kept0, d_state0_1_part0_next, d_state1_0_part0_next, concat_0_part0, concat_0_part1, concat_0_part2, concat_0_part3 = backward_loop0_work(
-                    start, end, first, wave, tile, vectors0, early0, d_state1_0_part0, d_state0_0_part0,
+                    start, end, first, wave, tile, vectors0, early0, prepared0, d_state1_0_part0, d_state0_0_part0,
                     d_state0_1_part0, slots, d_state1_0_ptr, d_state0_0_ptr, d_state0_1_ptr, live, input_3_ptr,
                     input_1_ptr, d_output_1_ptr, input_2_ptr, d_output_0_ptr, concat_0_ptr, ALONE, BLOCK0, FLOAT, H,
                     PARTS1, PIPELINED, RESIDENT, ROWS,
@@ -911,6 +934,7 @@ def backward_persistent(
                 early1 = backward_loop1_early(start, next_end, next_first, live, FLOAT, ROWS)
                 if not PINNED:
                     vectors0 = backward_loop0_vectors(weight_4_ptr)
+                prepared0 = backward_loop0_prepare(tile, vectors0, early0, input_1_ptr, BLOCK0, FLOAT, H)
                 lib.wait(counter if PARTS1 > 1 else None, goal, patience, failed, alarm)
                 d_state0_1_part0 = d_state0_1_part0_next
                 d_state1_0_part0 = d_state1_0_part0_next

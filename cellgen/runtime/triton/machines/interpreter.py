@@ -22,6 +22,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from .. import library
 from ..program import Kernel
 from ..tiles import Card
 from .machine import Grid, Launcher, Machine, Options, Pointer, language_lock
@@ -263,7 +264,7 @@ def _interpreted_language() -> Any:
     scope.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
     scope.set_attr(interpreter.interpreter_semantic, "broadcast_impl_value", _broadcast)
     scope.set_attr(_builder, "create_splat", _splat)
-    cast, dot = _builder.cast_impl, _builder.create_dot
+    cast, dot, any_reduce = _builder.cast_impl, _builder.create_dot, interpreter.ReduceOps.apply_impl
 
     # The interpreter holds bfloat16 as uint16, truncates to it, and multiplies the bit patterns.
     def widen(handle: Any) -> Any:
@@ -277,6 +278,10 @@ def _interpreted_language() -> Any:
         rounded = torch.from_numpy(np.array(widen(source).data)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def reduce(self: Any, terms: Any) -> Any:  # Triton's own would take a pair of sums number by number
+        return tuple(map(self.sum, terms)) if self.combine_fn is library.add_pairs else any_reduce(self, terms)
+
+    scope.set_attr(interpreter.ReduceOps, "apply_impl", reduce)
     scope.set_attr(_builder, "cast_impl", exact_cast)
     scope.set_attr(_builder, "create_dot", lambda a, b, *rest: dot(widen(a), widen(b), *rest))
     return scope
