@@ -60,6 +60,8 @@ ON_REQUEST = (
     "axes:float32",
     "attention:float32",
     "warp_scan:float32",
+    "chunks:bfloat16",
+    "time_as_rows:float32",
     "more-tests",
 )
 # Each group's parts that can be compiled side by side.

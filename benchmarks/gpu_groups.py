@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import handwritten
 import kinds
+import linear_steps
 import torch
 from figures import Report
 from sizes import DECODERS
@@ -142,6 +143,33 @@ class Groups:
         """Importing this rival builds it, with nvcc."""
         self.beside_handwritten("first_order", ["accelerated-scan, CUDA"])
 
+    def chunks(self) -> None:
+        """Plain steps through `scan`, at the sizes of today's models."""
+        dtype = torch.bfloat16 if self.dtype == "bfloat16" and self.device == "cuda" else torch.float32
+        for case in self.own(linear_steps.GPU_CASES):
+            work, case = f"{case} {self.dtype}", case.tiny() if self.tiny else case
+            given = case.given(self.device, dtype)
+            tasks = {"cellgen": case.ours(given, backend=self.backend, chunked=True)}
+            try:
+                (rival := case.of_fla(given)).training()()
+            except Exception as cause:  # it is not installed, or refuses this Triton on this card
+                self.report.note(f"not compared with fla: {type(cause).__name__}: {cause}")
+            else:
+                tasks["fla"] = rival
+            linear_steps.check_agreement(tasks, 3e-2)
+            ms = self.best(None, {name: task.training() for name, task in tasks.items()}).ms
+            self.report.add(work, "ms", ms["cellgen"])
+            self.report.speed_up(work, ms, "fla", case.target)
+
+    def time_as_rows(self) -> None:
+        """Around the sizes from which the default takes that form."""
+        for shape in self.own(((1024, 1, 512), (4096, 1, 512), (4096, 8, 512), (32768, 1, 512))):
+            workload = self.workload("min_gru", shape)
+            layers = {name: workload.layer() for name in ("cellgen", "steps")}
+            layers["cellgen"].chunked, layers["steps"].chunked = True, False
+            works = {name: of_layer(one).bind(workload.batch_for(one)).training() for name, one in layers.items()}
+            self.report.speed_up(f"min_gru {shape} {self.dtype}", self.best(None, works).ms, "steps", None)
+
     def beside_handwritten(self, name: str, rivals: Sequence[str]) -> None:
         recurrence = handwritten.RECURRENCES[name]
         workload = self.workload(name, recurrence.shape)._replace(load_cell=lambda: recurrence.cell)
@@ -228,7 +256,9 @@ class Groups:
             works["cellgen" if "cellgen" in works else "lengths"]()
             return Timed(dict.fromkeys(works, 1.0), "")
         timings = interleave(works, self.device, 0 if self.tiny else 1)
-        return Timed({name: timing.best_ms for name, timing in timings.items()}, f"; {schedules_of(layer)}")
+        return Timed(
+            {name: timing.best_ms for name, timing in timings.items()}, f"; {schedules_of(layer)}" if layer else ""
+        )
 
     def peak(self, task: Task) -> float:
         """Of a warm call, so that tuning's passing needs are left out."""

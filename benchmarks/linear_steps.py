@@ -143,6 +143,11 @@ CASES = [
     Case("kda", 8, 256, (4, 64, 64), 6),
     Case("kda", 1, 512, (8, 128, 128), 6),
 ]
+GPU_CASES = [
+    Case("gated_delta", 1, 8192, (32, 128, 128), 1 / 1.5),
+    Case("mamba2", 1, 8192, (24, 128, 64), 1 / 1.5),
+    Case("kda", 1, 8192, (16, 128, 128), 1 / 1.5),
+]
 
 
 def against_transformers(report: Report, best: Best, case: Case, backend: str, tiny: bool) -> None:

@@ -15,7 +15,9 @@ from torch.testing import assert_close
 
 import cellgen
 from cellgen import CellError, Dim, H, Input, State, cell, einsum, linear, outer, packages, scan, specs, tanh
+from cellgen.runtime.calls.chunking import steps_of_chunk
 from cellgen.runtime.calls.parts import Parts
+from cellgen.runtime.layouts import Steps
 from cellgen.runtime.signature import LinearForm
 
 
@@ -180,6 +182,24 @@ def test_the_forms_of_the_specs():
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "backend", "steps", "batch", "expected"),
+    [
+        ("gated_delta", 512, "cpu", 512, 1, 32),
+        ("gated_delta", 512, "cpu", 20, 1, 0),
+        ("gated_delta", 32, "cpu", 512, 1, 0),
+        ("gated_delta", 512, "triton", 8192, 1, 64),
+        ("gated_delta", 512, "torch", 8192, 1, 0),
+        ("min_gru", 512, "triton", 4096, 1, 64),
+        ("min_gru", 512, "triton", 4096, 64, 0),
+        ("min_gru", 512, "cpu", 4096, 1, 0),
+    ],
+)
+def test_the_default_follows_from_sizes(name, width, backend, steps, batch, expected):
+    sized = getattr(specs, name)(8, width, device="meta")._sized[0]
+    assert steps_of_chunk(sized, None, Steps(steps, batch), backend, ()) == expected
+
+
 def test_every_way_in_refuses_what_is_not_linear():
     def step(h, x):
         h = torch.tanh(h + x)
@@ -239,6 +259,16 @@ def test_an_imported_module_in_both_directions():
     x = torch.randn(11, 2, 3, requires_grad=True)
     layer = cellgen.from_module([Decaying(), Decaying()], x[0], x[0], bidirectional=True, backend="torch", chunked=True)
     assert_close(*(results_of(layer, chunked, {"x": x}, lengths=[11, 4]) for chunked in (True, False)))
+
+
+def test_a_step_is_still_chunked_at_a_second_size():
+    def step(S, x):
+        S = 0.5 * S + x[:, :, None] * x[:, None]
+        return S, (S * x[:, None]).sum(-1)
+
+    for width in (2, 3):
+        x, S = torch.randn(5, 2, width), torch.zeros(2, width, width)
+        assert_close(*(scan(step, S, x, backend="torch", chunked=chunked) for chunked in (None, True)))
 
 
 def test_the_keyword_gives_way_to_a_cells_own_name():

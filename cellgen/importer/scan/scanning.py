@@ -95,7 +95,7 @@ def _peeled(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
             peeling.give_up()
             return loop.state, loop.stacked()
         results.check_changed_inputs(loop, steady.traced, steady.convention)
-        plan = find_plan(steady.convention, steady.traced, steady.examples)
+        plan = find_plan(steady.convention, steady.traced, steady.examples, chunked=settings["chunked"])
         peeling.commit_kept_draws()
         state, ys = _fused(rest, steady.convention, steady.traced, plan, settings)
     except CellError:

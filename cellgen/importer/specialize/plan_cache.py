@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ...errors import CellError
 from ...runtime.internals import is_any_autocast_on
+from ...runtime.signature import LinearForm
 from ..capture.isolation import isolated
 from ..capture.step_trace import Convention, StepTrace, code_of
 from ..capture.tape import Backward
@@ -23,6 +24,7 @@ from .importing import Import, fits, import_step
 from .probes import Axes, varying
 
 _MOST_FAMILIES, _MOST_EACH = 256, 64
+_MOST_FIXED_SHAPES = 32  # of a step with a matrix state; more are taken for a length that keeps changing
 MOST_COMPILES = 8  # for one step, whose Python values change but cannot be parameters
 _KEEPS_CHANGING = (
     "a Python value that the step uses as an index, a shift, a count or a setting keeps changing, and each new one has "
@@ -83,6 +85,7 @@ class _History:
 
     def __init__(self) -> None:
         self.shapes: list[Shapes] = []
+        self.has_matrix_state = False  # which runs in chunks only if its sizes are compiled in
 
     def lengths(self, shapes: Shapes) -> tuple[Axes, ...]:
         """The axes that have changed, grouped by their sizes so far."""
@@ -109,15 +112,19 @@ def find_plan(
     examples: Sequence[Tensor],
     lengths: Sequence[Axes] = (),
     importer: Importer | None = None,
+    chunked: bool | None = None,
 ) -> StepPlan:
-    """The plan for a traced step, which is imported if its tape is new. `lengths` are axes that are known to change."""
+    """The plan for a traced step, which is imported if its tape is new. `lengths` are axes that are known to change.
+
+    No other axis becomes a Length if the step is to run in chunks.
+    """
     tape, kind = traced.tape, examples[0].device.type
     autocast = is_any_autocast_on() and kind != "meta" and torch.is_autocast_enabled(kind)
     given = tuple([(example.dim(), example.dtype) for example in examples])
     key = (convention.name, convention.arguments, convention.always_traces, given, autocast, traced.outputs, tape.key())
     family = _families.get(key) or _Family()
     for entry in family.entries:
-        if entry.serves(traced) and set(lengths) <= set(entry.lengths):
+        if entry.serves(traced) and set(lengths) <= set(entry.lengths) and not (chunked and entry.lengths):
             return entry.found.plan
 
     # A refusal holds for other sizes too, or each new one would cost an import. Small ones may be axes.
@@ -137,13 +144,17 @@ def find_plan(
             _families.popitem(last=False)
         outside = tuple(one.shape for one in tape.captured_tensors())
         history = _histories.get(alike := (convention.name, convention.arguments, given, code, outside)) or _History()
+        is_fixed = chunked or (history.has_matrix_state and len(history.shapes) < _MOST_FIXED_SHAPES)
         try:
             attempt = functools.partial(importer or import_step, convention, traced, examples)
-            found, axes = _import(family, attempt, traced, tuple(lengths) or history.lengths(traced.shapes))
+            changed = () if is_fixed else history.lengths(traced.shapes)
+            found, axes = _import(family, attempt, traced, tuple(lengths) or changed)
         except CellError as cause:
             _remember(family.refusals, reason, cause.args)
             raise
         history.shapes = [*history.shapes[: _MOST_EACH - 1], traced.shapes]
+        form = found.plan.cell.signature.linear
+        history.has_matrix_state |= isinstance(form, LinearForm) and form.writes > 0
         _remember(_histories, alike, history, _MOST_FAMILIES)
         entry = _Entry(found, tape.numbers, traced.shapes, tape.sizes, axes, origin)
         family.entries = [*family.entries[1 - _MOST_EACH :], entry]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
-
 from ..errors import CellError
 from ..layouts import Steps
 from ..signature import LinearForm, SizedCell
@@ -43,27 +41,32 @@ def steps_of_chunk(cell: SizedCell, chunked: bool | None, layout: Steps, backend
 
 
 def _pays(form: LinearForm, layout: Steps, backend: str) -> bool:
-    if backend == "torch":
+    """Parts cost about a millisecond of Python, and a compile each. The CPU's bounds are measured for training."""
+    area = form.keys * form.values
+    if form.writes and (min(form.keys, form.values) < CHUNK_STEPS[0] or area < 32 * 32 or form.recalls > 2):
+        return False
+    if backend == "cpu":  # on which time as rows is three times the work, and copies besides
+        is_costly = form.decays > 1 or form.writes > 1
+        return bool(form.writes) and layout.steps >= 64 and area >= form.writes * is_costly * 64 * 64
+    if backend != "triton":
         return False
     if form.writes:
-        return False
-    if form.leaves_a_loop:  # which would be as long as the one that goes
-        return False
-    lanes = layout.batch * form.width
-    if backend == "triton":
-        return layout.steps >= 512 and lanes * (1 + form.block) <= 1 << 16
-    return layout.steps >= 1 << 16 and lanes <= form.block * torch.get_num_threads()
+        return layout.steps >= 256
+    # A GPU's loop takes as long for a few numbers as for enough to fill it. Another state's loop would do so too.
+    return not form.leaves_a_loop and layout.steps >= 2048 and layout.batch * form.width * (1 + form.block) <= 8192
 
 
 def _matrix_chunk(form: LinearForm, steps: int, backend: str) -> int:
     """The work within a chunk grows with its length, and that on the state falls."""
-    longest = 64 if backend == "triton" else 32
-    if form.decays > 1 or form.recalls > 1:
-        longest //= 2
-    return max(CHUNK_STEPS[0], min(longest, 1 << (steps // 2).bit_length() >> 1))
+    area = form.keys * form.values
+    if backend == "triton":
+        best = 32 if form.decays > 1 or form.recalls > 1 else 64
+    else:
+        best = 16 if area <= 64 * 64 else 32 if area <= 256 * 256 else 64
+    return max([size for size in CHUNK_STEPS if size <= min(best, steps // 2)], default=CHUNK_STEPS[0])
 
 
 def _row_chunk(steps: int) -> int:
     """About as many steps in a chunk as there are chunks. A divisor saves the padding."""
     root = math.isqrt(steps - 1) + 1
-    return next((size for size in range(root, 2 * root) if steps % size == 0), root)
+    return next((size for size in (*range(root, 2 * root), *range(root, root // 2, -1)) if steps % size == 0), root)

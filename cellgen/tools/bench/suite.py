@@ -93,7 +93,8 @@ def benchmark(
 def schedules_of(layer: Any) -> str:
     """How the latest calls of the layer's cells ran."""
     on_triton = layer.backend == "triton" or (layer.backend == "auto" and any(p.is_cuda for p in layer.parameters()))
-    used = (cell.backends["triton"] for cell in layer._sized if on_triton and "triton" in cell.backends)
+    cells = [part for cell in layer._sized for part in (cell, *cell.parts.values())]
+    used = (cell.backends["triton"] for cell in cells if on_triton and "triton" in cell.backends)
     passes = dict.fromkeys(f"{name}: {schedule}" for kernels in used for name, schedule in kernels.ran.items())
     return "; ".join(passes)
 

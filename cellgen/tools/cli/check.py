@@ -102,8 +102,9 @@ def _of_cell(chosen: Spec) -> _Subject:
 
     def compare(backend: str, schedule: str, dtype: torch.dtype) -> Comparison:
         device, holes = "cuda" if backend == "triton" and on_gpu else "cpu", dtype == torch.float32
+        steps = 20 if chosen.settings.get("chunked") is True else 3  # more than one chunk
         return oracle.compare(
-            chosen.cell, backend, dtype, schedule, device=device, steps=3, holes=holes, **chosen.settings
+            chosen.cell, backend, dtype, schedule, device=device, steps=steps, holes=holes, **chosen.settings
         )
 
     return _Subject(layer, oracle.example_inputs(layer), compare, (torch.float64, torch.float32), on_gpu, {})

@@ -78,7 +78,7 @@ def read_spec(spec: str, name: str | None, assignments: Sequence[str] | None, *,
             raise WrongCall(f"{cell.__name__} has the option {key}, with no default. Add --set {key}=VALUE")
     traced = cell._trace(settings)[0]
     counts = [*traced.dims, *["num_layers"] * of_layer]
-    known = [*options, *counts, *["bidirectional"] * (of_layer and traced.layout == "Steps")]
+    known = [*options, *counts, *["bidirectional", "chunked"] * (of_layer and traced.layout == "Steps")]
     for key, text in texts.items():
         if key not in known:
             raise WrongCall(f"{cell.__name__} has nothing named {key!r} to set. It has {', '.join(known)}")

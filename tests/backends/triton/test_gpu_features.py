@@ -44,7 +44,7 @@ def randn(*shape):
 def with_reference(layer):
     """And the same on the torch back end, with the same parameters. The oracle would take minutes at a card's sizes."""
     reference = copy.copy(layer)
-    reference.backend = "torch"
+    reference.backend, reference.chunked = "torch", False
     return layer, reference
 
 
@@ -136,6 +136,8 @@ FEATURES = {
     "attention with lengths": lambda steps: of_spec(specs.luong, min(steps, sized(30, 3)), ["ragged"]),
     "draws": lambda steps: of_spec(specs.zoneout_lstm, steps),
     "axes and replay": replayed,
+    "chunks": lambda steps: of_spec(specs.gated_delta, steps, ["mask", "reset"], heads=sized(4, 1), chunked=True),
+    "time as rows": lambda steps: of_spec(specs.min_gru, steps, ["mask"], chunked=True),
     "step": stepping,
     "scan": scanned,
     "narrow": narrow,
