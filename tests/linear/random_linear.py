@@ -209,7 +209,11 @@ class MatrixWriter(Writer):
                 decayed = self.let(f"{mix} @ {decayed}" if self.keys_first else f"{decayed} @ {mix}")
             else:
                 terms.append(f"{mix} @ {recalled}" if self.keys_first else f"{recalled} @ {mix}")
-        self.let(self.total(decayed, *terms), "S")
+        new = self.total(decayed, *terms)
+        if self.chance(0.12):
+            flag = self.given(*self.heads, "1")
+            new = self.pick(f"torch.where({flag}[..., None] > 0, S, {new})", f"torch.lerp(S, {new}, {rate}[..., None])")
+        self.let(new, "S")
 
 
 class BlockWriter(Writer):

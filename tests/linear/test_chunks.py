@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import cellgen
 from cellgen import CellError, Dim, H, Input, State, cell, einsum, linear, outer, packages, scan, specs, tanh
-from cellgen.runtime.calls.chunking import steps_of_chunk
+from cellgen.runtime.calls import chunking
 from cellgen.runtime.calls.parts import Parts
 from cellgen.runtime.layouts import Steps
 from cellgen.runtime.signature import LinearForm
@@ -197,7 +197,7 @@ def test_the_forms_of_the_specs():
 )
 def test_the_default_follows_from_sizes(name, width, backend, steps, batch, expected):
     sized = getattr(specs, name)(8, width, device="meta")._sized[0]
-    assert steps_of_chunk(sized, None, Steps(steps, batch), backend, ()) == expected
+    assert chunking.steps_of_chunk(sized, None, Steps(steps, batch), backend, ()) == expected
 
 
 def test_every_way_in_refuses_what_is_not_linear():
@@ -259,6 +259,25 @@ def test_an_imported_module_in_both_directions():
     x = torch.randn(11, 2, 3, requires_grad=True)
     layer = cellgen.from_module([Decaying(), Decaying()], x[0], x[0], bidirectional=True, backend="torch", chunked=True)
     assert_close(*(results_of(layer, chunked, {"x": x}, lengths=[11, 4]) for chunked in (True, False)))
+
+
+RATES = torch.tensor([0.9, -0.5])[:, None, None]
+SPELLINGS = {
+    "a fixed decay for each head": lambda S, k, v, a: RATES * S + k @ v.mT,
+    "diag_embed and eye": lambda S, k, v, a: (torch.eye(9) - k @ k.mT) @ (torch.diag_embed(a[..., 0]) @ S) + k @ v.mT,
+    "a mask": lambda S, k, v, a: torch.where(a[:, :, :1] > 0.5, S, S + k @ (v.mT - k.mT @ S)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_in_plain_torch_is_a_matrix_state(name, monkeypatch):
+    def step(S, x):
+        S = update(S, *x)
+        return S, x[0].mT @ S
+
+    update, S, xs = SPELLINGS[name], torch.randn(3, 2, 9, 9), tuple(torch.rand(3, 4, 3, 2, 9, 1) * 0.6)
+    monkeypatch.setattr(chunking, "_row_chunk", None)
+    assert_close(*(scan(step, S, xs, backend="torch", chunked=chunked) for chunked in (True, False)))
 
 
 def test_a_step_is_still_chunked_at_a_second_size():

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...frontend.context import error
 from ...frontend.language.axes import counting
 from ...ir.graph import Node
-from ...ir.types import Outer
+from ...ir.types import PARAM, Outer
 from .refusals import SIDE_RESULT, mixes_rows
 from .views import COLUMNS, Views, line_of, splits_length, varies
 from .weight_recorder import WeightRecorder
@@ -249,9 +249,11 @@ class IterationSpace:
         sizes = [self._digits[d].size for d in order]
         if len(order) < 2 or self._whole or any(map(self._views.has_length, sizes)):
             return False
+        # Repeated, a decay for each head would look like one for each entry, which has no chunked form.
+        has_matrix_state = any(node.op == "state" and node.is_block for node in map(self._node, self._features))
         for i, varying in enumerate(self._varying):
             if i not in self._features:
-                if 0 < len(varying) < len(order) and math.prod(sizes) > _LARGEST_REPEATED:
+                if 0 < len(varying) < len(order) and (math.prod(sizes) > _LARGEST_REPEATED or has_matrix_state):
                     return False
             elif varying or self._node(i).outer > Outer.PARAM:
                 node, strides = self._node(i), [self._stride(i, d) if d in varying else 0 for d in order]
@@ -300,6 +302,10 @@ class IterationSpace:
         is_count = is_literal and not tensor.is_floating_point() and torch.equal(tensor.flatten(), torch.arange(count))
         if is_count and like is not None and like.outer > Outer.PARAM:  # a parameter would be rounded in half precision
             node = counting(like, views.widths([count])[0], -1)
+        elif (
+            is_literal and len(wide) == 2 and not views.lengths and _is_identity(tensor, sizes[wide[0]])
+        ):  # which chunks must recognise
+            node = views.graph.add("eye", type=PARAM.shaped(*views.widths([sizes[wide[0]]] * 2)))
         else:
             node = self._recorder.offer(tensor, [count // shape[-1], shape[-1]] if len(self._kept) > 1 else [count])
         node = views.graph.reshape(node, views.widths(shape if count > 1 or self._whole else ()))
@@ -314,6 +320,11 @@ _DIFFERS_BY_POSITION = (
     "this constant differs along an axis whose size changes from call to call. Compute it from torch.arange, "
     "or pass it with static="
 )
+
+
+def _is_identity(tensor: Tensor, size: int) -> bool:
+    identity = torch.eye(size, dtype=tensor.dtype, device=tensor.device)
+    return tensor.numel() == size * size and torch.equal(tensor.reshape(size, size), identity)
 
 
 def _is_loaded(node: Node) -> bool:

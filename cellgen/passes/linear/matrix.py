@@ -123,8 +123,8 @@ class _Reader:
         terms = Expansion(self.fed, self.old, len(self.labels)).terms(self.new, index)
         orders = dict.fromkeys(self.old, self.labels)
         kept, by_key = list[Term](), dict[tuple[Factor, ...], list[Term]]()
+        self._check(terms, orders, self.new)
         for term in terms:
-            self._check(term, orders, self.new)
             if term.state and term.along(self.value):
                 raise NotChunked("the decay differs between the entries of a value", self.new)
             if term.state and self.key in term.state.labels:
@@ -143,14 +143,17 @@ class _Reader:
         reads = {node: read for read, node in self.reads.items()}
         return MatrixUpdate(self.index, self.labels, self.heads, self.key, self.value, decay, writes, reads, replaced)
 
-    def _check(self, term: Term, orders: dict[Node, Labels], node: Node) -> None:
+    def _check(self, terms: list[Term], orders: dict[Node, Labels], node: Node) -> None:
         """A term may read the state along its keys, and must otherwise leave each entry in its place."""
-        fits = all(len(factor.inner) <= 1 for factor in term.factors)
-        if term.state:
-            given = tuple(self.key if label in term.summed else label for label in term.state.labels)
-            fits &= given == tuple(label for label in orders[term.state.node] if label.extent != ONE)
-        if not fits:
-            raise NotChunked("this mixes entries of the state other than along its keys", node)
+        for term in terms:
+            fits = all(len(factor.inner) <= 1 for factor in term.factors)
+            if term.state:
+                given = tuple(self.key if label in term.summed else label for label in term.state.labels)
+                fits &= given == tuple(label for label in orders[term.state.node] if label.extent != ONE)
+            if not fits:
+                raise NotChunked("this mixes entries of the state other than along its keys", node)
+        if {term.may_drop for term in terms if term.state} == {True}:
+            raise NotChunked("this chooses whether to keep the state", node)
 
     def _write(self, key: tuple[Factor, ...], terms: list[Term]) -> Write:
         fresh, recalled = ([term for term in terms if bool(term.state) == reads] for reads in (False, True))
@@ -253,8 +256,7 @@ class _Reader:
         if index is None:
             raise NotChunked("this is no read", node)
         terms = Expansion(self.fed, orders, len(self.labels)).terms(node, index)
-        for term in terms:
-            self._check(term, orders, node)
+        self._check(terms, orders, node)
         return terms
 
     def _in_reads(self, terms: list[Term]) -> Node:

@@ -57,9 +57,11 @@ class Term(NamedTuple):
     factors: tuple[Factor, ...]  # each is a scalar or a vector for each head
     state: Factor | None = None
     summed: Labels = ()
+    may_drop: bool = False  # a `where` may leave out the state, and with it a NaN, which a factor of 0 would keep
 
     def times(self, other: Term) -> Term:
-        return Term(self.factors + other.factors, self.state or other.state, self.summed + other.summed)
+        state, may_drop = (self.state, self.may_drop) if self.state else (other.state, other.may_drop)
+        return Term(self.factors + other.factors, state, self.summed + other.summed, may_drop)
 
     def along(self, label: Label | None) -> tuple[Factor, ...]:
         """The vectors along `label`; for None, the scalars."""
@@ -92,7 +94,7 @@ class Expansion:
         self._visits += 1
         if self._visits > 64 * _MOST_TERMS:
             raise NotChunked("this has too many terms", node)
-        whole = Factor(node, tuple(itertools.chain(*index)))
+        whole = _whole(node, index)
         if node in self._leaves:
             return [Term((), whole)]
         if node.op == "eye" and len(whole.inner) == len(whole.labels):
@@ -108,8 +110,7 @@ class Expansion:
 
     def _expanded(self, node: Node, index: Index) -> list[Term]:
         def of(arg: Node) -> list[Term]:
-            own = index[len(index) - len(arg.shape) :]
-            return self.terms(arg, tuple(() if extent == ONE else labels for extent, labels in zip(arg.shape, own)))
+            return self.terms(arg, _of_arg(arg, index))
 
         def scaled(terms: list[Term], others: list[Term]) -> list[Term]:
             if len(terms) * len(others) > _MOST_TERMS or all(any(t.state for t in side) for side in (terms, others)):
@@ -128,11 +129,11 @@ class Expansion:
             case "mul":
                 return scaled(of(args[0]), of(args[1]))
             case "div" if args[1] not in self._fed:
-                own = index[len(index) - len(args[1].shape) :]
-                labels = (label for extent, some in zip(args[1].shape, own) if extent != ONE for label in some)
-                inverse = Factor(graph.value(1) / args[1], tuple(labels))
+                inverse = _whole(graph.value(1) / args[1], _of_arg(args[1], index))
                 if len(inverse.inner) <= 1:
                     return scaled(of(args[0]), [Term((inverse,))])
+            case "where" if args[0] not in self._fed:
+                return self._selected(node, index)
             case op if op in ("lift", "expand", *CASTS):
                 return of(args[0])
             case "permute":
@@ -142,6 +143,34 @@ class Expansion:
             case "reduce" if is_sum(node):
                 return self._summed(node, index)
         raise NotChunked("this is no sum of a few outer products", node)
+
+    def _selected(self, node: Node, index: Index) -> list[Term]:
+        """A choice for each head, as in a mask or in `lerp`, is a choice of factors. A diagonal matrix is a product."""
+        graph, (test, *choices) = node.graph, node.args
+        zeros = [one.op == "const" and one.attrs["value"] == 0 for one in choices]
+        branches = [[] if is_zero else self.terms(one, _of_arg(one, index)) for one, is_zero in zip(choices, zeros)]
+        condition = _whole(test, _of_arg(test, index))
+        if condition.inner:
+            (diagonal, *others) = self.terms(test, _of_arg(test, index))
+            if others or [factor.node.op for factor in diagonal.factors] != ["eye"] or not zeros[1]:
+                raise NotChunked("this chooses between the entries of a head", node)
+            return [diagonal.times(term) for term in branches[0]]
+        shared = set.intersection(*({factor.node for term in terms for factor in term.factors} for terms in branches))
+        drops = not all(any(term.state and not (term.summed or term.may_drop) for term in terms) for terms in branches)
+
+        def chosen(factor: Factor, is_second: int) -> Factor:
+            if factor.inner and factor.node in shared:  # left as it is, it still makes one write of both branches
+                return factor
+            labels = {label for label in (*condition.labels, *factor.labels) if label.role is not Role.PICKED}
+            order = tuple(sorted(labels, key=lambda label: (label.is_inner, label.number)))
+            flag, value = (arranged(one, order) for one in (condition, factor))
+            return Factor(flag.select(0, value) if is_second else flag.select(value, 0), order)
+
+        return [
+            Term(tuple(chosen(f, at) for f in (Factor(graph.value(1)), *term.factors)), term.state, term.summed, drops)
+            for at, terms in enumerate(branches)
+            for term in terms
+        ]
 
     def _summed(self, node: Node, index: Index) -> list[Term]:
         (arg,), axis = node.args, node.attrs["axis"]
@@ -158,6 +187,16 @@ class Expansion:
             if (count := label.extent.number or MOST_UNROLLED + 1) > MOST_UNROLLED:
                 raise
         return [term for place in range(count) for term in at(label._replace(role=Role.PICKED, place=place))]
+
+
+def _whole(node: Node, index: Index) -> Factor:
+    return Factor(node, tuple(itertools.chain(*index)))
+
+
+def _of_arg(arg: Node, index: Index) -> Index:
+    """For an operand that broadcasts to a value with `index`."""
+    own = index[len(index) - len(arg.shape) :]
+    return tuple(() if extent == ONE else labels for extent, labels in zip(arg.shape, own))
 
 
 def _through_reshape(node: Node, index: Index) -> Index | None:
@@ -179,7 +218,7 @@ def _without_identity(term: Term, label: Label) -> Term:
         return factor._replace(labels=tuple(names.get(one, one) for one in factor.labels))
 
     factors = tuple(renamed(factor) for factor in term.factors if factor is not eye)
-    return Term(factors, term.state and renamed(term.state), term.summed)
+    return term._replace(factors=factors, state=term.state and renamed(term.state))
 
 
 def arranged(factor: Factor, order: Labels) -> Node:

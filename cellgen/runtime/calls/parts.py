@@ -186,7 +186,10 @@ class _Call:
         for name, _, _ in cell.signature.arguments:
             if name not in given:
                 given[name] = self._regrouped(self._by_step(self.values[name], self.skips), 1)
-        outputs, finals = self._launch("chunk", given, self.states)
+        layout = None
+        if self.device.type == "cpu" and (self.skips or self.positions is not None):  # a GPU would run them anyway
+            layout = Steps(self.chunks, batch, mask=given["is running"].any(1).view(self.chunks, batch))
+        outputs, finals = self._launch("chunk", given, self.states, layout)
         for name, rows in outputs.items():
             by_step = self._in_callers_order(rows.view(self.chunks, batch, steps, -1).transpose(1, 2))
             self.values[name] = self._as_rows(torch.where(self.running, by_step, 0) if self.skips else by_step)
