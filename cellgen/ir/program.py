@@ -143,7 +143,6 @@ class Tiling:
     splits: tuple[Split, ...]
     rest: Width  # the numbers of the largest value at one entry of each; 0 asks for the smallest tiles
     in_loop: bool
-    repeats: bool  # the tiles of the last split all repeat some work on large values
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,11 @@ def strides_of(shape: Sequence[Width]) -> tuple[Width, ...]:
     return tuple(size_of((*shape[axis + 1 :], ONE)) for axis in range(len(shape)))
 
 
+def is_matrix(shape: Sequence[Width]) -> bool:
+    """Whether its last two axes are both longer than 1, unlike those of a row or a column for each head."""
+    return len(without_ones(shape[-2:])) == 2
+
+
 def without_ones(shape: Sequence[Width]) -> tuple[Width, ...]:
     return tuple(extent for extent in shape if extent != ONE)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ...ir.buffers import Buffer, Lifetime, Owner, Per
@@ -34,6 +34,11 @@ class Parted(NamedTuple):
     tail: list[Statement]
 
 
+def lasts(buffer: Buffer) -> bool:
+    """Whether a phase after the loop can use it."""
+    return not buffer.carried and buffer.lifetime is not Lifetime.WAVE
+
+
 def following(body: Iterable[Statement], sums: Collection[Reduce | Contract]) -> list[Statement]:
     """The statements that need the result of one of `sums`."""
     known, found = {s.target for s in sums}, []
@@ -49,9 +54,8 @@ def part_at_sums(
     sums: Collection[Reduce | Contract],
     split: Split,
     buffer_name: Namer,
-    lasts: Callable[[Buffer], bool],
 ) -> Parted:
-    """`lasts` says whether a buffer that the phase reads can still be read when the tail runs."""
+    """The tail runs after the loop."""
     late = following(body, sums)
     in_tail = set(map(id, late))
     head = [s for s in body if id(s) not in in_tail]
@@ -94,10 +98,11 @@ def part_at_sums(
             Reduce(total, s.op if isinstance(s, Reduce) else "sum", parts, -len(parts.shape)),
             View(value, total, tuple(range(1, len(parts.shape)))),
         ]
-    return Parted(_without_unused([*head, *stores]), stores, [*early, *late])
+    return Parted(without_unused([*head, *stores]), stores, [*early, *late])
 
 
-def _without_unused(body: Sequence[Statement]) -> list[Statement]:
+def without_unused(body: Sequence[Statement]) -> list[Statement]:
+    """The stores, and the statements that they need."""
     needed: set[Variable] = set()
     kept = []
     for statement in reversed(body):

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from ...ir.buffers import Buffer, Lifetime, Per
-from ...ir.kernel import Load, Loop, Split, Statement, Store, used_by, walk
+from ...ir.buffers import Per
+from ...ir.kernel import Load, Loop, Reduce, Split, Statement, Store, Variable, assigned_by, used_by, walk
 from ...ir.names import Namer
 from ...ir.program import Phase, Product, Program, Rows, Tiling
 from ...ir.types import size_of, without_ones
 from ...ir.width import ZERO
 from .axes import Axes, Axis, Shaped
-from .partial_sums import following, part_at_sums
+from .partial_sums import following, lasts, part_at_sums, without_unused
 
 _TYPICAL_EXTENT = 128  # stands for a symbolic one, as the choice of axes is made once for all sizes
 _VECTOR, _LEAST_ON_GPU = 16, 8
@@ -29,7 +30,7 @@ def split_phases(program: Program, for_gpu: bool, prefix: str) -> Program:
     splitter = _Splitter(program, for_gpu, prefix)
     before = tuple(splitter.outside(program.before))
     loop, tails = splitter.loop()
-    after = (*splitter.outside(tails, may_sum=False), *splitter.outside(program.after))
+    after = tuple(splitter.outside([*tails, *program.after]))
     return Program(before, loop, after, program.carries, tuple(splitter.tilings))
 
 
@@ -94,41 +95,40 @@ class _Splitter:
         self._is_heavy = program.multiplies_values  # then a barrier or a launch costs little
         self.tilings: list[Tiling] = []
 
-    def outside(self, phases: Sequence[Phase], may_sum: bool = True) -> Iterator[Phase]:
+    def outside(self, phases: Sequence[Phase]) -> Iterator[Phase]:
         for phase in phases:
             if not isinstance(phase, Rows):
                 yield phase
                 continue
-            choice = self._choose(phase, in_loop=False, may_sum=may_sum and self._for_gpu and self._is_heavy)
-            rows, *tail = self._split(choice, self._new_splits(choice, in_loop=False), in_loop=False)
-            yield rows
-            yield from self.outside(tail, may_sum=False)
+            for rows in _by_largest_value(phase) if self._for_gpu and self._is_heavy else [phase]:
+                choice = self._choose(rows, in_loop=False)
+                yield from self._split(choice, self._new_splits(choice, in_loop=False))
 
     def loop(self) -> tuple[tuple[Phase, ...], list[Rows]]:
         """The loop's phases, and those that add their partial sums after it."""
         phases = self._program.loop
         if self._for_gpu and any(isinstance(phase, Product) for phase in phases):
             return phases, []  # a product needs many rows in a tile, and a large value few
-        choices = {id(p): self._choose(p, in_loop=True, may_sum=True) for p in phases if isinstance(p, Rows)}
+        choices = {id(p): self._choose(p, in_loop=True) for p in phases if isinstance(p, Rows)}
         # Phases with the same tiles pass values on within one thread or program.
         shared: dict[object, tuple[Split, ...]] = {}
         found: dict[int, list[Rows]] = {}
         for key, choice in sorted(choices.items(), key=lambda item: _bulk(item[1].largest), reverse=True):
             extents = tuple(choice.extents[next(iter(group))] for group in choice.groups)
             shared[extents] = shared.get(extents) or self._new_splits(choice, in_loop=True)
-            found[key] = self._split(choice, shared[extents], in_loop=True)
+            found[key] = self._split(choice, shared[extents])
         tails = [tail for key in choices for tail in found[key][1:]]
         return tuple(found[id(phase)][0] if id(phase) in found else phase for phase in phases), tails
 
-    def _choose(self, rows: Rows, in_loop: bool, may_sum: bool) -> _Choice:
+    def _choose(self, rows: Rows, in_loop: bool) -> _Choice:
         choice = _Choice(rows)
         # Threads need only one axis. A program's registers need small tiles, so there one axis stays whole.
         most = _bulk(choice.largest)[0] - 1 if self._for_gpu else int(not choice.has_loops)
         for axis in choice.candidates():
             group, is_summed = choice.group_of(axis), axis in choice.folds
-            if len(choice.groups) == most or (is_summed and (choice.summed or not may_sum)):
+            if len(choice.groups) == most or (is_summed and (choice.summed or not in_loop)):
                 break
-            if is_summed and not self._may_wait(choice.after_sums(axis), in_loop):
+            if is_summed and not self._may_wait(choice.after_sums(axis)):
                 continue
             is_heads = not is_summed and choice.axes.of(choice.largest).get(0) == axis and choice.leads_all(group)
             if self._for_gpu and not is_heads:
@@ -139,11 +139,11 @@ class _Splitter:
             choice.summed = axis if is_summed else choice.summed
         return choice
 
-    def _may_wait(self, late: Sequence[Statement] | None, in_loop: bool) -> bool:
-        """Whether these statements can be a phase of their own, which must be outside the loop."""
+    def _may_wait(self, late: Sequence[Statement] | None) -> bool:
+        """Whether these statements can be a phase after the loop."""
         written = [s.buffer for s in late or () if isinstance(s, Store)]
-        is_needed = any(not _lasts(b) or b.per is Per.SEQUENCE or b in self._read_in_loop for b in written)
-        return late is not None and not (in_loop and is_needed)
+        is_needed = any(not lasts(b) or b.per is Per.SEQUENCE or b in self._read_in_loop for b in written)
+        return late is not None and not is_needed
 
     def _new_splits(self, choice: _Choice, in_loop: bool) -> tuple[Split, ...]:
         own, multiplied = choice.axes.of(choice.largest), choice.axes.in_products()
@@ -156,26 +156,42 @@ class _Splitter:
         taken = set().union(*choice.groups)
         rest = size_of([choice.largest.shape[place] for place, axis in own.items() if axis not in taken])
         if splits:
-            large = (one for one in choice.axes.shaped if _bulk(one)[0] == len(own))
-            repeats = not all(choice.has(one, choice.groups[-1]) for one in large)
-            self.tilings.append(Tiling(tuple(splits), ZERO if choice.has_loops else rest, in_loop, repeats))
+            self.tilings.append(Tiling(tuple(splits), ZERO if choice.has_loops else rest, in_loop))
         return tuple(splits)
 
-    def _split(self, choice: _Choice, splits: tuple[Split, ...], in_loop: bool) -> list[Rows]:
+    def _split(self, choice: _Choice, splits: tuple[Split, ...]) -> list[Rows]:
         """The phase in tiles, and then any that adds its partial sums."""
         if not splits:
             return [choice.rows]
         body: Sequence[Statement] = choice.rows.body
         by_axis, tails = {axis: split for group, split in zip(choice.groups, splits) for axis in group}, []
         if choice.summed:
-            sums, lasts = choice.folds[choice.summed], lambda buffer: not in_loop or _lasts(buffer)
-            body, stores, tail = part_at_sums(body, sums, by_axis[choice.summed], self._buffer_name, lasts)
+            sums = choice.folds[choice.summed]
+            body, stores, tail = part_at_sums(body, sums, by_axis[choice.summed], self._buffer_name)
             tails.append(replace(choice.rows, body=tuple(tail)))
             for store in stores:
                 choice.axes.add(store)
         return [replace(choice.rows, body=choice.axes.in_tiles(body, by_axis), splits=splits), *tails]
 
 
-def _lasts(buffer: Buffer) -> bool:
-    """Whether a phase after the loop can use it."""
-    return not buffer.carried and buffer.lifetime is not Lifetime.WAVE
+def _by_largest_value(rows: Rows) -> list[Rows]:
+    """A phase for each shape of the largest value that a store needs, so that no tile repeats another's large work.
+
+    Sums across heads get one more, as they would keep the rest from being split by heads.
+    """
+    if rows.lengths or any(isinstance(s, Loop) for s in rows.body):
+        return [rows]
+    largest: dict[Variable, Shaped] = {}
+    across: set[Variable] = set()
+    groups: dict[object, set[int]] = defaultdict(set)
+    for s in rows.body:
+        assert not isinstance(s, Loop)
+        found = max([s if isinstance(s, Store) else s.target, *(largest[v] for v in used_by(s))], key=_bulk)
+        largest |= dict.fromkeys(assigned_by(s), found)
+        sums_heads = isinstance(s, Reduce) and -s.axis > 2 and _bulk(s.value)[0] > 2
+        across.update(assigned_by(s) * (sums_heads or not across.isdisjoint(used_by(s))))
+        if isinstance(s, Store):
+            extents = tuple(sorted(map(str, without_ones(found.shape))))
+            groups[extents if len(extents) > 2 else (), s.value in across].add(id(s))
+    bodies = ([s for s in rows.body if not isinstance(s, Store) or id(s) in own] for own in groups.values())
+    return [replace(rows, body=tuple(without_unused(body))) for body in bodies]

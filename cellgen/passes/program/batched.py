@@ -10,8 +10,9 @@ from ...ir.graph import Graph, Node, ancestors, descendants, viewed
 from ...ir.kernel import Shape
 from ...ir.ops import oriented
 from ...ir.step import Work, is_carry
-from ...ir.types import strides_of
+from ...ir.types import is_matrix, strides_of
 from ...ir.width import ZERO
+from ..kernel.views import is_addressable
 
 
 def batch_products(work: Work) -> Work:
@@ -25,6 +26,32 @@ def batch_products(work: Work) -> Work:
             return None
         sources, layouts = zip(*map(_in_memory, args, node.attrs["transposed"]))
         return graph.add("batched_product", *sources, layouts=layouts, shape=node.shape)
+
+    batched = work.rewritten(rule)
+    return batched if in_loop.issuperset(n for n in nodes if n.op == "dot") else _with_sums_stored(batched)
+
+
+def _with_sums_stored(work: Work) -> Work:
+    """Stores the sums along loaded matrices that no such matrix waits for.
+
+    The work on each kind of matrix can then be a phase of its own, split along the axes that suit it.
+    """
+    nodes, loaded = ancestors(work.roots), set[Node]()
+    for node in nodes:
+        if is_matrix(node.shape) and (is_addressable(viewed(node)[0]) or not loaded.isdisjoint(node.args)):
+            loaded.add(node)
+    in_loop = descendants(nodes, is_carry) & work.feeding_loop()
+    needed = set(in_loop)
+    for node in reversed(nodes):
+        if not is_addressable(node) and any(node in found for found in (loaded, needed)):
+            needed.update(arg for arg in node.args if arg not in loaded)
+    stored = {node for node in nodes if node.op == "reduce" and node.args[0] in loaded and node not in needed}
+
+    def rule(graph: Graph, node: Node, args: list[Node]) -> Node | None:
+        # The terms of a sum across heads are best computed head by head, and added with all heads at hand.
+        if node.op == "reduce" and node.attrs["axis"] < -2 and node.args[0] in loaded and node not in in_loop:
+            args = args if is_addressable(args[0]) else [graph.stash(args[0])]
+        return graph.stash(graph.copy(node, args)) if node in stored else graph.copy(node, args)
 
     return work.rewritten(rule)
 

@@ -36,6 +36,7 @@ def stage(work: Work) -> Stages:
     nodes = ancestors(work.roots)
     feeds_loop = work.feeding_loop()
     found = Stages(work, nodes, descendants(nodes, is_carry), feeds_loop, {}, {})
+    is_bare = any(node.op == "batched_product" for node in nodes)  # the loop then does only what it must
     for node in nodes:
         ready = max((found.earliest[arg] for arg in node.args), default=START)
         if is_carry(node):
@@ -46,6 +47,8 @@ def stage(work: Work) -> Stages:
             ready = found.runs_at[node].later(1)
         elif node.op == "stash":
             waits = node not in feeds_loop and node.shape != node.args[0].shape  # if so, it is read after the loop
+            if is_bare and node in found.recurrent and node not in feeds_loop:
+                ready = max(ready, Position(AFTER, 0))
             ready = max(ready.later(2), Position(AFTER, 0) if waits else START)
         found.earliest[node] = ready
     return found

@@ -69,6 +69,9 @@ class Plan:
         in_blocks = (r for r in regions.values() if r.tensor == ARENA and r.rows.size == "block capacity")
         # Edges reach across blocks, so a forest has only one.
         self._row_bytes = program.slotted * sum(region.pitch * region.dtype.itemsize for region in in_blocks)
+        # A row with products of values is many steps. Small blocks would cost dozens of launches, on an idle card.
+        has_long_rows = any(isinstance(phase, SizedBatchedProduct) for phase in (*program.before, *program.after))
+        self._one_block_bytes = ONE_BLOCK_BYTES * (32 if has_long_rows else 1)
         self._strided = [i for i, t in enumerate(request.given) if t is not None and stride_kind(t) != PLAIN]
         self._shapes: dict[Hashable, tuple[int, list[_PlannedBlock]]] = {}
 
@@ -136,7 +139,7 @@ class Plan:
     def _bounds(self, starts: Sequence[int]) -> list[tuple[int, int]]:
         """Cuts the waves into blocks with about equal numbers of rows."""
         waves, rows = len(starts) - 1, starts[-1]
-        if rows * self._row_bytes <= ONE_BLOCK_BYTES or waves < 2:
+        if rows * self._row_bytes <= self._one_block_bytes or waves < 2:
             return [(0, waves)]
         cuts = (bisect_left(starts, ceil_div(rows * block, _BLOCKS)) for block in range(_BLOCKS))
         return list(pairwise(dict.fromkeys((*cuts, waves))))

@@ -19,23 +19,22 @@ def is_move_kernel(kernel: Kernel) -> bool:
     return bool(kernel.fn.__module__.endswith(".move_kernels"))
 
 
-def split_sizes(splits: Sequence[tuple[int, int]], rest: int, in_loop: bool, repeats: bool) -> list[int]:
+def split_sizes(splits: Sequence[tuple[int, int]], rest: int, in_loop: bool) -> list[int]:
     """A power of two for each split, which is given as its extent and its least tile. The first shrinks first.
 
     `rest` numbers of the largest value go with each entry of them all. A step of the loop takes as long as its
-    slowest program, so there tiles shrink until one sequence fills a card. Elsewhere they stay larger if each
-    `repeats` work.
+    slowest program, so there tiles shrink until one sequence fills a card.
     """
     tiles = [1 << max(0, extent - 1).bit_length() for extent, _ in splits]
+    most = MOST_IN_TILE if in_loop else MOST_IN_TILE // 2
 
-    def is_large(most: int) -> bool:
+    def is_large() -> bool:
         numbers = math.prod(tiles) << max(0, rest - 1).bit_length()
         programs = math.prod(-(-extent // tile) for (extent, _), tile in zip(splits, tiles))
         return not rest or numbers > most or (in_loop and numbers > FEWEST_IN_TILE and programs < _PROGRAMS)
 
     for place, (_, least) in enumerate(splits):
-        is_costly = repeats and not in_loop and 0 < place == len(splits) - 1
-        while tiles[place] > least and is_large(MOST_IN_TILE * (4 if is_costly else 1)):
+        while tiles[place] > least and is_large():
             tiles[place] //= 2
     return tiles
 

@@ -1351,8 +1351,8 @@ def backend(cell):
     SizedDot, SizedSpan, SizedStage, SizedSweep = terms.SizedDot, terms.SizedSpan, terms.SizedStage, terms.SizedSweep
     SizedProduct, SizedWeightGradient = terms.SizedProduct, terms.SizedWeightGradient
     [D, H, DIM_heads] = cell.dims
-    [TILE_F0] = terms.split_sizes([(DIM_heads, 1)], (H // DIM_heads), in_loop=False, repeats=False)
-    [TILE_F1, TILE_F2] = terms.split_sizes([(DIM_heads, 1), ((H // DIM_heads), 8)], (H // DIM_heads), in_loop=True, repeats=False)
+    [TILE_F0] = terms.split_sizes([(DIM_heads, 1)], (H // DIM_heads), in_loop=False)
+    [TILE_F1, TILE_F2] = terms.split_sizes([(DIM_heads, 1), ((H // DIM_heads), 8)], (H // DIM_heads), in_loop=True)
     forward = SizedProgram(
         name="forward",
         backward=False,
@@ -1439,8 +1439,8 @@ def backend(cell):
         barriers=0,
         further_barriers=0,
     )
-    [TILE_B0, TILE_B1] = terms.split_sizes([(DIM_heads, 1), ((H // DIM_heads), 8)], (H // DIM_heads), in_loop=True, repeats=False)
-    [TILE_B2] = terms.split_sizes([(DIM_heads, 1)], ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads), in_loop=False, repeats=False)
+    [TILE_B0, TILE_B1] = terms.split_sizes([(DIM_heads, 1), ((H // DIM_heads), 8)], (H // DIM_heads), in_loop=True)
+    [TILE_B2] = terms.split_sizes([(DIM_heads, 1)], ((TILE_B1 + (H // DIM_heads) - 1) // TILE_B1) * (H // DIM_heads), in_loop=False)
     backward = SizedProgram(
         name="backward",
         backward=True,
