@@ -81,14 +81,20 @@ def _shapes(cell: TracedCell, index: int) -> Iterator[tuple[Width, ...]]:
     reshapes, fed = [node for node in nodes if node.op == "reshape"], fed_by([index], nodes)
     views = [one for node in reshapes if node in fed for one in (node, node.args[0]) if one.type.size == whole.size]
     shapes = [without_ones(whole.shape), *(without_ones(view.shape) for view in views)]
-    # Keys that are repeated for several heads, as by `repeat_interleave`, divide the heads into groups.
-    for repeated in (without_ones(node.args[0].shape) for node in reshapes if node.args[0].op == "expand"):
-        shapes += [(*repeated[:2], *s[1:]) for s in shapes if len(repeated) > 2 < len(s) and _splits(repeated, s)]
+    # Keys that several heads share, as by `repeat_interleave`, divide the heads into groups.
+    grouping = [node for node in reshapes if node in fed or node.args[0].op == "expand"]
+    pairs = dict.fromkeys(pair for node in grouping for pair in _merged_axes(node))
+    for shape in [shape for shape in dict.fromkeys(shapes) if len(shape) > 2]:
+        places = ((at, pair) for at, extent in enumerate(shape) for pair in pairs if pair[0] * pair[1] == extent)
+        shapes += [(*shape[:at], *pair, *shape[at + 1 :]) for at, pair in places]
     yield from (shape for shape in sorted(dict.fromkeys(shapes), key=len, reverse=True) if len(shape) <= _MOST_AXES)
 
 
-def _splits(repeated: Sequence[Width], shape: Sequence[Width]) -> bool:
-    return repeated[0] * repeated[1] == shape[0]
+def _merged_axes(reshape: Node) -> Iterator[tuple[Width, Width]]:
+    """The neighbouring axes on one side of a reshape that are one axis on the other."""
+    for fine, coarse in itertools.permutations(without_ones(node.shape) for node in (reshape, reshape.args[0])):
+        if len(fine) > len(coarse):
+            yield from (pair for pair in itertools.pairwise(fine) if pair[0] * pair[1] in coarse)
 
 
 def is_view(node: Node) -> bool:
