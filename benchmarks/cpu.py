@@ -350,6 +350,12 @@ class Groups:
         for name in self._chosen([*scans.STYLES, scans.TREE]):
             scans.cold(self._report, name, backend, tiny)
 
+    def fuse(self) -> None:
+        """`fuse` against the same loop written for `scan`, and against the original where it cannot gain."""
+        import fused_loops
+
+        fused_loops.measure(self._report, self._train, self._options.backend, self._options.tiny)
+
     def export(self) -> None:
         """A saved torch.export program against its layer; from_rnn against nn.LSTM, both in onnxruntime."""
         importlib.import_module("exported").measure(self._report, self._best, self._options.backend, self._options.tiny)

@@ -61,6 +61,7 @@ from .runtime.imports import whole_imports as _whole_imports
 from .runtime.internals import private_imports as _private_imports
 
 if TYPE_CHECKING:
+    from .importer.fuse.targets import fuse
     from .importer.modules.module import from_module
     from .importer.modules.rnn import from_rnn
     from .importer.modules.trees import from_tree_module
@@ -124,6 +125,7 @@ __all__ = [
     "from_module",
     "from_rnn",
     "from_tree_module",
+    "fuse",
     "gather",
     "gelu",
     "hardsigmoid",
@@ -185,6 +187,7 @@ _IMPORTERS = {  # imported on first use, which takes a while
     "from_module": "modules.module",
     "from_rnn": "modules.rnn",
     "from_tree_module": "modules.trees",
+    "fuse": "fuse.targets",
     "scan": "scan.scanning",
 }
 

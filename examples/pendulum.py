@@ -1,6 +1,6 @@
 """Finds gravity, friction and air drag from noisy angles of driven pendulums, by gradients through their simulation.
 
-A step is the Runge-Kutta method in plain PyTorch, on two numbers for each pendulum, and `scan` fuses its loop.
+A step is the Runge-Kutta method in plain PyTorch, on two numbers for each pendulum, and `fuse` compiles its loop.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from training import parser_for, train
 
-from cellgen import scan
+from cellgen import fuse
 
 TRUE = {"gravity": 9.81, "friction": 0.2, "drag": 0.05}
 GUESS = {"gravity": 4.0, "friction": 0.5, "drag": 0.2}
@@ -28,10 +28,9 @@ class Trial(NamedTuple):
 
 
 class Pendulum(nn.Module):
-    def __init__(self, constants: dict[str, float], backend: str) -> None:
+    def __init__(self, constants: dict[str, float]) -> None:
         super().__init__()
         self.logs = nn.Parameter(torch.tensor(list(constants.values())).log())  # so that they stay positive
-        self.backend = backend
 
     def slope(self, state: Tensor, torque: Tensor, length: Tensor) -> Tensor:
         (angle, speed), (gravity, friction, drag) = state.unbind(-1), self.logs.exp()
@@ -39,19 +38,19 @@ class Pendulum(nn.Module):
             [speed, torque - gravity / length * angle.sin() - (friction + drag * speed.abs()) * speed], -1
         )
 
-    def step(self, state: Tensor, torque: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        a = self.slope(state, torque, length)
-        b = self.slope(state + DT / 2 * a, torque, length)
-        c = self.slope(state + DT / 2 * b, torque, length)
-        d = self.slope(state + DT * c, torque, length)
-        state = state + DT / 6 * (a + 2 * b + 2 * c + d)
-        return state, state[:, 0]
-
+    @fuse
     def forward(self, trial: Trial) -> Tensor:
         """The angle after each step."""
-        static = {"length": trial.length}
-        angles: Tensor = scan(self.step, trial.start, trial.torque, static=static, backend=self.backend)[1]
-        return angles
+        state, torques, length = trial
+        angles = []
+        for torque in torques:
+            a = self.slope(state, torque, length)
+            b = self.slope(state + DT / 2 * a, torque, length)
+            c = self.slope(state + DT / 2 * b, torque, length)
+            d = self.slope(state + DT * c, torque, length)
+            state = state + DT / 6 * (a + 2 * b + 2 * c + d)
+            angles.append(state[:, 0])
+        return torch.stack(angles)
 
 
 def new_trial(batch: int, device: str) -> Trial:
@@ -61,8 +60,9 @@ def new_trial(batch: int, device: str) -> Trial:
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     options = parser_for(__doc__, None, steps=300, hidden=None).parse_args(arguments)
+    fuse(Pendulum, backend=options.backend)  # in place of the decorator's default
     torch.manual_seed(0)
-    world, model = (Pendulum(constants, options.backend).to(options.device) for constants in (TRUE, GUESS))
+    world, model = (Pendulum(constants).to(options.device) for constants in (TRUE, GUESS))
     seen, held_out = new_trial(32, options.device), new_trial(32, options.device)
     angles = world(seen).detach()
     measured = angles + NOISE * torch.randn_like(angles)

@@ -1,7 +1,7 @@
 """A recurrent spiking network tells patterns of spikes apart by their timing.
 
-The step is plain PyTorch, with a surrogate gradient in an `autograd.Function`, and `scan` fuses its loop. Every input
-fires equally often in every class, so counting spikes is no better than guessing.
+The step is plain PyTorch, with a surrogate gradient in an `autograd.Function`, and `fuse` compiles its loop. Every
+input fires equally often in every class, so counting spikes is no better than guessing.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from training import parser_for, train
 
-from cellgen import scan
+from cellgen import fuse
 
 CLASSES, INPUTS, STEPS = 10, 32, 50
 JITTER = 2.0  # a spike's standard deviation, in steps
@@ -38,24 +38,24 @@ class Spike(torch.autograd.Function):
 
 
 class Classifier(nn.Module):
-    def __init__(self, hidden: int, backend: str) -> None:
+    def __init__(self, hidden: int) -> None:
         super().__init__()
         self.feed, self.back = nn.Linear(INPUTS, hidden, bias=False), nn.Linear(hidden, hidden, bias=False)
         self.keep = nn.Parameter(torch.linspace(0, 2.5, hidden))  # each neuron forgets at its own rate
-        self.predict, self.backend = nn.Linear(hidden, CLASSES), backend
+        self.predict = nn.Linear(hidden, CLASSES)
         nn.init.normal_(self.feed.weight, std=0.7)
 
-    def step(self, state: tuple[Tensor, Tensor], x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        voltage, spikes = state
-        voltage = self.keep.sigmoid() * voltage * (1 - spikes.detach()) + self.feed(x) + self.back(spikes)
-        spikes = Spike.apply(voltage - 1)  # type: ignore[no-untyped-call]
-        return (voltage, spikes), spikes
-
+    @fuse
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The scores of the classes, and all the spikes."""
-        rest = x.new_zeros(x.shape[1], len(self.keep))
-        _, spikes = scan(self.step, (rest, rest), x, backend=self.backend)
-        return self.predict(spikes.sum(0)), spikes
+        voltage = spikes = x.new_zeros(x.shape[1], len(self.keep))
+        history = []
+        for t in range(len(x)):
+            voltage = self.keep.sigmoid() * voltage * (1 - spikes.detach()) + self.feed(x[t]) + self.back(spikes)
+            spikes = Spike.apply(voltage - 1)  # type: ignore[no-untyped-call]
+            history.append(spikes)
+        fired = torch.stack(history)
+        return self.predict(fired.sum(0)), fired
 
 
 def patterns(batch: int, device: str) -> tuple[Tensor, Tensor]:
@@ -68,8 +68,9 @@ def patterns(batch: int, device: str) -> tuple[Tensor, Tensor]:
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     options = parser_for(__doc__, None, steps=300, hidden=64).parse_args(arguments)
+    fuse(Classifier, backend=options.backend)  # in place of the decorator's default
     torch.manual_seed(0)
-    model = Classifier(options.hidden, options.backend).to(options.device)
+    model = Classifier(options.hidden).to(options.device)
 
     def loss_of(batch: int) -> Tensor:
         x, labels = patterns(batch, options.device)

@@ -1,5 +1,6 @@
 """The Python blocks of the README and of each page in docs/ run, in order, in one namespace per page."""
 
+import linecache
 import re
 import sys
 import textwrap
@@ -20,6 +21,7 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
+@pytest.mark.filterwarnings("error:fuse is")
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(read(page))], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     text, module = read(page), types.ModuleType("page")
@@ -28,6 +30,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         # Padded, so that tracebacks and cells' errors show the page's own lines.
         source = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
+        monkeypatch.setitem(linecache.cache, str(page), (len(source), None, source.splitlines(True), str(page)))
         exec(compile(source, str(page), "exec"), module.__dict__)
     if page.name == "compiler.md":  # it shows what its code gives
         assert module.graph in text and module.backward in text

@@ -111,13 +111,13 @@ def test_the_delta_rule_recalls_more_than_an_lstm(example):
     assert results["gated_delta"] > results["lstm"] + 0.2
 
 
-@pytest.mark.filterwarnings("error:scan is running")
+@pytest.mark.filterwarnings("error:fuse is")
 def test_the_spiking_network_learns_patterns_from_their_timing(example):
     results = example("spiking_classifier").main(["--steps", "80", "--hidden", "32"])
     assert results["accuracy"] > 0.35 and 0 < results["rate"] < 0.5
 
 
-@pytest.mark.filterwarnings("error:scan is running")
+@pytest.mark.filterwarnings("error:fuse is")
 def test_the_pendulums_constants_are_found(example):
     results = example("pendulum").main(["--steps", "100"])
     assert results["gravity"] == pytest.approx(9.81, abs=0.05) and results["error"] < 0.05

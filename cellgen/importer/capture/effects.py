@@ -13,6 +13,7 @@ import gc
 import importlib.util
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Mapping
 from types import FrameType
@@ -29,8 +30,9 @@ from ..internals import hidden_from_dynamo
 from . import purity
 from .bytecode import Line, lines_of
 from .purity import ATOMS, Trust
-from .reachable import MOST_OBJECTS, Reachable, tables_of
+from .reachable import MOST_OBJECTS, Reachable, Replace, tables_of
 from .snapshots import Change
+from .structures import flatten
 
 _MOST_CODES = 4096
 _REBUILDING = frozenset(("__class__", "__dict__", "__bases__"))  # assigning one replaces a table that was copied
@@ -59,6 +61,20 @@ class _Code(NamedTuple):
     inner: frozenset[int]  # the ids of the functions that it defines
 
 
+class _Retrace:
+    """When a trace function raises, Python stops tracing and drops `f_trace`. Put there, this starts it again.
+
+    So the `finally` blocks and `with` exits of a stopped rehearsal are watched too, and can be undone.
+    """
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, self._hooks = frame, (sys.gettrace(), frame.f_trace)
+
+    def __del__(self) -> None:
+        sys.settrace(self._hooks[0])
+        self._frame.f_trace = self._hooks[1]
+
+
 _codes: dict[int, _Code] = {}
 _thread = threading.local()
 
@@ -75,14 +91,14 @@ class Watch(Reachable):
 
     opaque: Opaque | None
 
-    def __init__(
-        self, *roots: Any, on_opaque: Callable[[], None] = stop, replace: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, *roots: Any, on_opaque: Callable[[], None] = stop, replace: Replace | None = None) -> None:
         super().__init__(replace)
         self.ran: dict[tuple[int, int], types.CodeType] = {}  # the lines that have run, by the code's id and number
         self.tests_identity = False  # whether any of them could tell a tensor from an equal one
         self.hashed: set[int] = set()  # the ids of tensors that were used as keys
         self.is_in_torch = False  # while a torch function runs: what it calls is part of that function
+        self.on_loop: Callable[[Any], Any] | None = None  # given what a fused function's loop in the step goes over
+        self._opaque_names: set[str] = set()
         self._roots, self._on_opaque = roots, on_opaque
         self._writes_any_attribute = False  # whether a line has used `setattr` or its like
         self._defined: set[int] = set()  # the ids of the codes of functions that the step itself defines
@@ -144,12 +160,18 @@ class Watch(Reachable):
         self.opaque = self.opaque or Opaque(
             name, thing, frame and location_of(frame.f_code.co_filename, frame.f_lineno)
         )
+        self._opaque_names.add(name)
+        self.is_halted = self._on_opaque is not stop
+        for own, _ in () if self.is_halted else traceback.walk_stack(sys._getframe()):
+            if own.f_code in (Watch._on_call.__code__, Watch._on_line.__code__) and own.f_back is not None:
+                own.f_back.f_trace = _Retrace(own.f_back)  # type: ignore[assignment]
+                break
         self._on_opaque()
 
     @hidden_from_dynamo
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         known = _codes.get(id(frame.f_code)) or _learn(frame)
-        if known.trust == "trusted" or self._sealed or self.opaque:
+        if known.trust == "trusted" or self._sealed or self.is_halted:
             return None
         code, trust, _, inner = known
         if trust == "sealed":
@@ -181,15 +203,18 @@ class Watch(Reachable):
         code = frame.f_code
         if event == "return":  # the calling line may apply `getattr` to the result
             caller: Any = frame.f_back
-            if caller is not None and caller.f_trace is not None and id(value) in self.objects:
-                line = _line_at(caller)
-                if line is not None and line.reflects:
+            if caller is not None and caller.f_trace is not None and (line := _line_at(caller)) is not None:
+                if line.reflects and id(value) in self.objects:
                     self._open(value)
+                if "type" in line.globals:
+                    self._check_disguises([value])
             return None
         line = _line_at(frame)
-        if line is None or self.opaque:
+        if line is None or self.is_halted:
             return None
         self._frame = frame
+        if self.opaque and (names := self._opaque_names & {*line.attributes, *line.globals, *line.variables}):
+            self.refuse(names.pop(), None)
         if (key := (id(code), frame.f_lineno)) not in self.ran:
             self.ran[key] = code
             self._mutates |= line.mutates
@@ -209,7 +234,14 @@ class Watch(Reachable):
                         self._entry(cell, name)
         if line.reflects:
             self._reflect(line, frame)
+        if "type" in line.globals and self._replace is not None:
+            named = [change.present() for change in self.replaced if change.name in (*line.attributes, *line.globals)]
+            self._check_disguises([*named, *map(frame.f_locals.get, line.variables)])
         return self._on_line
+
+    def _check_disguises(self, values: list[Any]) -> None:
+        if any(issubclass(type(leaf), purity.Disguised) for leaf in flatten(values)[0]):
+            self.refuse("type of its index, a counter or a list", None)
 
     def _global(self, name: str, scope: dict[str, Any]) -> None:
         self._entry(scope, name)

@@ -54,6 +54,8 @@ class MethodWatcher(TorchFunctionMode):
             recording.method = name
         recording.watch.is_in_torch = True
         try:
+            if recording.intercept is not None and (other := recording.intercept(func, args, kwargs)) is not None:
+                func, args, kwargs = other
             if func in _HANDLERS:
                 return _HANDLERS[func](recording, func, *args, **kwargs)
             return func(*args, **kwargs)

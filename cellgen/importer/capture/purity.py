@@ -50,8 +50,22 @@ _IMPURE_BUILTINS |= {"attrgetter", "methodcaller", "fromfile", "exit", "quit"}
 _STATEFUL = ("numpy.random", "torch.Generator", "torch.Stream", *internals.STATEFUL_NATIVES)
 _SETTERS = ("set_", "_set_", "_cuda_set", "_jit_set")
 
+
+class Unwatched:
+    """A base for what a rehearsal hands to a step, and which keeps its own account of what the step does with it."""
+
+    __slots__ = ()
+
+
+class Disguised(Unwatched):
+    """One that passes for a number or a list, to all but `type`."""
+
+    __slots__ = ()
+
+
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.SymInt))
 _VALUES = (
+    Unwatched,
     *(*ATOMS, range, slice, type(...), type(NotImplemented), types.CodeType, types.GenericAlias, types.UnionType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType, numpy.generic),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, type(collections.namedtuple("T", "a").a)),  # type: ignore[attr-defined]

@@ -11,8 +11,8 @@ import gc
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,17 +44,23 @@ _ITEMS: dict[type, Any] = {
 }
 
 
-class Reachable:
-    """`replace` maps the value of each variable that comes into reach to the one that the step is to see."""
+class Replace(NamedTuple):
+    """Gives a step other values in the variables and attributes that come into its reach."""
 
-    def __init__(self, replace: Callable[[Any], Any] | None) -> None:
+    function: Callable[[Any, Any, Any], Any]  # from a holder, a name and its value to the value that the step is to see
+    names: Set[str] | None = None  # those to replace, if not all
+
+
+class Reachable:
+    def __init__(self, replace: Replace | None) -> None:
         self.snapshot = Snapshot()
         self.names = set(_IMPLICIT)  # of the attributes that the step has used, on any object
         self.objects: dict[int, Any] = {}  # all that is in reach, by id
         self.tensors: list[int] = []  # the id of each tensor in reach, once for each place that holds it
         self.functions: dict[int, list[Any]] = {}  # those in reach, by the id of their code
         self.replaced: list[Change] = []
-        self.opaque: Any = None  # set by `refuse`, and then the walk stops
+        self.opaque: Any = None  # set by `refuse`
+        self.is_halted = False  # once a real step has used something opaque, nothing more is copied
         self._replace = replace
         self._mutates = False  # whether anything that the step has run or reached could change a container
         self._scopes: list[dict[str, Any]] = []  # the copies of tables of attributes
@@ -116,17 +122,22 @@ class Reachable:
 
     def _replaced(self, holder: Any, name: Any, value: Any) -> Any:
         assert self._replace is not None
-        if (new := self._replace(value)) is not value:
+        function, names = self._replace
+        if names is not None and name not in names:
+            return value
+        if (new := function(holder, name, value)) is not value:
             self.replaced.append(held(holder, name, value))
             self.replaced[-1].put(new)
         return new
 
     def _table(self, owner: Any, label: str, table: Any) -> dict[Any, Any]:
         """Copies a dict, and follows none of its values."""
-        if self._replace is not None and isinstance(table, dict):
-            for name, value in copy_of(table).items():
-                self._replaced(table, name, value)
         copy = table.copy() if type(table) is dict else copy_of(table)
+        if self._replace is not None and copy and isinstance(table, dict):
+            names = self._replace.names
+            if names is None or not names.isdisjoint(copy):
+                for name in [name for name in copy if names is None or name in names]:
+                    copy[name] = self._replaced(table, name, copy[name])
         self.snapshot.tables.append((owner, label, table, copy))
         return copy
 
@@ -147,7 +158,7 @@ class Reachable:
             return
         if issubclass(cls, Tensor):
             self.tensors.append(key)
-        if key in self.objects or self.opaque:
+        if key in self.objects or self.is_halted:
             return
         self.objects[key] = value
         kind = "function" if cls is types.FunctionType else purity.kind_of(cls)

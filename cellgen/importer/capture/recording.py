@@ -38,7 +38,7 @@ def _user_location() -> Location | None:
     return frame and location_of(frame.f_code.co_filename, frame.f_lineno)
 
 
-class _AppliedFunction(NamedTuple):
+class AppliedFunction(NamedTuple):
     node: Any
     outputs: dict[int, int]  # slots, by position among the results
     inputs: tuple[int | None, ...]
@@ -68,13 +68,15 @@ class Recording(LocalDispatchMode):
         self.is_over = False  # once a real step has been refused, and runs on unrecorded
         self.method = ""  # the torch function that the step is in
         self.watch: Any = None
+        self.intercept: Any = None  # maps a torch function, its args and kwargs to those to run instead, or to None
+        self.lent: list[Tensor] = []  # arguments that the step got in other ways than as `inputs`
         self.exposed: list[tuple[Tensor, Tensor]] = []  # tensors whose memory the step has got, and their copies
         self.maybe_views: list[tuple[Tensor, Tensor]] = []  # the source and the result of `reshape` and its like
         self._events = self.tape.events
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}  # result and source, until the result is used
         self._pending: list[int] = []  # slots made in a Function's forward that has not been seen to end
         self._where: Location | None = None  # of the last operation in such a forward
-        self.functions: list[_AppliedFunction] = []
+        self.functions: list[AppliedFunction] = []
         self._gradients: list[Tensor] | None = None  # while a backward runs
         self._forward_slots = self._checked_captured = 0
         self._outside, self._arguments = dict[int, Tensor](), set[int]()  # storages, filled at the first write
@@ -186,6 +188,12 @@ class Recording(LocalDispatchMode):
             self.draws.commit()
         return self.refusal
 
+    def lend(self, tensor: Tensor) -> None:
+        """Makes a new tensor one that differs from step to step, and that the step may change."""
+        self.tape.add(tensor)
+        self.lent.append(tensor)
+        self._arguments.add(storage_of(tensor))
+
     def slot(self, tensor: Tensor) -> int:
         slot: int = self._stored(tensor, False)
         return slot
@@ -197,6 +205,7 @@ class Recording(LocalDispatchMode):
         """Whether any of these tensors differs from step to step, or has no data."""
         tape = self.tape
         unknown = [*tape.tensors[: tape.inputs], *(self._gradients or ()), *filter(is_fake, tape.captured_tensors())]
+        unknown += self.lent
         rows = tape.depending_on(unknown, None if self._events is tape.events else self._events)
         return any(
             is_fake(tensor) or (tensor.layout == torch.strided and storage_of(tensor) in rows) for tensor in tensors
@@ -379,7 +388,7 @@ class Recording(LocalDispatchMode):
             if type(node).__name__ == "CheckpointFunctionBackward":
                 raise self.refuse(refusals.CHECKPOINT, self._where)
             inputs = tuple(self._source(*edge) for edge in node.next_functions if edge[0] is not None)
-            self.functions.append(_AppliedFunction(node, outputs, inputs, self._where))
+            self.functions.append(AppliedFunction(node, outputs, inputs, self._where))
             places = tuple(outputs.get(position) for position in range(max(outputs) + 1))
             self._note(Attach(places, inputs), self._where)
 

@@ -33,6 +33,11 @@ class Change(NamedTuple):
         table, *key = self.put.args  # type: ignore[attr-defined]
         return id(table), *key
 
+    def present(self) -> Any:
+        """What the variable or the attribute holds now."""
+        table, key = self.put.args  # type: ignore[attr-defined]
+        return dict.get(table, key, MISSING) if isinstance(table, dict) else read(table, key)
+
 
 class Snapshot:
     def __init__(self) -> None:

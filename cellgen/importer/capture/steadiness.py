@@ -27,7 +27,7 @@ ASKS = (
     "the step branches on requires_grad, is_leaf or is_contiguous of a tensor, and the answer may differ between "
     "steps. Treat both cases alike"
 )
-_IDENTITY = "the step tells tensors apart by identity, which differs between steps. Carry a flag as a state"
+IDENTITY = "the step tells tensors apart by identity, which differs between steps. Carry a flag as a state"
 KNOWS_INIT = "the step uses init under another name too, so it can tell the first step from the others"
 SHARED = (
     "the step changes an argument in place that shares its memory with another tensor, such as y, another state or a "
@@ -81,13 +81,13 @@ def find_doubt(
                 return hidden_state(change.name, watch)
             holders[id(gone)] -= 1
             if watch.tests_identity and id(gone) not in places and any(new is state for state in states):
-                return _IDENTITY, None
+                return IDENTITY, None
     if any(holders[id(before)] > 0 and before is not after for before, after in zip(old, states)):
         return KNOWS_INIT, None
     if any(vars(tensor) for tensor in (*old, *states, *outputs) if type(tensor) is Tensor):
         return "the step keeps attributes on its tensors, and a fused loop would lose them. Carry them as states", None
     if watch.tests_identity and (_shares(tape, old, states) or _types(old) != _types(states)):
-        return _IDENTITY, None
+        return IDENTITY, None
     if tape.asked and before.answers[first:] != list(map(_answers, states)):
         return ASKS, asking_line(watch)
     if tape.shares and [answers[2] for answers in before.answers[first:]] != [state.stride() for state in states]:

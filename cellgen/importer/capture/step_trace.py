@@ -28,6 +28,7 @@ from . import steadiness, structures
 from .effects import MODES, Stopped, Watch
 from .generators import Draws
 from .isolation import isolated
+from .reachable import Replace
 from .recording import Recording
 from .snapshots import MISSING, Change, undo
 from .steadiness import Unsteady
@@ -52,14 +53,22 @@ class Convention(NamedTuple):
     like: Like | None = None  # a module's dtype and device, which its other tensors are made to follow
     keeps_writes: bool = False  # whether the rows that the step writes to attributes are among the results
     told: Sequence[bool] = ()  # the real step's `Tape.asked`, which its rehearsals are told too
+    # For a step that does not take its tensors as arguments: what `rehearse` calls, with all but its first argument.
+    rehearser: Callable[[Sequence[Tensor], bool, bool], StepTrace] | None = None
+    shared: frozenset[int] = frozenset()  # the places of the arguments whose rows are all the same
+    where: Location | None = None  # of the step, if it is not a function
 
     def definition(self) -> Location:
-        """The location of the step's `def` or, for one of torch's own modules, of the user's line that runs it."""
-        code = code_of(self.roots[-1])
-        if code is None or is_library_file(code.co_filename):
-            here = error("")
-            return Location(here.file or "", here.line or 0, here.source or "")
-        return location_of(code.co_filename, code.co_firstlineno)
+        return self.where or definition_of(self.roots[-1])
+
+
+def definition_of(step: Any) -> Location:
+    """The location of the step's `def` or, for one of torch's own modules, of the user's line that runs it."""
+    code = code_of(step)
+    if code is None or is_library_file(code.co_filename):
+        here = error("")
+        return Location(here.file or "", here.line or 0, here.source or "")
+    return location_of(code.co_filename, code.co_firstlineno)
 
 
 class StepFailed(CellError):
@@ -106,10 +115,10 @@ class BackwardTraces:
         recording, contexts = self._recording, self._contexts
         watch = recording.watch = Watch(*contexts, *map(function_of, contexts))
         try:
-            _run_recorded(recording, recording.run_backwards)
+            run_recorded(recording, recording.run_backwards)
         finally:
             undo(changes := watch.changes())
-        _check(recording, lambda: self._where)
+        check_recording(recording, lambda: self._where)
         for change in changes:
             if id(change.holder) not in map(id, contexts):
                 raise CellError(
@@ -160,7 +169,7 @@ def trace_real_step(
     try:
         return RealStep(result, _read(convention, recording, result, before, watch.changes()))
     except CellError as refusal:
-        return RealStep(result, _named(refusal, watch))
+        return RealStep(result, named(refusal, watch))
     except Exception:
         draws.commit()
         raise
@@ -171,23 +180,25 @@ def rehearse(
     examples: Sequence[Tensor],
     detailed: bool = False,
     keep: bool = False,
-    replace: Callable[[Any], Any] | None = None,
+    replace: Replace | None = None,
 ) -> StepTrace:
     """Traces the step on copies of `examples`, and undoes its effects. The caller must be `isolated`.
 
     A `detailed` tape has the line of each operation. With `keep`, gradients reach the examples. `replace` is as for a
     `Reachable`.
     """
-    inputs = [example.clone() if keep else _as_argument(example, convention) for example in examples]
+    if convention.rehearser is not None:
+        return convention.rehearser(examples, detailed, keep)
+    inputs = [example.clone() if keep else as_argument(example, convention) for example in examples]
     recording = Recording(inputs, None, detailed, convention.like, convention.told)
     watch = recording.watch = Watch(*convention.roots, replace=replace)
     before, changes = steadiness.Arguments.of(inputs), None
     try:
-        result = _run_recorded(recording, functools.partial(convention.run, inputs))
+        result = run_recorded(recording, functools.partial(convention.run, inputs))
         changes = watch.changes()
         return _read(convention, recording, result, before, changes)
     except Unnamed as refusal:
-        raise _named(refusal, watch) from None
+        raise named(refusal, watch) from None
     finally:
         undo([*watch.replaced, *(watch.changes() if changes is None else changes)])
 
@@ -228,7 +239,7 @@ def code_of(function: Any) -> types.CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None) if function is not None else None
 
 
-def _run_recorded(recording: Recording, call: Callable[[], Any]) -> Any:
+def run_recorded(recording: Recording, call: Callable[[], Any]) -> Any:
     watch, result = recording.watch, None
     try:
         with recording, watch:
@@ -253,7 +264,7 @@ def _read(
     convention: Convention, recording: Recording, result: Any, before: steadiness.Arguments, changes: list[Change]
 ) -> StepTrace:
     tape, watch = recording.tape, recording.watch
-    _check(recording, convention.definition)
+    check_recording(recording, convention.definition)
     recording.end_forward()
     try:
         outputs, states, details = convention.read(result, before.likes)
@@ -284,7 +295,7 @@ def _read(
     return StepTrace(tape, count, len(states), shapes, changes, watch, details, doubt, backward)
 
 
-def _check(recording: Recording, definition: Callable[[], Location]) -> None:
+def check_recording(recording: Recording, definition: Callable[[], Location]) -> None:
     """Raises the recording's refusal again, since the step may have caught it or TorchScript have replaced it."""
     if recording.refusal is not None:
         raise recording.refusal from None
@@ -292,7 +303,7 @@ def _check(recording: Recording, definition: Callable[[], Location]) -> None:
         raise Unsteady(steadiness.explain(opaque), *(opaque.where or definition()))
 
 
-def _as_argument(example: Tensor, convention: Convention) -> Tensor:
+def as_argument(example: Tensor, convention: Convention) -> Tensor:
     """A copy that may require a gradient, as later steps' arguments do. Only then is a Function's backward seen."""
     wanted = wants_gradient(example, convention)
     example = example.clone() if example.is_inference() else example.detach()
@@ -305,7 +316,7 @@ def wants_gradient(example: Tensor, convention: Convention) -> bool:
     return torch.is_grad_enabled() and example.is_floating_point() and (example.requires_grad or not is_exact)
 
 
-def _named(refusal: CellError, watch: Watch) -> CellError:
+def named(refusal: CellError, watch: Watch) -> CellError:
     if not isinstance(refusal, Unnamed):
         return refusal
     name = watch.name_of(functools.partial(_is_or_shares, refusal.thing))

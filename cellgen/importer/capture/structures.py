@@ -1,4 +1,4 @@
-"""Flattens nests of tuples, lists, dicts and the classes of torch's pytree.
+"""Flattens nests of tuples, lists, dicts, dataclasses and the classes of torch's pytree.
 
 Unlike in pytree, None is part of the structure and not a leaf. This is also several times as fast, and a call of `scan`
 flattens a dozen nests.
@@ -6,18 +6,20 @@ flattens a dozen nests.
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..internals import PYTREE_NODES
 
 
 class Branch(NamedTuple):
     kind: type
-    keys: Any  # of a dict; the context of a class that is registered with torch's pytree
+    keys: Any  # of a dict; the fields of a dataclass; the context of a class that is registered with torch's pytree
     children: tuple[Any, ...]
 
 
@@ -44,6 +46,8 @@ def _flatten(value: Any, leaves: list[Any]) -> Structure:
         keys, items = tuple(value), value.values()
     elif kind in PYTREE_NODES:
         items, keys = PYTREE_NODES[kind].flatten_fn(value)
+    elif (fields := fields_of(value)) is not None:
+        keys, items = tuple(fields), fields.values()
     else:
         items = None
     if items is None:
@@ -67,7 +71,21 @@ def _unflatten(leaves: Iterator[Any], structure: Structure) -> Any:
         return dict(zip(keys, items))
     if issubclass(kind, tuple) and hasattr(kind, "_make"):
         return kind._make(items)
-    return PYTREE_NODES[kind].unflatten_fn(items, keys)
+    if kind in PYTREE_NODES:
+        return PYTREE_NODES[kind].unflatten_fn(items, keys)
+    made: Any = object.__new__(kind)  # the `__post_init__` of a dataclass has had its effect on these values already
+    for key, item in zip(keys, items):
+        object.__setattr__(made, key, item)
+    return made
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass that holds nothing else. None for any other object."""
+    if not hasattr(type(value), "__dataclass_fields__") or isinstance(value, nn.Module | dict | list | tuple):
+        return None
+    names = [field.name for field in dataclasses.fields(value)]
+    is_whole = all(hasattr(value, name) for name in names) and getattr(value, "__dict__", {}).keys() <= set(names)
+    return {name: getattr(value, name) for name in names} if is_whole else None
 
 
 def arranged(value: Any, structure: Structure) -> list[Any] | None:
@@ -90,25 +108,32 @@ def arranged(value: Any, structure: Structure) -> list[Any] | None:
 
 
 def containers_in(value: Any) -> Iterator[Any]:
-    """The lists and dicts of a nest, which a step may change in place."""
-    if isinstance(value, list | dict):
-        yield value
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    """The lists, dicts and dataclasses of a nest, which a step may change in place."""
+    if (parts := parts_of(value)) is not None:
+        if not isinstance(value, tuple):
+            yield value
+        for item in parts.values():
             yield from containers_in(item)
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """What a tuple, a list, a dict or a dataclass holds, by index, key or field."""
+    if issubclass(type(value), tuple | list):  # a stand-in may pass `isinstance`
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else fields_of(value)
 
 
 def refilled(old: Any, new: Any, lasting: Collection[int]) -> Any:
     """The nest `new`, written into those containers of `old` whose ids are in `lasting`. Both have one structure."""
     if not any(id(container) in lasting for container in containers_in(old)):
         return new
-    keys = list(old) if isinstance(old, dict) else range(len(old))
-    items = [refilled(old[key], new[key], lasting) for key in keys]
+    news = parts_of(new) or {}
+    items = {key: refilled(part, news[key], lasting) for key, part in (parts_of(old) or {}).items()}
     if isinstance(old, tuple):
-        return getattr(old, "_make", tuple)(items)
+        return getattr(old, "_make", tuple)(items.values())
     container = old if id(old) in lasting else new
-    for key, item in zip(keys, items):
-        container[key] = item
+    for key, item in items.items():
+        (operator.setitem if isinstance(container, list | dict) else object.__setattr__)(container, key, item)
     return container
 
 

@@ -75,9 +75,9 @@ class Lowerer(LocalDispatchMode):
     def is_on(self) -> bool:
         return bool(dispatch_mode_count())
 
-    def give(self, tensor: Tensor, value: Value) -> None:
+    def give(self, tensor: Tensor, value: Value, is_shared: bool = False) -> None:
         self._owners[storage_of(tensor)] = tensor
-        self.rows.write(tensor, self.rows.of_value(value, tensor.shape))
+        self.rows.write(tensor, self.rows.of_value(value, tensor.shape, is_shared))
 
     def take(self, tensor: Tensor) -> Value:
         return self.rows.value(self.rows.adopt(self._operand(tensor)))

@@ -85,12 +85,13 @@ class RowTensors:
         """The shape of the value that a tensor `[batch, *sizes]` is."""
         return self.views.widths(self._within_limit(sizes))
 
-    def of_value(self, value: Value, shape: Sequence[int]) -> IndexMap:
+    def of_value(self, value: Value, shape: Sequence[int], is_shared: bool = False) -> IndexMap:
         """The index map of a tensor whose rows, along its first axis, are `value`. A tree's node has no such axis."""
         codes = self.views.features(value._node) * ROWS
         if self.trace.tree and not value._node.type.ragged:
             return IndexMap(codes.reshape(tuple(shape)) + EVERY_ROW)
-        return IndexMap((codes.flatten() + torch.arange(self.batch)[:, None]).view(tuple(shape)))
+        rows = torch.full((self.batch,), EVERY_ROW) if is_shared else torch.arange(self.batch)
+        return IndexMap((codes.flatten() + rows[:, None]).view(tuple(shape)))
 
     def filled(self, number: Like | Tensor, shape: Sequence[int]) -> IndexMap:
         codes = self.views.features(as_node(self.trace, self.number(number))) * ROWS + EVERY_ROW

@@ -184,7 +184,7 @@ def lower_step(
                 value = add_input(trace, arguments[-1])
             like = tape.tensors[place].new_zeros(shape) if tape.tensors[place].shape != shape else tape.tensors[place]
             tensors.append(stand.sandbox.example(like, "positive").clone())
-            lowerer.give(tensors[-1], value)
+            lowerer.give(tensors[-1], value, place in convention.shared)
         if not any(role == "input" for _, role in convention.arguments):
             arguments.insert(0, Argument("nothing", STEP))
             add_input(trace, arguments[0])

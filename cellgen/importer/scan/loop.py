@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,12 +14,13 @@ from torch import Tensor
 from ...runtime.arguments import checks
 from ...runtime.uploads import to_device
 from ..capture import structures
-from ..capture.structures import LEAF, arranged, flatten, shown, unflatten
+from ..capture.structures import LEAF, arranged, flatten, parts_of, shown, unflatten
+from ..loops.lists import Block, joined
 from .repeats import Repeats
 
 
 class ScanLoop:
-    """A scan that may have run its first steps already."""
+    """A scan that may have run its first steps already. `dim` is 0 or 1, and a leaf of `xs` with one axis is shared."""
 
     def __init__(
         self,
@@ -29,54 +31,60 @@ class ScanLoop:
         dim: int,
         length: int | None,
         reverse: bool,
+        batch: int | None = None,
     ) -> None:
         if not callable(step):
             raise TypeError(f"step must be a function (state, x, **static), not {type(step).__name__}")
-        if type(dim) is not int or dim not in (0, 1):
-            raise ValueError(f"dim must be 0 or 1, the time axis of xs, not {dim!r}")
         if static is not None and not (isinstance(static, Mapping) and all(isinstance(key, str) for key in static)):
             raise TypeError(f"static must be a dict of tensors by name, not {type(static).__name__}")
         self.step, self.init, self.state, self.dim, self.reverse = step, init, init, dim, bool(reverse)
         self.static = dict(static or {})
-        self.xs, self.x_structure = _tensors("xs", xs, 2, "a time and a batch axis")
-        self.statics, self.static_structure = _tensors("static", self.static, 1, "the batch as its first axis")
-        states, structure = _tensors("init", init, 1, "the batch as its first axis")
+        self.xs, self.x_structure = _leaves("xs", xs, (Tensor, range), "a tensor or a range")
+        self.statics, self.static_structure = _leaves("static", self.static, (Tensor,), "a tensor")
+        states = _leaves("init", init, (Tensor, numbers.Real), "a tensor, a number or None")[0]
         self.steps = self._read_length(length)
-        given = (("xs", self.xs, self.x_structure, 1 - dim), ("init", states, structure, 0))
-        given += (("static", self.statics, self.static_structure, 0),)  # type: ignore[assignment]
-        first = next(((name, leaves[0], axis) for name, leaves, _, axis in given if leaves), None)
-        if first is None:
-            raise ValueError("one of init, xs and static must hold a tensor, which gives the size of the batch")
-        self.batch, self.device = first[1].shape[first[2]], first[1].device
-        for name, leaves, own, axis in given:
-            for place, leaf in enumerate(leaves):
-                if leaf.shape[axis] != self.batch:
-                    raise ValueError(
-                        f"{structures.labels(name, own)[place]} is {list(leaf.shape)}, but {first[0]} has a batch of "
-                        f"{self.batch}. Within a step the batch is the first axis. Is dim={dim} right?"
-                    )
+        tensors = [leaf for leaf in (*self.xs, *states, *self.statics) if isinstance(leaf, Tensor)]
+        self.device = tensors[0].device if tensors else torch.get_default_device()
+        # The first axis, within a step, of each leaf that has one.
+        self._sizes = [x.shape[1 - dim] if isinstance(x, Tensor) and x.dim() > 1 else None for x in self.xs]
+        self._sizes += [v.shape[0] if isinstance(v, Tensor) and v.dim() else None for v in (*states, *self.statics)]
+        self.batch: int = next((size for size in (batch, *self._sizes) if size is not None), 1)
         self.lengths: Tensor | None = None
         self.mask: Tensor | None = None
         self.reset: Tensor | None = None
-        self.ys: list[Any] = []  # of the steps that have run
+        self.done = 0  # how many steps have run
+        self.ys: list[Any] = []  # of those steps. The ys of many may be one nest of `Block`s
         self.result: Any = None  # of the step that `calls` last gave the arguments for
-        self._given: Any = None  # for each row, the state before its last real step
+        self.given: Any = None  # for each row, the state before its last real step
+
+    @property
+    def is_batch_first(self) -> bool:
+        """Whether all that a step is given are tensors with one batch as their first axis."""
+        return bool(self._sizes) and all(size is not None and size == self.batch for size in self._sizes)
 
     def read_flags(self, lengths: Any, mask: Any, reset: Any) -> None:
         if reset is not None and self.reverse:
             raise ValueError("reset follows time forward, so it cannot be used with reverse")
+        if not self.is_batch_first:
+            said = [flags.shape[1 - self.dim] for flags in (mask, reset) if getattr(flags, "ndim", 0) == 2]
+            said += [len(lengths)] if isinstance(lengths, Sequence) or getattr(lengths, "ndim", 0) > 0 else []
+            self.batch = next((size for size in said if size in self._sizes or not any(self._sizes)), self.batch)
         shape, axes = ((self.batch, self.steps), "[B, T]") if self.dim else ((self.steps, self.batch), "[T, B]")
         if lengths is not None:
-            hint = f". Is dim={self.dim} right?"
+            hint = ". Is dim right?"
             self.lengths = checks.counts("lengths", lengths, self.steps, (self.batch,), "there are T={} steps", hint)
         self.mask = None if mask is None else checks.flags("mask", mask, shape, axes, self.device)
         self.reset = None if reset is None else checks.flags("reset", reset, shape, axes, self.device)
         if self.lengths is not None and self.lengths.is_cuda:  # a layer would wait to check them again
             self.mask, self.lengths = self.running(), None
 
+    def columns(self) -> list[Any]:
+        """The leaves of `xs`, with time first."""
+        return [x.movedim(self.dim, 0) if isinstance(x, Tensor) and x.dim() > 1 else x for x in self.xs]
+
     @property
     def remaining(self) -> int:
-        return self.steps - len(self.ys)
+        return self.steps - self.done
 
     @property
     def skips(self) -> bool:
@@ -92,17 +100,17 @@ class ScanLoop:
 
     def time(self) -> int:
         """The index in time of the next step."""
-        return self.steps - 1 - len(self.ys) if self.reverse else len(self.ys)
+        return self.steps - 1 - self.done if self.reverse else self.done
 
     def rest(self, tensor: Tensor) -> Tensor:
         """The part of a tensor with a time axis that is for the remaining steps."""
-        done = len(self.ys)
+        done = self.done
         return tensor.narrow(self.dim, 0 if self.reverse else done, self.steps - done) if done else tensor
 
     def at(self, done: int, state: Any) -> ScanLoop:
         """The same loop as it was after so many steps."""
         loop = copy.copy(self)
-        loop.ys, loop.state = self.ys[:done], state
+        loop.done, loop.ys, loop.state = done, self.ys[:done], state
         return loop
 
     def run(self, count: int) -> None:
@@ -116,46 +124,57 @@ class ScanLoop:
             return
         first, direction, structure = self.time(), -1 if self.reverse else 1, self.x_structure
         times = slice(first, first + 1) if count == 1 else slice(None)
-        columns, static = [x.movedim(self.dim, 0) for x in self.xs], self.static
+        columns, static = self.columns(), self.static
         running = self.running() if self.batch else None
         if running is None:
             flags, columns = None, [column[times] for column in columns]
         else:
             repeats = Repeats(running := running.movedim(self.dim, 0), self.reverse)
-            columns, static = [repeats.inputs(x, times) for x in columns], _each(repeats.static, static)
-            flags = running[times]
-        rows = [column if count == 1 else column.unbind(0) for column in columns]
+            columns = [repeats.inputs(x, times) if _has_rows(x, self.batch, 1) else x[times] for x in columns]
+            static, flags = self._each_by_row(repeats.static, static), running[times]
+        rows = [column.unbind(0) if count > 1 and isinstance(column, Tensor) else column for column in columns]
         runs_by_step: list[list[bool]] = []
         for t in range(first, first + direction * count, direction):
             row = 0 if count == 1 else t
             x = rows[0][row] if structure is LEAF else unflatten([steps[row] for steps in rows], structure)
             state = before = self.state
             if self.reset is not None:
-                state = _chosen(~self.reset.select(self.dim, t), state, self.init)
+                state = chosen(~self.reset.select(self.dim, t), state, self.init)
             if flags is not None:
-                self._given = _chosen(flags[row], state, self._given) if self.ys else state
-                state = _each(repeats.state, self._given)
+                self.given = chosen(flags[row], state, self.given) if self.done else state
+                state = self._each_by_row(repeats.state, self.given)
             yield state, x, static
             (state, y), self.result = pair_of(self.result), None
             if flags is not None:
                 runs_by_step = runs_by_step or flags.tolist()  # only now, as this waits for a GPU
                 is_busy = any(runs_by_step[row])
                 runs, (leaves, own) = flags[row], flatten(y)
-                y = unflatten([_where(runs, v, None) if is_busy else torch.zeros_like(v) for v in leaves], own)
-                state = _chosen(runs, state, before) if is_busy else before
+                check_outputs(leaves)
+                y = unflatten([_where(runs, v, 0) if is_busy else torch.zeros_like(v) for v in leaves], own)
+                state = chosen(runs, state, before, is_busy)
             self.ys.append(y)
-            self.state = state
+            self.state, self.done = state, self.done + 1
 
     def stacked(self) -> Any:
         """The outputs of the steps that have run."""
         ys = self.ys[::-1] if self.reverse else self.ys
         leaves, structure = flatten(ys[0])
-        check_outputs(leaves)
+        check_outputs([leaf for leaf in leaves if type(leaf) is not Block])
         rows = [[y] for y in ys] if structure is LEAF else [arranged(y, structure) for y in ys]
         for y, row in zip(ys, rows):
             if row is None:
                 raise ValueError(f"step returns {shown(ys[0])} as y at one step, and {shown(y)} at another")
-        return unflatten([torch.stack(column, min(self.dim, column[0].dim())) for column in zip(*rows)], structure)
+
+        def stacked(column: Sequence[Any]) -> Any:
+            rank = column[0].values.dim() - 1 if type(column[0]) is Block else column[0].dim()
+            column = [Block(y.values.flip(0)) if self.reverse and type(y) is Block else y for y in column]
+            return joined(torch.stack, column, min(self.dim, rank))
+
+        return unflatten(list(map(stacked, zip(*rows))), structure)
+
+    def _each_by_row(self, change: Callable[[Tensor], Tensor], nest: Any) -> Any:
+        leaves, structure = flatten(nest)
+        return unflatten([change(leaf) if _has_rows(leaf, self.batch) else leaf for leaf in leaves], structure)
 
     def _read_length(self, length: Any) -> int:
         if length is not None and not isinstance(length, torch.SymInt):
@@ -164,14 +183,19 @@ class ScanLoop:
             length = operator.index(length)
         if length is None and not self.xs:
             raise ValueError("xs holds no tensor, so length must give the number of steps")
-        steps: int = self.xs[0].shape[self.dim] if length is None else length
+        counts = []
         for place, x in enumerate(self.xs):
-            if x.shape[self.dim] != steps:
+            if isinstance(x, Tensor) and not x.dim():
+                raise ValueError(f"{structures.labels('xs', self.x_structure)[place]} must have a time axis, but is []")
+            counts.append(x.shape[min(self.dim, x.dim() - 1)] if isinstance(x, Tensor) else len(x))
+        steps: int = counts[0] if length is None else length
+        for place, count in enumerate(counts):
+            if count != steps:
                 source = f"length is {length}" if length is not None else f"the first of xs has {steps}"
                 label = structures.labels("xs", self.x_structure)[place]
-                raise ValueError(f"{label} has {x.shape[self.dim]} steps along dim={self.dim}, but {source}")
-        if steps < 1:
-            raise ValueError(f"scan needs at least one step, and has {steps}")
+                raise ValueError(f"{label} has {count} steps along dim, but {source}")
+        if steps < 0:
+            raise ValueError(f"length must not be negative, but is {steps}")
         return steps
 
 
@@ -187,39 +211,45 @@ def check_outputs(leaves: Sequence[Any]) -> None:
             raise TypeError(f"the y of step must hold tensors or be None, but it holds a {type(leaf).__name__}")
 
 
-def _tensors(name: str, value: Any, axes: int, needs: str) -> tuple[list[Tensor], structures.Structure]:
+def chosen(flags: Tensor, new: Any, other: Any, is_any: bool = True) -> Any:
+    """The state `new` in the flagged rows, and `other` in the rest. What has no rows is taken from `new`.
+
+    A number in `other` stands for a tensor full of it, and None for zeros.
+    """
+    parts, others = parts_of(new), parts_of(other)
+    if parts is not None and (other is None or (others is not None and parts.keys() == others.keys())):
+        items = [chosen(flags, part, others and others[key], is_any) for key, part in parts.items()]
+        return unflatten(items, flatten(new)[1]._replace(children=(LEAF,) * len(items)))  # type: ignore[union-attr]
+    leaves, structure = flatten(new)
+    if structure is not LEAF and new is not None and parts is None and flatten(other)[1] == structure:
+        return unflatten([chosen(flags, *pair, is_any) for pair in zip(leaves, flatten(other)[0])], structure)
+    if parts is not None or others is not None or (new is None and other is not None):
+        raise ValueError(
+            "with lengths, mask or reset, step must return a state like init, "
+            f"but {shown(new)} is unlike {shown(other)}"
+        )
+    if not _has_rows(new, len(flags)) and not _has_rows(other, len(flags)):
+        return new
+    return _where(flags, new, 0 if other is None else other) if is_any or not _has_rows(other, len(flags)) else other
+
+
+def _leaves(name: str, value: Any, kinds: tuple[type, ...], wanted: str) -> tuple[list[Any], structures.Structure]:
     leaves, structure = flatten(value)
     for place, leaf in enumerate(leaves):
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, kinds):
             remedy = ". Let step close over it" * (name == "static")
             label = structures.labels(name, structure)[place]
-            raise TypeError(f"{label} must be a tensor, not {type(leaf).__name__}{remedy}")
-        if leaf.dim() < axes:
-            raise ValueError(
-                f"{structures.labels(name, structure)[place]} must have {needs}, but is {list(leaf.shape)}"
-            )
+            raise TypeError(f"{label} must be {wanted}, not {type(leaf).__name__}{remedy}")
     return leaves, structure
 
 
-def _each(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
-    leaves, structure = flatten(nest)
-    return unflatten(list(map(change, leaves)), structure)
+def _has_rows(value: Any, batch: int, axis: int = 0) -> bool:
+    return isinstance(value, Tensor) and value.dim() > axis and value.shape[axis] == batch
 
 
-def _where(flags: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
-    """`torch.where` with `flags` along the leading axes. An `other` of None stands for zeros."""
-    if chosen.shape[: flags.dim()] != flags.shape:
-        raise ValueError(f"with lengths, mask or reset, step must return the batch first, not {list(chosen.shape)}")
-    flags = flags.view(*flags.shape, *[1] * (chosen.dim() - flags.dim()))
-    return torch.where(flags, chosen, chosen.new_zeros(()) if other is None else other)
-
-
-def _chosen(flags: Tensor, chosen: Any, other: Any) -> Any:
-    leaves, structure = flatten(chosen)
-    others = arranged(other, structure)
-    if others is None:
-        raise ValueError(
-            "with lengths, mask or reset, step must return a state like init, "
-            f"but {shown(chosen)} is unlike {shown(other)}"
-        )
-    return unflatten([_where(flags, one, another) for one, another in zip(leaves, others)], structure)
+def _where(flags: Tensor, new: Any, other: Any) -> Tensor:
+    """`torch.where` with a flag for each row."""
+    if not _has_rows(new, len(flags)):
+        raise ValueError(f"with lengths, mask or reset, step must return the batch first, not {shown(new)}")
+    other = other if isinstance(other, Tensor) else new.new_full((), other)
+    return torch.where(flags.view(-1, *[1] * (new.dim() - 1)), new, other)

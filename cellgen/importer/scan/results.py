@@ -17,12 +17,19 @@ from .loop import ScanLoop
 def check_changed_inputs(loop: ScanLoop, traced: StepTrace, convention: Convention) -> None:
     """Refuses a step that writes to its `x` if the steps of `xs` overlap in memory."""
     for slot in traced.tape.results[traced.outputs - traced.tape.changed_inputs : traced.outputs]:
-        extent = 1
-        for stride, size in sorted(zip(loop.xs[slot].stride(), loop.xs[slot].shape)):
-            if size > 1 and stride < extent:
-                message = "the step changes x in place, and the steps of xs share their memory. Pass xs.clone()"
-                raise CellError(message, *convention.definition())
-            extent += stride * (size - 1)
+        if overlaps(loop.xs[slot]):
+            message = "the step changes x in place, and the steps of xs share their memory. Pass xs.clone()"
+            raise CellError(message, *convention.definition())
+
+
+def overlaps(tensor: Tensor) -> bool:
+    """Whether two of its elements may be at one place in memory."""
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
 
 
 def unshared(traced: StepTrace, sources: Sequence[Tensor]) -> list[Tensor]:
@@ -58,7 +65,7 @@ def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], valu
             found.append(value.clone(memory_format=torch.contiguous_format) if own is None else own)
         else:
             found.append(found[slots.index(slot)])
-    if loop.ys and loop.skips:  # a row may have had its last real step already, which the watched step repeated
+    if loop.done and loop.skips:  # a row may have had its last real step already, which the watched step repeated
         runs = loop.rest(loop.running()).any(loop.dim)  # type: ignore[arg-type]
         for place in range(traced.states, len(found)):
             watched = traced.tape.tensors[slots[place]]

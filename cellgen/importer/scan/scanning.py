@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...errors import CellError
-from ...runtime.calls.backends import BACKENDS, SCHEDULES
-from ...runtime.calls.chunking import check_setting
 from ...runtime.internals import is_compiling
-from ...runtime.precision import FLOAT_TYPES
 from ..capture.effects import running_watch
-from ..capture.isolation import has_saving_hooks, is_fake, isolated
+from ..capture.isolation import has_saving_hooks, isolated
+from ..capture.snapshots import read
 from ..capture.steadiness import Unsteady
-from ..capture.step_trace import Convention, Role, StepFailed, StepTrace, code_of
-from ..capture.structures import arranged, flatten, refilled, shown, unflatten
+from ..capture.step_trace import Convention, Role, StepFailed, code_of, definition_of
+from ..capture.structures import arranged, flatten, labels, refilled, shown, unflatten
 from ..internals import is_transformed, without_dynamo
-from ..specialize import fused
-from ..specialize.fused import StepPlan
 from ..specialize.plan_cache import find_plan
-from . import backward_guard, exporting, fallback, results
+from . import edges, exporting, fallback, general, results
+from .kernels import check_usable, must_fuse, read_settings, run_fused
 from .loop import ScanLoop, check_outputs, pair_of
 from .peeling import MOST_STEPS, Peeling
-from .reach import GradientReach
+
+
+@dataclasses.dataclass
+class _History:
+    """What earlier calls of a step have shown."""
+
+    peeled: int | None = None  # how many steps were watched before `general` fused the rest
+    hopeless: Collection[str] = ()  # a refusal after which `general` has refused too
+
+
+@functools.lru_cache(maxsize=256)
+def _history_of(_: Hashable) -> _History:
+    return _History()
 
 
 def scan(
@@ -46,8 +58,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Returns `(state, ys)` of `state = init; for x in xs: state, y = step(state, x, **static)`, and runs it fused.
 
-    `init`, `xs`, `y` and the values of `static` are tensors or nests of them, whose first axis within a step is the
-    batch. `dim` is the time axis of `xs`, `ys`, `mask` and `reset`. A step that cannot be fused runs as the plain loop,
+    `init`, `xs`, `y` and the values of `static` are tensors or nests of them. `xs` may also hold ranges, and `init`
+    numbers. `dim` is the time axis of `xs` and `ys`. A step that cannot be fused runs as the plain loop,
     with a warning, or raises a `CellError` if `backend` names one or `chunked` is True.
     """
     result: tuple[Any, Any] = _scan(
@@ -58,32 +70,82 @@ def scan(
 
 @without_dynamo
 def _scan(*arguments: Any) -> tuple[Any, Any]:
-    *basics, lengths, mask, reset, backend, schedule, chunked = arguments
-    for name, value, choices in (("backend", backend, BACKENDS), ("schedule", schedule, SCHEDULES)):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {choices}, not {value!r}")
-    check_setting(chunked)
-    loop, refusal = ScanLoop(*basics), None
+    step, init, xs, static, dim, length, reverse, lengths, mask, reset, *choices = arguments
+    settings = read_settings(*choices)
+    if type(dim) is not int:
+        raise ValueError(f"dim must be an integer, the time axis of xs, not {dim!r}")
+    if dim not in (0, 1):
+        xs = _with_time_moved("xs", xs, dim, 1)
+    loop = ScanLoop(step, init, xs, static, int(dim != 0), length, reverse)
     loop.read_flags(lengths, mask, reset)
+    state, ys = _run(edges.with_fresh_starts(loop), settings) if loop.steps != 0 else (init, edges.no_ys(loop))
+    return state, ys if dim in (0, 1) else _with_time_moved("ys", ys, 1, dim)
+
+
+def _run(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
+    refusal, code = None, code_of(loop.step)
     if loop.batch != 0 and running_watch() is None:  # within a step of another loop, this one is part of that step
-        settings = {"backend": backend, "schedule": schedule, "chunked": chunked, "batch_first": loop.dim == 1}
+        settings = {**settings, "batch_first": loop.dim == 1}
         try:
-            return _exported(loop, settings) if is_compiling() else _peeled(loop, settings)
+            return _fused(loop, settings)
         except CellError as cause:
             message = f"step {cause.message}" if isinstance(cause, StepFailed) else cause.message
             refusal = CellError(message, *cause.args[1:])
-            if backend != "auto" or chunked:
+            if must_fuse(settings):
                 raise refusal from cause.__cause__
-        if has_saving_hooks():
-            # Traced steps bypass saved-tensor hooks, and a checkpoint's hooks must get the same number of tensors when
-            # it recomputes. So the same number of steps bypass them, however early the refusal came.
-            with isolated(is_real=True):
-                loop.run(min(MOST_STEPS, loop.steps) - len(loop.ys))
     loop.run(loop.remaining)
     result = loop.state, loop.stacked()
     if refusal is not None:  # only now, since an error of the step's own says more
-        fallback.warn_once(refusal, code_of(loop.step))
+        fallback.warn_once(refusal, code)
     return result
+
+
+def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """Most steps take all that varies as arguments, with the batch first. `general` takes the others."""
+    if is_compiling():
+        if not loop.is_batch_first:
+            raise CellError("an exported loop takes only tensors with the batch first", *definition_of(loop.step))
+        return _exported(loop, settings)
+    variables = [read(cell, "") for cell in getattr(loop.step, "__closure__", None) or ()]
+    known = _history_of(fallback.likeness([loop.step, *variables]))
+    is_known = known.peeled is not None and not has_saving_hooks() and not loop.skips and loop.reset is None
+    if is_known and loop.is_batch_first:  # as many steps run as written as when they were watched, for equal results
+        loop.run(min(known.peeled or 0, loop.steps))
+    if is_known or not loop.is_batch_first:
+        peeled, known.peeled = known.peeled, None
+        general.finish(loop, settings)
+        known.peeled = peeled
+        return loop.state, loop.stacked()
+    try:
+        return _peeled(loop, settings)
+    except CellError as cause:
+        refusal = cause
+    if has_saving_hooks():
+        # Traced steps bypass saved-tensor hooks, and a checkpoint's hooks must get the same number of tensors when
+        # it recomputes. So the same number of steps bypass them, however early the refusal came.
+        with isolated(is_real=True):
+            loop.run(min(MOST_STEPS, loop.steps) - loop.done)
+    done = loop.done
+    if refusal.message not in known.hopeless or must_fuse(settings) or has_saving_hooks():
+        with contextlib.suppress(CellError):
+            if general.finish(loop, settings):
+                known.peeled = done
+                return loop.state, loop.stacked()
+        known.hopeless = {refusal.message}
+    raise refusal
+
+
+def _with_time_moved(name: str, nest: Any, source: int, target: int) -> Any:
+    """A leaf with one axis has only time. The ys become contiguous, as from `torch.stack`."""
+    leaves, structure = flatten(nest)
+    for place, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and leaf.dim() > 1:
+            if not all(-leaf.dim() <= axis < leaf.dim() for axis in (source, target)):
+                label, dim = labels(name, structure)[place], source if name == "xs" else target
+                raise ValueError(f"{label} has {leaf.dim()} axes with time, so dim={dim} cannot be its time axis")
+            moved = leaf.movedim(source, target)
+            leaves[place] = moved if name == "xs" else moved.clone(memory_format=torch.contiguous_format)
+    return unflatten(leaves, structure)
 
 
 def _peeled(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -97,11 +159,11 @@ def _peeled(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
         results.check_changed_inputs(loop, steady.traced, steady.convention)
         plan = find_plan(steady.convention, steady.traced, steady.examples, chunked=settings["chunked"])
         peeling.commit_kept_draws()
-        state, ys = _fused(rest, steady.convention, steady.traced, plan, settings)
+        state, ys = run_fused(rest, steady.convention, steady.traced, plan, settings)
     except CellError:
         peeling.give_up()
         raise
-    return refilled(steady.state, state, steady.lasting), _joined(rest, ys) if rest.ys else ys
+    return refilled(steady.state, state, steady.lasting), _joined(rest, ys) if rest.done else ys
 
 
 def _exported(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -110,9 +172,9 @@ def _exported(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
     def fuse(rest: ScanLoop) -> tuple[Any, Any]:
         convention = _convention(rest)
         with isolated():
-            traced, plan = exporting.trace_without_data(rest, convention, is_first=not loop.ys)
+            traced, plan = exporting.trace_without_data(rest, convention, is_first=not loop.done)
         exporting.check_mode(plan, traced.watch)
-        return _fused(rest, convention, traced, plan, settings)
+        return run_fused(rest, convention, traced, plan, settings)
 
     try:
         return fuse(loop)
@@ -145,62 +207,6 @@ def _joined(loop: ScanLoop, ys: Any, is_first: Tensor | None = None) -> Any:
     return unflatten(joined, structure)
 
 
-def _fused(
-    loop: ScanLoop, convention: Convention, traced: StepTrace, plan: StepPlan, settings: dict[str, Any]
-) -> tuple[Any, Any]:
-    """The state after the steps that `loop` has yet to run, and their ys."""
-    tape, y_structure = traced.tape, traced.details
-    states, structure = flatten(loop.state)
-    given = [*map(loop.rest, loop.xs), *loop.statics, *states]
-    reset_states = []
-    if loop.reset is not None:
-        reset_states = [one.expand_as(state) for one, state in zip(arranged(loop.init, structure) or (), states)]
-    is_exported = is_compiling()
-    sources = [*given, *tape.captured_tensors()]
-    if not is_exported:
-        reach = GradientReach(loop, traced, plan.reaches, sources, reset_states)
-        sources, reset_states = reach.gated(results.unshared(traced, sources), reset_states)
-    ys, last = _run(loop, convention, traced, plan, sources, reset_states, settings)
-    if is_exported:
-        ys, last = [y.contiguous() for y in ys], [value.contiguous() for value in last]
-    else:
-        both = [*ys, *last]
-        if traced.backward is not None:
-            both = backward_guard.followed(loop, traced, sources, reset_states, both)
-        both = reach.applied(both)
-        ys = results.outputs(loop, traced, given, both[: traced.outputs])
-        last = results.last_values(loop, traced, given, both[traced.outputs :])
-        results.write_attributes(traced, last)
-    return unflatten(last, structure), unflatten(ys, y_structure)
-
-
-def _run(
-    loop: ScanLoop,
-    convention: Convention,
-    traced: StepTrace,
-    plan: StepPlan,
-    sources: Sequence[Tensor],
-    reset_states: Sequence[Tensor],
-    settings: dict[str, Any],
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Runs the kernels. `sources` are the loop's arguments and then the tape's captured tensors."""
-    tape, ends = traced.tape, (len(loop.xs), len(loop.xs) + len(loop.statics))
-    given, captured = sources[: tape.inputs], sources[tape.inputs :]
-    likes = [tape.tensors[slot] for slot in tape.results]
-
-    keywords: dict[str, Any] = {"reverse": loop.reverse, "lengths": loop.lengths, "mask": loop.mask}
-    if loop.ys and loop.skips:
-        keywords.update(lengths=None, mask=loop.rest(loop.running()))  # type: ignore[arg-type]
-    if loop.reset is not None and traced.states:
-        keywords["reset"] = loop.rest(loop.reset)
-    tensors = fused.Tensors(given[: ends[0]], given[ends[0] : ends[1]], given[ends[1] :], reset_states or None)
-    leading = (loop.batch, loop.remaining) if loop.dim else (loop.remaining, loop.batch)
-    try:
-        return fused.run_step(plan, captured, tape.numbers, tensors, likes, leading, settings, **keywords)
-    except ValueError as cause:  # such as a negative index, which torch may allow
-        raise CellError(str(cause), *convention.definition()) from None
-
-
 def _convention(loop: ScanLoop) -> Convention:
     """How to call the loop's next step. Refuses a loop whose tensors cannot be recorded."""
     states, structure = flatten(loop.state)
@@ -230,19 +236,9 @@ def _convention(loop: ScanLoop) -> Convention:
         raise CellError(
             "a step cannot be recorded under torch.func, dual numbers or jit.trace", *convention.definition()
         )
-    if not all(_is_usable(tensor, loop) for tensor in (*loop.xs, *loop.statics, *states)):
-        raise CellError("only dense tensors of real numbers, all on one device, can be fused", *convention.definition())
+    check_usable((*loop.xs, *loop.statics, *states), loop.device, convention)
     return convention
 
 
 def _is_like(new: Any, old: Tensor) -> bool:
     return isinstance(new, Tensor) and new.shape == old.shape and new.dtype == old.dtype
-
-
-def _is_usable(tensor: Any, loop: ScanLoop) -> bool:
-    if not isinstance(tensor, Tensor):
-        return False
-    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return is_fake(tensor) and is_compiling()
-    is_real = tensor.dtype in FLOAT_TYPES or not (tensor.is_floating_point() or tensor.is_complex())
-    return is_real and tensor.layout == torch.strided and tensor.device == loop.device and tensor.numel() > 0

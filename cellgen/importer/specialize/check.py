@@ -71,7 +71,8 @@ def find_difference(
     forms = (*plan.cell.compiled.argument_forms["input" not in roles :], *plan.cell.compiled.state_forms)
 
     def run_both(seed: int, kind: str) -> list[Summary]:
-        tensors = [sandbox.example(example, kind) for example in examples]
+        own = [sandbox.example(one[:1] if at in convention.shared else one, kind) for at, one in enumerate(examples)]
+        tensors = [tensor.expand_as(example) for tensor, example in zip(own, examples)]
         tensors = [tensor.clamp(min=0) if form.indices else tensor for tensor, form in zip(tensors, forms)]
         with noise.keys_from(seed), GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), precision.exact))):
             expected = replay.run([tensor.clone() for tensor in tensors], list(captured.values()))
@@ -85,7 +86,7 @@ def find_difference(
                 outputs, last = fused.run(plan, values, given, expected, (1, batch), precision, {"backend": "torch"})
         except InexactInteger as cause:
             raise CellError(str(cause), *convention.definition()) from None
-        sources = {name: tensor for (name, _), tensor in zip(convention.arguments, tensors)} | dict(captured)
+        sources = {name: tensor for (name, _), tensor in zip(convention.arguments, own)} | dict(captured)
         return summarise(convention, traced, (expected, [*(output[0] for output in outputs), *last]), sources)
 
     return lasting_difference(run_both, sandbox.dtype)

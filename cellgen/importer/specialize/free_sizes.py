@@ -19,6 +19,7 @@ from ...runtime.export.mode import is_for_onnx
 from .. import internals
 from ..capture.effects import Stopped, Watch
 from ..capture.isolation import hint, is_fake, real_like
+from ..capture.reachable import Replace
 from ..capture.snapshots import undo
 from ..capture.step_trace import Convention, StepTrace, rehearse
 from ..internals import LocalDispatchMode, hidden_from_dynamo, tree_leaves, tree_map_only
@@ -46,7 +47,9 @@ class FreeSizes:
         self.convention, self.likes, self.shapes = convention, likes, shapes
         examples = list(map(real_like, likes, shapes))
         # Variables that hold a symbolic size, such as a T in the step's closure.
-        self._held = rehearse(convention, examples, replace=_as_example).watch.replaced
+        self._held = rehearse(
+            convention, examples, replace=Replace(lambda _, __, value: _as_example(value))
+        ).watch.replaced
         sizes = tree_leaves([list(one) if isinstance(one, tuple) else one for one in self._values()])
         free = [size.node for size in sizes if isinstance(size, torch.SymInt)]
         self._exporter = free[0].shape_env if free else None

@@ -121,7 +121,8 @@ def find_plan(
     tape, kind = traced.tape, examples[0].device.type
     autocast = is_any_autocast_on() and kind != "meta" and torch.is_autocast_enabled(kind)
     given = tuple([(example.dim(), example.dtype) for example in examples])
-    key = (convention.name, convention.arguments, convention.always_traces, given, autocast, traced.outputs, tape.key())
+    kinds = convention.arguments, convention.shared, convention.always_traces
+    key = (convention.name, kinds, given, autocast, traced.outputs, tape.key())
     family = _families.get(key) or _Family()
     for entry in family.entries:
         if entry.serves(traced) and set(lengths) <= set(entry.lengths) and not (chunked and entry.lengths):

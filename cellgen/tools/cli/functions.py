@@ -1,9 +1,10 @@
-"""`cellgen.explain`, `cellgen.check` and `cellgen.bench`: the commands, for an imported layer in Python."""
+"""`cellgen.explain`, `cellgen.check` and `cellgen.bench`: the commands, for an imported layer or a fused function."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -15,12 +16,31 @@ from .check import BackendName, find_failures
 from .explain import describe_spec
 from .spec import Spec, spec_of_layer
 
+Result = TypeVar("Result")
 
+
+def _or_fused(command: Callable[..., Result]) -> Callable[..., Result]:
+    """Lets the command also take a fused function or model, followed by the arguments to call it with."""
+
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if args and not is_imported(args[0]):
+            from . import fused  # which imports the importer
+
+            if fused.may_be_fused(args[0]):
+                return getattr(fused, command.__name__)(functools.partial(args[0], *args[1:], **kwargs))
+        return command(*args, **kwargs)
+
+    return run
+
+
+@_or_fused
 def explain(layer: nn.Module, *, kernels: bool = False) -> None:
     """Prints what was hoisted, fused and saved, for the layer's first module in its present mode."""
     describe_spec(_spec(layer), kernels)
 
 
+@_or_fused
 def check(
     layer: nn.Module,
     args: Sequence[Any] | None = None,
@@ -45,6 +65,7 @@ def check(
         raise AssertionError("; ".join(failures))
 
 
+@_or_fused
 def bench(layer: nn.Module, *, steps: int = 100, batch: int = 16, seconds: float = 2.0) -> dict[str, dict[str, Any]]:
     """Times the layer beside the module's own loop, prints the table, and returns its figures.
 
@@ -63,6 +84,7 @@ def _spec(layer: object) -> Spec:
     if not is_imported(layer):
         raise TypeError(
             f"layer must come from from_module, from_tree_module or from_rnn, and this is a {type(layer).__name__}. "
+            "A function or a model must have been through fuse. "
             "For a @cell use the command, as in `cellgen check my_cell.py`"
         )
     return spec_of_layer(lambda: layer)

@@ -165,8 +165,7 @@ def test_branches_on_the_batch_size_the_grad_mode_and_a_buffer():
     with torch.no_grad():
         assert_fused(step, torch.randn(B), torch.randn(T, B))
     init, x = torch.full((1,), 1e4, dtype=torch.float64), numbers(T, 1)
-    with one_warning():
-        assert_alike(scan(step, init, x), by_hand(step, init, x))
+    assert_fused(step, init, x)  # as one sequence
 
 
 def test_a_step_may_change_its_arguments_in_place():
@@ -204,14 +203,14 @@ def test_nothing_of_the_users_is_kept_alive():
         ({"step": 3}, TypeError, "step must be a function"),
         ({"step": lambda h, x: h}, TypeError, r"must return \(state, y\)"),
         ({"step": lambda h, x: (h, 1.0)}, TypeError, "y of step must hold tensors"),
-        ({"init": (torch.zeros(B, H), 0.0)}, TypeError, r"init\[1\] must be a tensor"),
-        ({"init": torch.zeros(T, H)}, ValueError, "batch of 3.*dim=0"),
+        ({"init": (torch.zeros(B, H), "0")}, TypeError, r"init\[1\] must be a tensor, a number"),
+        ({"init": torch.zeros(T, H)}, RuntimeError, "must match the size"),
         ({"xs": None}, ValueError, "length must give"),
-        ({"xs": torch.zeros(T)}, ValueError, "time and a batch axis"),
-        ({"xs": torch.zeros(0, B, H)}, ValueError, "at least one step"),
+        ({"xs": torch.zeros(())}, ValueError, "must have a time axis"),
+        ({"xs": None, "length": -1}, ValueError, "not be negative"),
         ({"length": T + 1}, ValueError, "length is 5"),
         ({"static": {"rate": 0.5}}, TypeError, "close over"),
-        ({"dim": 2}, ValueError, "dim must be 0 or 1"),
+        ({"dim": 3}, ValueError, "dim=3 cannot be its time axis"),
         ({"lengths": [1, 2, T + 1]}, ValueError, "length of 5"),
         ({"mask": torch.ones(B, T)}, ValueError, r"mask must be \[T, B\]"),
         ({"reset": torch.ones(T, B), "reverse": True}, ValueError, "reverse"),

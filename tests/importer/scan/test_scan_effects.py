@@ -33,15 +33,15 @@ def branch_on_data(m, h, x):
 
 
 @unfused("attribute previous.*hidden state")
-def hidden_tensor(m, h, x):
-    m.previous = x if m.previous is None else m.previous + h  # here
-    return m.previous
+def hidden_object(m, h, x):
+    m.previous = types.SimpleNamespace(h=x if m.previous is None else m.previous.h + h)  # here
+    return m.previous.h
 
 
 @unfused("attribute count.*hidden state")
-def counter_that_acts_late(m, h, x):
+def counter_in_a_branch(m, h, x):
     m.config.count += 1  # here
-    return h + x if m.config.count < T else h
+    return h + x if m.config.count % 2 else h
 
 
 @unfused("attribute history")
@@ -71,11 +71,6 @@ def iterator(m, h, x):
     return h + next(m.ticks)  # here
 
 
-@unfused("rows.*static=")
-def closed_over_rows(m, h, x):
-    return h * m.rows + x  # here
-
-
 @unfused("statistics across the batch")
 def batch_norm(m, h, x):
     return m.norm(h + x)  # here
@@ -91,10 +86,9 @@ def holder():
     torch.manual_seed(0)
     m = nn.Module()
     m.previous, m.config, m.history, m.total = None, types.SimpleNamespace(count=0), [], torch.zeros(())
-    m.generator, m.ticks, m.rows, m.norm = (
+    m.generator, m.ticks, m.norm = (
         numpy.random.default_rng(0),
         itertools.count(),
-        torch.randn(B, H),
         nn.BatchNorm1d(H),
     )
     return m

@@ -27,7 +27,7 @@ def pooled_at(h, x):
 # The new state, what the warning must say, and the new state once its remedy has been followed.
 CASES = {
     "branch": (lambda h, x: h + x if x.sum() > 0 else h, "torch.where", lambda h, x: torch.where(x > 0, h + x, h)),
-    "rows": (lambda h, x: h - h.mean(0), "mixes rows.*dim=-1", lambda h, x: h - h.mean(-1, keepdim=True)),
+    "rows": (lambda h, x: h - h.mean(0) @ W, "mixes rows.*dim=-1", lambda h, x: h - h.mean(-1, keepdim=True)),
     "batch norm": (lambda h, x: F.batch_norm(h, None, None, training=True), "nn.LayerNorm", None),
     "instance norm": (lambda h, x: F.instance_norm(h[:, None])[:, 0], "group_norm", lambda h, x: F.group_norm(h, 1)),
     "sort": (lambda h, x: h.sort().values, "'sort'.*uses the state", None),
@@ -38,7 +38,7 @@ CASES = {
     "checkpoint": (lambda h, x: checkpoint(torch.tanh, h, use_reentrant=True), "directly", lambda h, x: h.tanh()),
     "hook": (hooked, "after backward", None),
     "batch size": (lambda h, x: h[:, : len(h)].sum(1, keepdim=True) + x, "batch", None),
-    "by row": (lambda h, x: h + torch.arange(len(h))[:, None], "static=", None),
+    "by row": (lambda h, x: h @ W + torch.arange(len(h))[:, None], "static=", None),
     "large index": (lambda h, x: TABLE[(x * 0).argmax(1)], "argmax", None),
     "negative index": (lambda h, x: TABLE[torch.where(h[:, 0] > 0, x[:, :2].argmax(1), -1)], "negative", None),
     "side result": (pooled_at, "side result", None),

@@ -1,0 +1,230 @@
+"""What a rewritten function calls at each of its loops."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from ...errors import CellError
+from ...frontend.context import location_of
+from ...runtime.internals import is_compiling
+from ..capture.effects import running_watch
+from ..capture.isolation import has_saving_hooks
+from ..capture.purity import Unwatched
+from ..capture.snapshots import MISSING, read
+from ..capture.step_trace import StepFailed
+from ..capture.structures import flatten
+from ..internals import hidden_from_dynamo, without_dynamo
+from ..loops import driver as driving
+from ..loops import lists
+from ..loops.driver import Driver, NotOverSteps, Policy
+from ..loops.rehearsal import Body, Names
+from ..loops.steps import Steps
+from ..scan import fallback
+from ..scan.fallback import likeness
+from ..scan.kernels import must_fuse
+from .reports import Report, report_of
+
+_PAUSE = 200  # calls for which a loop that could not be fused is not tried again
+_MOST_PAUSED = 64
+_FEW = 10  # steps, which never gain
+
+is_off: contextvars.ContextVar[bool] = contextvars.ContextVar("cellgen_fuse_off", default=False)
+reports: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("cellgen_reports", default=None)
+
+
+class LoopFacts(NamedTuple):
+    """What the source says about a loop."""
+
+    line: int
+    obstacle: tuple[str, int] | None  # why it cannot be fused, and the line
+    carried: frozenset[str]  # the variables that a step assigns, and may read first
+    growing: frozenset[str]  # the variables and attributes that it appends to
+    temporaries: Mapping[str, bool]  # the other variables that it assigns, and whether each is used afterwards
+    joined_lists: frozenset[str]  # the function's lists that are only stacked or joined
+    indexes: bool  # whether it subscripts anything with its own item
+    may_break: bool
+    has_inner_loop: bool
+
+
+class Site(Unwatched):
+    """One loop. Dynamo follows the public methods, so they break its graph only for a loop that may be fused."""
+
+    def __init__(self, file: str, settings: dict[str, Any], facts: Any) -> None:
+        self._file, self.settings = file, settings
+        self._facts: LoopFacts = facts
+        self._names = Names(facts.carried, growing=facts.growing) if facts else Names()
+        self._paused: dict[Hashable, tuple[int, float]] = {}
+        self._fewest = 1 if must_fuse(settings) else min(_FEW, driving.fewest_steps())
+
+    def __reduce__(self) -> Any:  # for picklers that store a function's code
+        return Site, (self._file, self.settings, self._facts)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For `zip`, `enumerate` and `reversed` in the head of the loop."""
+        if is_exporting() or not any(map(_may_be_steps, args)):
+            return function(*args, **kwargs)
+        return self._call(function, args, kwargs)
+
+    @without_dynamo
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parts: list[Any] = [Steps.of(arg) for arg in args]
+        if function is reversed and len(args) == 1 and parts[0] and type(args[0]) in (range, tuple) and not kwargs:
+            return parts[0].reversed()
+        is_zip = function is zip and parts and all(parts) and kwargs.keys() <= {"strict"}
+        if is_zip and (not kwargs.get("strict") or len({part.length for part in parts}) == 1):
+            return Steps.zipped(parts)
+        if function is enumerate and parts and parts[0] and kwargs.keys() <= {"start"}:
+            start, *others = (*args[1:], *kwargs.values()) or (0,)
+            if type(start) is int and not others:
+                return Steps.zipped([Steps.of(range(start, start + parts[0].length)), parts[0]])  # type: ignore[list-item]
+        return function(*map(_plain, args), **kwargs)
+
+    def join(self, function: Callable[..., Any], is_last_use: bool, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For `torch.stack(items, ...)` and its like, of a list that may hold blocks."""
+        if lists.Block not in map(type, items):
+            return function(items, *args, **kwargs)
+        return self._join(function, is_last_use, items, args, kwargs)
+
+    @without_dynamo
+    def _join(self, function: Any, is_last_use: bool, items: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dims = (*args, *[kwargs[name] for name in kwargs.keys() & {"dim", "axis"}])
+        if function in _JOINS and len(dims) == len(args) + len(kwargs) <= 1:
+            return lists.joined(function, items, dims[0] if dims else 0, is_last_use)
+        items[:] = lists.expanded(items)
+        return function(items, *args, **kwargs)
+
+    def loop(self, iterable: Any, step: FunctionType | None) -> Any:
+        """What the loop is to go over: the items of the steps that are not fused."""
+        is_left = not _may_be_steps(iterable) or (type(iterable) is range and len(iterable[:_FEW]) < self._fewest)
+        if is_exporting() or (is_left and (is_dynamo_compiling() or reports.get() is None)):
+            return iterable
+        return self._loop(iterable, step)
+
+    @without_dynamo
+    def _loop(self, iterable: Any, step: FunctionType | None) -> Any:
+        if (watch := running_watch()) is not None:  # it is a part of another loop's step
+            return _plain(iterable if watch.on_loop is None else watch.on_loop(iterable))
+        steps = None if is_off.get() or is_compiling() else Steps.of(iterable)
+        if steps is None:
+            return self._as_written(iterable, "it is not over steps")
+        must_gain = not must_fuse(self.settings)
+        # A loop that may stop early must not pay for a rehearsal before it has run long enough to afford one.
+        first = int(4 * driving.fewest_steps()) if must_gain and self._facts.may_break else 0
+        if steps.length - first < (driving.fewest_steps() if must_gain else 1):
+            return self._as_written(iterable, "it is too short to gain")
+        if step is None:
+            reason, line = self._facts.obstacle or ("", 0)
+            if self._facts.indexes or type(iterable) is not range or self._facts.carried:
+                self._refuse(CellError(reason, *location_of(self._file, line)))
+            return self._as_written(iterable, reason)
+        values = {name: read(cell, name) for name, cell in zip(step.__code__.co_freevars, step.__closure__ or ())}
+        key = likeness(values.values()) if must_gain and not has_saving_hooks() and reports.get() is None else None
+        calls, longest = self._paused.get(key, (0, 0))
+        if calls and steps.length <= longest:
+            self._paused[key] = calls - 1, longest
+            return _plain(iterable)
+        return self._items(self._driver(steps, step, values, first), values, key)
+
+    def _driver(self, steps: Steps, step: FunctionType, values: Mapping[str, Any], first: int) -> Driver:
+        facts, cells = self._facts, dict(zip(values, step.__closure__ or ()))
+        temporaries = {id(cells[name]): is_used for name, is_used in facts.temporaries.items() if name in cells}
+        joined = frozenset([id(values[name]) for name in facts.joined_lists if name in values])
+        where = location_of(self._file, facts.line)
+        body = Body(step, (step,), steps, where, self._names, temporaries, joined)
+        # A variable that starts as None or 0 usually becomes a tensor in the first step.
+        starts = [values.get(name, False) for name in facts.carried]
+        is_odd = any(one is None or one is MISSING or (type(one) in (int, float) and not one) for one in starts)
+        is_named = must_fuse(self.settings)
+        return Driver(body, Policy(self.settings, not is_named, is_named, first=max(first, is_odd)))
+
+    @hidden_from_dynamo
+    def _items(self, driver: Driver, values: Mapping[str, Any], key: Hashable) -> Iterator[Any]:
+        steps, step = driver.body.steps, 0
+        try:
+            while step < steps.length and (count := self._advance(driver, step, values, key)) is not None:
+                if not count:
+                    count = max(driver.written_until - step, 1)
+                    # One `unbind` has a cheaper backward than many `select`s.
+                    items = steps.items(step) if count > 2 else map(steps.item, range(step, steps.length))
+                    yield from itertools.islice(items, count)
+                step += count
+            if step < steps.length:
+                yield from steps.items(step)
+            elif driver.doubt is not None and not driver.fused_steps and steps.length > 1:
+                self._give_up(driver, driver.doubt, values, key)
+            elif not driver.fused_steps:
+                self._pause(key, steps.length)
+        finally:
+            if (found := reports.get()) is not None:
+                found.append(report_of(driver))
+
+    @without_dynamo
+    def _advance(self, driver: Driver, step: int, values: Mapping[str, Any], key: Hashable) -> int | None:
+        """As `Driver.advance`, but None if all the remaining steps are to run as written."""
+        try:
+            return driver.advance(step)
+        except (CellError, NotOverSteps) as cause:
+            self._give_up(driver, cause, values, key)
+        return None
+
+    def _give_up(self, driver: Driver, cause: Exception, values: Mapping[str, Any], key: Hashable) -> None:
+        if not driver.fused_steps:
+            self._pause(key, math.inf)
+        if not isinstance(cause, CellError) or not self._is_over_steps(driver, values):
+            driver.doubt = CellError("it is not over steps")
+            return
+        message = f"a trial of the step {cause.message}" if isinstance(cause, StepFailed) else cause.message
+        driver.doubt = CellError(message, *cause.args[1:])
+        self._refuse(driver.doubt)
+
+    def _pause(self, key: Hashable, longest: float) -> None:
+        """Lets such calls run as written for a while, up to that many steps, without a rehearsal."""
+        if key is not None:
+            self._paused = {**(self._paused if len(self._paused) < _MOST_PAUSED else {}), key: (_PAUSE, longest)}
+
+    def _is_over_steps(self, driver: Driver, values: Mapping[str, Any]) -> bool:
+        """Of a loop that cannot be fused: whether it works on tensors, and is not just around the loop that does."""
+        rehearsal = driver.rehearsal
+        if rehearsal is None:
+            return True
+        carries = any(isinstance(leaf, Tensor) for place in rehearsal.places for leaf in place.before.leaves)
+        if self._facts.has_inner_loop and not self._facts.carried and not carries:  # as over the rows of a batch
+            return False
+        if rehearsal.windows.windows:
+            return True
+        if rehearsal.longest_inner_loop >= driver.body.steps.length:
+            return False
+        return bool(rehearsal.recording.lent) or any(type(leaf) is Tensor for leaf in flatten(list(values.values()))[0])
+
+    def _refuse(self, refusal: CellError) -> None:
+        if must_fuse(self.settings):
+            raise CellError(*refusal.args) from None
+        loop = location_of(self._file, self._facts.line)
+        fallback.warn_once(refusal, None, f"fuse is running the loop of line {loop.line} as written", loop)
+
+    def _as_written(self, iterable: Any, reason: str) -> Any:
+        if (found := reports.get()) is not None:
+            found.append(Report(location_of(self._file, self._facts.line), reason=reason))
+        return _plain(iterable)
+
+
+_JOINS = (torch.stack, torch.cat, torch.concat, torch.concatenate)
+
+
+def _may_be_steps(iterable: Any) -> bool:
+    if type(iterable) is tuple:
+        return bool(iterable) and type(iterable[0]) is Tensor
+    return isinstance(iterable, (range, Tensor, Steps))
+
+
+def _plain(iterable: Any) -> Any:
+    return iterable.items(0) if type(iterable) is Steps else iterable

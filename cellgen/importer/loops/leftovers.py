@@ -1,0 +1,109 @@
+"""Leaves in a loop's variables, attributes, lists and tensors what its steps would have left there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..capture.purity import ATOMS
+from ..capture.structures import LEAF, containers_in, flatten, refilled, unflatten
+from ..internals import storage_of
+from .lists import Block, GrowingList
+from .numbers import Varying
+from .roles import Roles
+from .stretch import Results
+
+
+def needs_real_step(roles: Roles) -> bool:
+    """Whether the last step must run as written, as it leaves something that the kernels' results do not give."""
+    rehearsal = roles.rehearsal
+    known = {*[id(state.after) for state in roles.states], *map(id, roles.outputs)}
+    lasting = [state.after for state in roles.states if id(state.before) not in map(id, _windows(roles))]
+    shared = {*map(id, containers_in(tuple(growing.added for growing in rehearsal.lists.values())))}
+    shared |= {id(one) for place in rehearsal.places for one in (*place.before.containers, *place.after.containers)}
+    for change in roles.temporaries:
+        for leaf in flatten(change.new)[0]:
+            if id(leaf) in known:
+                lasting.append(leaf)
+            elif type(leaf) not in ATOMS and type(leaf) is not Varying:
+                return True
+        if any(id(one) in shared or id(one) in rehearsal.watch.objects for one in containers_in(change.new)):
+            return True
+    # What is a view of another tensor, or is one from outside, has to stay so.
+    owners = {storage_of(one): one for one in roles.outputs}
+    outside = {storage_of(one) for one in (*_windows(roles), *roles.constants.values())}
+    lent = {storage_of(state.before): state for state in roles.states}
+    for tensor in lasting:
+        state = lent.get(storage_of(tensor))
+        if owners.setdefault(storage_of(tensor), tensor) is not tensor or storage_of(tensor) in outside:
+            return True
+        if not roles.is_made(tensor) or (state is not None and not state.after is state.before is tensor):
+            return True
+    return False
+
+
+def leave(roles: Roles, results: Results) -> None:
+    rehearsal, count = roles.rehearsal, results.steps
+    outputs = dict(zip(map(id, roles.outputs), results.outputs))
+    for window in roles.written:
+        window.write(window.positions.values()[:count], outputs[id(window.tensor)])
+
+    states, lasts = {}, {}  # by the id of the stand-in, and of the step's result
+    for (real, old, new), value in zip(roles.states, results.states):
+        states[id(old)] = lasts[id(new)] = real.copy_(value) if new is old else value
+
+    def last(leaf: Any) -> Any:
+        if type(leaf) is Varying:
+            return leaf.values()[count - 1]
+        if id(leaf) in outputs and id(leaf) not in lasts:
+            value = outputs[id(leaf)][-1].clone()
+            is_constant = count - 1 in results.constant_steps[list(outputs).index(id(leaf))]
+            lasts[id(leaf)] = value.detach() if is_constant else value
+        return leaf.real if type(leaf) is GrowingList else lasts.get(id(leaf), roles.constants.get(id(leaf), leaf))
+
+    for change, before, after in rehearsal.places:
+        if change.place[0] in rehearsal.body.temporaries:
+            continue
+        leaves = [states[id(old)] if id(old) in states else last(new) for old, new in zip(before.leaves, after.leaves)]
+        kept = {id(rehearsal.reals[id(old)]) for old, new in zip(before.containers, after.containers) if old is new}
+        is_changed = any(old is not new or id(old) in states for old, new in zip(before.leaves, after.leaves))
+        if is_changed or len(kept) < len(before.containers):
+            change.put(refilled(change.old, unflatten(leaves, after.structure), kept))
+    for change in roles.temporaries:
+        leaves, structure = flatten(change.new)
+        change.put(unflatten(list(map(last, leaves)), structure))
+
+    blocks = {key: Block(outputs[key], lasts.get(key), steps) for key, steps in zip(outputs, results.constant_steps)}
+    uses = [id(leaf) for growing in rehearsal.lists.values() for leaf in flatten(growing.added)[0]]
+    pieces: dict[int, list[Tensor]] = {}
+
+    def column(leaf: Any) -> Sequence[Any]:
+        if isinstance(leaf, Tensor) and (window := roles.window_of(leaf)) is not None and window.holds(leaf):
+            return [window.source.select(window.axis, place) for place in window.positions.values()[:count]]
+        if id(leaf) in blocks:
+            return pieces.get(id(leaf)) or pieces.setdefault(id(leaf), blocks[id(leaf)].items())
+        return leaf.values()[:count] if type(leaf) is Varying else [roles.constants.get(id(leaf), leaf)] * count
+
+    for growing in rehearsal.lists.values():
+        leaves, structure = flatten(growing.added)
+        is_whole = len(growing.added) == 1 and not growing.is_at_front and all(id(leaf) in blocks for leaf in leaves)
+        if is_whole and id(growing.real) in rehearsal.body.joined_lists:
+            for leaf in leaves:
+                blocks[id(leaf)].is_shared = uses.count(id(leaf)) > 1
+            growing.real.append(unflatten([blocks[id(leaf)] for leaf in leaves], structure)[0])
+            continue
+        if structure.children == (LEAF,):  # type: ignore[union-attr]
+            items = list(column(leaves[0]))
+        else:
+            rows = zip(*map(column, leaves)) if leaves else [()] * count
+            items = [item for row in rows for item in unflatten(row, structure)]
+        if growing.is_at_front:
+            growing.real[:0] = items[::-1]
+        else:
+            growing.real += items
+
+
+def _windows(roles: Roles) -> list[Tensor]:
+    return [window.tensor for window in roles.rehearsal.windows.windows]

@@ -1,0 +1,359 @@
+"""Reads from a rehearsal what is an input, a state and an output, and whether later steps are sure to do the same."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...errors import CellError
+from ..capture import steadiness
+from ..capture.purity import ATOMS
+from ..capture.replay import TapeCall, decode
+from ..capture.snapshots import Change, same
+from ..capture.steadiness import Unsteady, hidden_state
+from ..capture.structures import containers_in, flatten
+from ..internals import storage_of
+from ..scan.results import overlaps
+from .lists import GrowingList
+from .numbers import Varying
+from .rehearsal import Rehearsal
+from .windows import NumberInput, Window
+
+_OVERLAP = (
+    "the step writes a tensor at its index, and also uses it in another way than to read the last steps' places. "
+    "Carry what it needs in a variable"
+)
+
+
+class Learned(Exception):
+    """The rehearsal has shown what else needs a stand-in, and has to be repeated with that."""
+
+
+class State(NamedTuple):
+    real: Tensor
+    before: Tensor  # its stand-in
+    after: Tensor
+
+
+class Roles:
+    """Raises `Learned`, or `Unsteady` if the next step may differ, or a `CellError` if no step can be fused."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self.rehearsal, self._tape = rehearsal, rehearsal.recording.tape
+        self.states: list[State] = []
+        self.inputs: list[Window | NumberInput] = []
+        self.outputs: list[Tensor] = []
+        self.written: list[Window] = []
+        self.updates: list[tuple[Varying, Any]] = []  # each carried number, and what it is after the step
+        self.temporaries: list[Change] = []  # those that are used after the loop
+        self.constants: dict[int, Tensor] = {}  # the real tensors, by the id of a stand-in that did not change
+        self.mutated: set[int] = set()  # the ids of stand-ins for containers that the step changes in place
+        self.count, self.guard = 0, None  # how many steps are like this one, and the guard that ends them
+
+        self._read_changes()
+        self._read_places()
+        self._read_lists()
+        unchanged = {id(number): number for number in rehearsal.carried}
+        updates = {key: (number, number) for key, number in unchanged.items()} | {
+            id(a): (a, b) for a, b in self.updates
+        }
+        rehearsal.clock.carry(list(updates.values()))
+        self.count, self.guard = rehearsal.clock.alike_steps()
+        self._read_windows()
+        self.inputs += rehearsal.windows.numbers
+        for condition in rehearsal.conditions:
+            self._read_condition(condition.values)
+
+    def is_made(self, value: Any) -> bool:
+        """Whether it is a tensor that the step made, or a stand-in that changes from step to step."""
+        if not isinstance(value, Tensor) or id(value) in self.constants:
+            return False
+        slot = self.rehearsal.recording.find(value)
+        return slot is not None and slot not in self._tape.captured
+
+    def window_of(self, tensor: Tensor) -> Window | None:
+        """The window that this tensor is a view of."""
+        windows = self.rehearsal.windows.windows
+        return next((one for one in windows if storage_of(one.tensor) == storage_of(tensor)), None)
+
+    def is_changed(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._tape.written
+
+    def check(self, is_repeated: bool) -> None:
+        """Refuses what a fused loop would get wrong. If it `is_repeated`, the step before ran the same lines."""
+        rehearsal, tape, watch = self.rehearsal, self._tape, self.rehearsal.watch
+        if tape.reshaped or tape.shares:
+            raise self._refusal(steadiness.BY_LAYOUT)
+        if any(vars(t) for state in self.states for t in state) or any(map(vars, self.outputs)):
+            raise Unsteady("the step keeps attributes on its tensors, and a fused loop would lose them", *self._where)
+        reals = [rehearsal.reals[id(tensor)] for tensor in rehearsal.recording.lent]
+        if watch.tests_identity or watch.hashed:
+            others = {*watch.tensors, *map(id, rehearsal.recording.lent)}
+            afters = [id(state.after) for state in self.states]
+            olds = [id(one) for one in reals]
+            if len({*olds} - others) < len(olds) or len({*afters} - others) < len(afters):
+                raise Unsteady(steadiness.IDENTITY, *self._where)
+        if tape.asked:
+            pairs = [(state.real, state.after) for state in self.states]
+            pairs += [(real, tensor) for real, tensor in zip(reals, rehearsal.recording.lent)]
+            if any(_answers(one) != _answers(other) for one, other in pairs):
+                raise Unsteady(steadiness.ASKS, *(steadiness.asking_line(watch) or self._where))
+        self._check_collected(is_repeated)
+        self._check_writes(is_repeated)
+
+    def _read_changes(self) -> None:
+        rehearsal, names = self.rehearsal, self.rehearsal.body.names
+        places = {place.change.place for place in rehearsal.places}
+        containers = {id(one): one for place in rehearsal.places for one in place.before.containers}
+        known, unexplained = rehearsal.names, []
+        for change in rehearsal.changes:
+            name, is_copy = change.name, id(change.holder) in containers
+            if type(change.holder) is list and name not in known.growing | known.nesting and _has_grown(change):
+                if any(
+                    value is change.holder and key == name for _, _, key, value in rehearsal.watch.snapshot.values()
+                ):
+                    names.growing |= {name}
+                else:
+                    names.nesting |= {name}
+                unexplained.append(change)
+            elif is_copy:
+                self.mutated.add(id(change.holder))
+            elif (is_used := rehearsal.body.temporaries.get(change.place[0])) is not None:
+                self.temporaries += [change] * is_used
+            elif change.place not in places:
+                unexplained.append(change)
+                names.carried |= {name} - (known.variables if change.holder is None else set())
+        if unexplained and names != known:
+            raise Learned
+        for change in unexplained:
+            raise self._hidden(change.name)
+        # The step must not have had a second way to a container that it changes.
+        copies = collections.Counter(id(rehearsal.reals[key]) for key in containers)
+        for place in rehearsal.places:
+            reals = [rehearsal.reals[id(one)] for one in place.before.containers if id(one) in self.mutated]
+            reals += [leaf.real for leaf in place.before.leaves if type(leaf) is GrowingList and leaf.added]
+            if any(copies[id(real)] > 1 or id(real) in rehearsal.watch.objects for real in reals):
+                raise self._hidden(place.change.name)
+
+    def _read_places(self) -> None:
+        for change, before, after in self.rehearsal.places:
+            if change.place[0] in self.rehearsal.body.temporaries:
+                continue
+            kept = {*map(id, before.containers), *self.rehearsal.watch.objects}
+            pairs = zip(before.containers, after.containers)
+            if before.structure != after.structure or any(new is not old and id(new) in kept for old, new in pairs):
+                raise self._hidden(change.name)
+            self._carry(before.leaves, after.leaves, change.name)
+
+    def _carry(self, before: Sequence[Any], after: Sequence[Any], name: str) -> None:
+        reals = self.rehearsal.reals
+        for old, new in zip(before, after):
+            if type(old) is Varying:
+                if type(new.now if type(new) is Varying else new) is not type(old.now):
+                    raise self._hidden(name)
+                self.updates.append((old, new))
+            elif isinstance(old, Tensor) and id(old) in reals:
+                if new is old and not self.is_changed(old):
+                    self.constants[id(old)] = reals[id(old)]
+                elif type(new) is Tensor and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device):
+                    self.states.append(State(reals[id(old)], old, new))
+                else:
+                    raise Unsteady(f"{name} changes its shape or its dtype from step to step", *self._line_with(name))
+            elif not same(old, new):
+                raise self._hidden(name)
+
+    def _read_lists(self) -> None:
+        rehearsal = self.rehearsal
+        lasting = {id(one) for place in rehearsal.places for one in place.before.containers}
+        lasting |= rehearsal.watch.objects.keys()
+        for growing in rehearsal.lists.values():
+            added = growing.added
+            self.updates.append((growing.length, Varying(rehearsal.clock, *_plus(growing.length, len(added)))))
+            for distance in sorted(growing.recalled):
+                earlier = distance - len(added)
+                if earlier > 0 and earlier not in growing.recalled:
+                    raise self._refusal("the step reads an item of a list, but not those after it. Read outputs[-1]")
+                before, structure = flatten(growing.recalled[distance])
+                after, own = flatten(added[-distance] if earlier <= 0 else growing.recalled[earlier])
+                if own != structure or any(isinstance(one, Tensor) and self.is_changed(one) for one in before):
+                    raise Unsteady("the step changes an item that is in a list already", *self._where)
+                self._carry(before, after, "the last item of a list")
+            carried = {id(one) for place in rehearsal.places for one in place.after.containers}
+            if any(id(one) in lasting or id(one) in carried for one in containers_in(tuple(added))):
+                raise self._refusal("the step collects a list or a dict that later steps change. Collect a new one")
+            for leaf in flatten(added)[0]:
+                if self.is_made(leaf):
+                    self._output(leaf)
+                elif not (
+                    type(leaf) in ATOMS or type(leaf) is Varying or id(leaf) in lasting or id(leaf) in self.constants
+                ):
+                    raise self._refusal(
+                        f"the step collects a {type(leaf).__name__}, and a fused loop collects only tensors, numbers "
+                        "and nests of them. Collect its tensors, and make it after the loop"
+                    )
+
+    def _read_condition(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if self.is_made(value):
+                self._output(value)
+            elif not (isinstance(value, Tensor) or type(value) in ATOMS or type(value) is Varying):
+                raise self._refusal(f"the loop stops on a condition that reads a {type(value).__name__}. Use tensors")
+
+    def _read_windows(self) -> None:
+        windows = self.rehearsal.windows.windows
+        self.written = [one for one in windows if not one.is_given or self.is_changed(one.tensor)]
+        targets = {storage_of(one.source) for one in self.written}
+        changed = {storage_of(state.real) for state in self.states if self.is_changed(state.before)}
+        pieces = (
+            {storage_of(piece) for pieces, _ in self.rehearsal.stacked for piece in pieces} if targets | changed else ()
+        )
+        if any(one.is_read_only for one in self.written) or self._is_copy_changed() or (targets | changed) & {*pieces}:
+            raise self._refusal("the step changes in place what the loop runs over. Write x = x * 2 in place of x *= 2")
+        self.inputs += [one for one in windows if storage_of(one.source) not in targets]
+        for storage in targets:
+            self._read_target([one for one in windows if storage_of(one.source) == storage])
+        for window in self.written:
+            self._output(window.tensor)
+
+    def _read_target(self, windows: Sequence[Window]) -> None:
+        """For all windows onto one tensor that the step writes."""
+        source, axis = windows[0].source, windows[0].axis
+        places = {id(one): list(one.positions.values()[: self.count]) for one in windows}
+        written = [one for one in windows if one in self.written]
+        all_written = [place for one in written for place in places[id(one)]]
+        if any(one.source is not source or one.axis != axis for one in windows) or len({*all_written}) < len(
+            all_written
+        ):
+            raise self._refusal(_OVERLAP)
+        if (source.requires_grad and source.is_leaf and self._tape.grad) or overlaps(source):
+            raise self._refusal(
+                "the step writes to a tensor whose steps share their memory, or that is a leaf with a gradient"
+            )
+        when = {place: step for one in written for step, place in enumerate(places[id(one)])}
+        sources, waiting = list(written), []
+        for window in windows:
+            is_fresh = all(when.get(place, self.count) > step for step, place in enumerate(places[id(window)]))
+            if window in written or is_fresh:
+                self.inputs += [window] * window.is_given
+            else:
+                waiting.append(window)
+        if len(self.inputs) and any(one not in written and one not in waiting for one in windows):
+            views = {storage_of(one.tensor) for one in windows if one not in written and one not in waiting}
+            if any(storage_of(one) in views for one in (*self.outputs, *[state.after for state in self.states])):
+                raise self._refusal(_OVERLAP)
+        for earlier in sources:  # which grows
+            for window in [one for one in waiting if places[id(one)][1:] == places[id(earlier)][:-1]]:
+                waiting.remove(window)
+                sources.append(window)
+                self.states.append(State(self.rehearsal.reals[id(window.tensor)], window.tensor, earlier.tensor))
+                if places[id(window)][0] in when:
+                    raise self._refusal(_OVERLAP)
+        if waiting:
+            raise self._refusal(_OVERLAP)
+
+    def _check_collected(self, is_repeated: bool) -> None:
+        """The items of a list stay views where the loop's are, since a later line may change either in place."""
+        rehearsal, befores = self.rehearsal, {storage_of(state.before) for state in self.states}
+        for growing in rehearsal.lists.values():
+            if id(growing.real) in rehearsal.body.joined_lists:
+                continue
+            outside = set(map(storage_of, (*self._tape.captured_tensors(), *self.constants.values())))
+            outside |= {storage_of(one) for one in rehearsal.recording.lent if id(one) in self.constants}
+            for leaf in filter(self.is_made, flatten(growing.added)[0]):
+                window = self.window_of(leaf)
+                if storage_of(leaf) in outside or (window is not None and not window.holds(leaf)):
+                    raise self._refusal("the step collects a view of a tensor from outside it. Collect a clone")
+                if storage_of(leaf) in befores and window is None and not is_repeated:
+                    raise Unsteady("the step collects a tensor from before the loop", *self._where)
+
+    def _check_writes(self, is_repeated: bool) -> None:
+        """A write in place must reach no other tensor, at this step or the next."""
+        changed = [state for state in self.states if self.is_changed(state.before)]
+        if not changed and not self.written:
+            return
+        rehearsal = self.rehearsal
+        kept = [value for condition in rehearsal.conditions for value in condition.values if isinstance(value, Tensor)]
+        others = {storage_of(one) for one in (*self._outside_reads(), *self.constants.values(), *kept)}
+        recalled = {id(one.tensor) for one in rehearsal.windows.windows}
+        for window in self.written:
+            if storage_of(window.source) in others:
+                raise self._refusal(_OVERLAP)
+            # A state that is a view of it keeps its numbers only if the loop never comes back to that place.
+            views = [s.real for s in self.states if storage_of(s.real) == storage_of(window.source)]
+            views = [
+                view for view in views if not any(view is s.real and id(s.before) in recalled for s in self.states)
+            ]
+            places = set(window.positions.values()[: self.count])
+            if any(_place_of(view, window) in (None, *places) for view in views):
+                raise Unsteady(_OVERLAP, *self._where)
+        others |= {storage_of(window.source) for window in rehearsal.windows.windows}
+        before = collections.Counter(storage_of(state.real) for state in self.states)
+        after = collections.Counter(map(storage_of, (*[state.after for state in self.states], *self.outputs)))
+        lent = {storage_of(one) for one in (*rehearsal.recording.lent, *self._tape.captured_tensors())}
+        for real, old, new in changed:
+            is_alone = before[storage_of(real)] == after[storage_of(new)] == 1 and storage_of(real) not in others
+            is_own = new is old or (is_repeated and storage_of(new) not in lent)
+            if not (is_alone and is_own) or (real.requires_grad and real.is_leaf and self._tape.grad):
+                raise Unsteady(steadiness.SHARED, *self._where)
+
+    def _outside_reads(self) -> Iterator[Tensor]:
+        """The tensors from outside that the step computes with. It may also take views of them, to index those."""
+        tape, captured = self._tape, {storage_of(one) for one in self._tape.captured_tensors()}
+        yield from (tensor for tensor, _ in tape.answers)
+        yield from (one for one in (*self.outputs, *[s.after for s in self.states]) if storage_of(one) in captured)
+        targets = [*[one.source for one in self.written], *[state.real for state in self.states]]
+        for call in () if captured.isdisjoint(map(storage_of, targets)) else decode(tape):
+            if type(call) is TapeCall and not call.operator.takes_shape_only:
+                made = {storage_of(tape.tensors[slot]) for slot in call.results if slot is not None}
+                reads = [tape.tensors[slot] for slot in call.reads()]
+                yield from (one for one in reads if storage_of(one) in captured and made != {storage_of(one)})
+
+    def _is_copy_changed(self) -> bool:
+        copies = {storage_of(one) for one in self.rehearsal.windows.copies}
+        calls = [call for call in decode(self._tape) if type(call) is TapeCall] if copies else []
+        return any(c.operator.written and storage_of(self._tape.tensors[c.reads()[0]]) in copies for c in calls)
+
+    def _output(self, tensor: Tensor) -> None:
+        if not any(tensor is known for known in self.outputs):
+            self.outputs.append(tensor)
+
+    @property
+    def _where(self) -> Any:
+        return self.rehearsal.body.where
+
+    def _line_with(self, name: str) -> Any:
+        return self.rehearsal.watch.line_with(name) or self._where
+
+    def _hidden(self, name: str) -> Unsteady:
+        message, where = hidden_state(name, self.rehearsal.watch)
+        return Unsteady(message, *(where or self._where))
+
+    def _refusal(self, reason: str, where: Any = None) -> CellError:
+        return CellError(reason, *(where or self._where))
+
+
+def _plus(number: Varying, count: int) -> tuple[Any, ...]:
+    return number.now + count, operator.add, (number, count)
+
+
+def _has_grown(change: Change) -> bool:
+    old, new = change.old, change.new
+    return len(new) > len(old) and (same(old, new[: len(old)]) or same(old, new[len(new) - len(old) :]))
+
+
+def _place_of(view: Tensor, window: Window) -> int | None:
+    """The position at which `view` is the window's source, if it is at one."""
+    source = window.source
+    place, rest = divmod(int(view.storage_offset() - source.storage_offset()), source.stride(window.axis) or 1)
+    if rest or not 0 <= place < source.shape[window.axis]:
+        return None
+    there = source.select(window.axis, place)
+    return place if (there.shape, there.stride()) == (view.shape, view.stride()) else None
+
+
+def _answers(tensor: Tensor) -> tuple[bool, bool, bool]:
+    return tensor.requires_grad, tensor.is_leaf, tensor.is_contiguous()

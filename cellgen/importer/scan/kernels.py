@@ -1,0 +1,106 @@
+"""Runs the remaining steps of a loop in the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import CellError
+from ...runtime.calls.backends import BACKENDS, SCHEDULES
+from ...runtime.calls.chunking import check_setting
+from ...runtime.internals import is_compiling
+from ...runtime.precision import FLOAT_TYPES
+from ..capture.isolation import is_fake
+from ..capture.step_trace import Convention, StepTrace
+from ..capture.structures import arranged, flatten, unflatten
+from ..specialize import fused
+from ..specialize.fused import StepPlan
+from . import backward_guard, results
+from .loop import ScanLoop
+from .reach import GradientReach
+
+
+def read_settings(backend: str, schedule: str, chunked: bool | None) -> dict[str, Any]:
+    for name, value, choices in (("backend", backend, BACKENDS), ("schedule", schedule, SCHEDULES)):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+    check_setting(chunked)
+    return {"backend": backend, "schedule": schedule, "chunked": chunked}
+
+
+def must_fuse(settings: dict[str, Any]) -> bool:
+    """Whether a refusal is an error, and not a warning."""
+    return settings["backend"] != "auto" or bool(settings["chunked"])
+
+
+def run_fused(
+    loop: ScanLoop, convention: Convention, traced: StepTrace, plan: StepPlan, settings: dict[str, Any]
+) -> tuple[Any, Any]:
+    """The state after the steps that `loop` has yet to run, and their ys."""
+    tape, y_structure = traced.tape, traced.details
+    states, structure = flatten(loop.state)
+    given = [*map(loop.rest, loop.xs), *loop.statics, *states]
+    reset_states = []
+    if loop.reset is not None:
+        reset_states = [one.expand_as(state) for one, state in zip(arranged(loop.init, structure) or (), states)]
+    is_exported = is_compiling()
+    sources = [*given, *tape.captured_tensors()]
+    if not is_exported:
+        reach = GradientReach(loop, traced, plan.reaches, sources, reset_states)
+        sources, reset_states = reach.gated(results.unshared(traced, sources), reset_states)
+    ys, last = _run(loop, convention, traced, plan, sources, reset_states, settings)
+    if is_exported:
+        ys, last = [y.contiguous() for y in ys], [value.contiguous() for value in last]
+    else:
+        both = [*ys, *last]
+        if traced.backward is not None:
+            both = backward_guard.followed(loop, traced, sources, reset_states, both)
+        both = reach.applied(both)
+        ys = results.outputs(loop, traced, given, both[: traced.outputs])
+        last = results.last_values(loop, traced, given, both[traced.outputs :])
+        results.write_attributes(traced, last)
+    return unflatten(last, structure), unflatten(ys, y_structure)
+
+
+def _run(
+    loop: ScanLoop,
+    convention: Convention,
+    traced: StepTrace,
+    plan: StepPlan,
+    sources: Sequence[Tensor],
+    reset_states: Sequence[Tensor],
+    settings: dict[str, Any],
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs the kernels. `sources` are the loop's arguments and then the tape's captured tensors."""
+    tape, ends = traced.tape, (len(loop.xs), len(loop.xs) + len(loop.statics))
+    given, captured = sources[: tape.inputs], sources[tape.inputs :]
+    likes = [tape.tensors[slot] for slot in tape.results]
+
+    keywords: dict[str, Any] = {"reverse": loop.reverse, "lengths": loop.lengths, "mask": loop.mask}
+    if loop.done and loop.skips:
+        keywords.update(lengths=None, mask=loop.rest(loop.running()))  # type: ignore[arg-type]
+    if loop.reset is not None and traced.states:
+        keywords["reset"] = loop.rest(loop.reset)
+    tensors = fused.Tensors(given[: ends[0]], given[ends[0] : ends[1]], given[ends[1] :], reset_states or None)
+    leading = (loop.batch, loop.remaining) if loop.dim else (loop.remaining, loop.batch)
+    try:
+        return fused.run_step(plan, captured, tape.numbers, tensors, likes, leading, settings, **keywords)
+    except ValueError as cause:  # such as a negative index, which torch may allow
+        raise CellError(str(cause), *convention.definition()) from None
+
+
+def check_usable(tensors: Sequence[Any], device: torch.device, convention: Convention) -> None:
+    if not all(_is_usable(tensor, device) for tensor in tensors):
+        raise CellError("only dense tensors of real numbers, all on one device, can be fused", *convention.definition())
+
+
+def _is_usable(tensor: Any, device: torch.device) -> bool:
+    if not isinstance(tensor, Tensor):
+        return False
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return is_fake(tensor) and is_compiling()
+    is_real = tensor.dtype in FLOAT_TYPES or not (tensor.is_floating_point() or tensor.is_complex())
+    return is_real and tensor.layout == torch.strided and tensor.device == device and tensor.numel() > 0
