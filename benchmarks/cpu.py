@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import indexed
 import kinds
 import torch
 from figures import Report
@@ -89,6 +90,12 @@ class Groups:
                 linear_steps.against_transformers(
                     self._report, self._best, case, self._options.backend, self._options.tiny
                 )
+
+    def indexed(self) -> None:
+        """A CRF, a feedback delay, a complex recurrence and a 2-D wave, against pytorch-crf and the eager loop."""
+        for name, measure in indexed.CASES.items():
+            if self._chosen([name]):
+                measure(self._report, self._best, self._options.backend, self._options.tiny)
 
     def headline(self) -> None:
         """LayerNorm LSTM against the eager loop, plain nn.LSTM and the floor of its products."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .decorator import Cell, cell
 from .errors import CellError
 from .frontend.language.children import child, max_children, mean_children, num_children, softmax_children, sum_children
-from .frontend.language.convolution import conv1d
+from .frontend.language.convolution import conv1d, conv2d
 from .frontend.language.draws import categorical, dropout, normal, uniform, zoneout
 from .frontend.language.functions import (
     atan,
@@ -102,6 +102,7 @@ __all__ = [
     "clamp",
     "concat",
     "conv1d",
+    "conv2d",
     "cos",
     "cumsum",
     "custom_grad",

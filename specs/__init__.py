@@ -5,6 +5,7 @@ from .awd_lstm import awd_lstm
 from .bahdanau import bahdanau
 from .binary_tree_lstm import binary_tree_lstm
 from .cfc import cfc
+from .crf import crf
 from .ctrnn import ctrnn
 from .ea_lstm import ea_lstm
 from .gated_delta import gated_delta
@@ -18,6 +19,7 @@ from .ligru import ligru
 from .ln_gru import ln_gru
 from .ln_lstm import ln_lstm
 from .location_attention import location_attention
+from .lru import lru
 from .lstm import lstm
 from .lstmp import lstmp
 from .ltc import ltc
@@ -42,6 +44,7 @@ __all__ = [
     "bahdanau",
     "binary_tree_lstm",
     "cfc",
+    "crf",
     "ctrnn",
     "ea_lstm",
     "gated_delta",
@@ -55,6 +58,7 @@ __all__ = [
     "ln_gru",
     "ln_lstm",
     "location_attention",
+    "lru",
     "lstm",
     "lstmp",
     "ltc",

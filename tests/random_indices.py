@@ -1,4 +1,4 @@
-"""Writes random cells that round, compute indices, and read and write at them. Every index is in range."""
+"""Writes random cells with rounding, stencils, and reads and writes at computed indices, which are all in range."""
 
 import dataclasses
 import random
@@ -9,7 +9,7 @@ from random_cells import ONE, Term
 from random_lengths import LengthsWriter, is_length, lengths_in
 from random_shapes import TWO, K, N, P, as_tuple, indexed, replaced, spell
 
-IMPORTS = "from cellgen import ceil, floor, fmod, frac, gather, round, scatter, scatter_add, sign, trunc\n"
+IMPORTS = "from cellgen import ceil, conv2d, floor, fmod, frac, gather, round, scatter, scatter_add, sign, trunc\n"
 # The offsets keep exact values, such as 0, away from the jumps.
 ROUNDINGS = [f"{name}({{0}} * 2.3 + 0.137) * 0.4 + {{0}}" for name in ("floor", "ceil", "round", "trunc", "sign")]
 ROUNDINGS += ["frac({0} * 1.7 + 0.137)", "({0} + 0.137) % 0.71", "({0} + 0.137) // -0.71 * 0.3 + {0}"]
@@ -28,7 +28,14 @@ class _Indexing:
 
     def moves(self):
         rare = {move: weight / 5 for move, weight in super().moves().items()}
-        return rare | {self.rounding: 2, self.read: 3, self.subscript: 3, self.write_at: 4, self.table: 1}
+        return rare | {
+            self.rounding: 2,
+            self.read: 3,
+            self.subscript: 3,
+            self.write_at: 4,
+            self.table: 1,
+            self.stencil: 2,
+        }
 
     def rounding(self):
         term = self.pick()
@@ -79,6 +86,20 @@ class _Indexing:
         if not self.lead and self.allows(shape) and (term.varies or len(term.shape) != 2):
             texts, sources = zip(*(self.places(own or (ONE,), extent) for extent in term.shape[axis:][: 1 + both]))
             self.let(indexed(term, axis + both, ", ".join(texts)), shape, term, *sources)
+
+    def stencil(self):
+        groups, term = self.rng.choice([1, 1, 2]), self.pick()
+        if self.lead or lengths_in(term.shape):
+            return
+        if len(term.shape) < 3 or self.chance(0.5):
+            shape = (groups * self.rng.choice([ONE, TWO]), self.any_extent(), self.any_extent())
+            term = self.some(shape) if self.allows(shape) else self.some((groups * ONE, TWO, TWO))
+        groups = groups if (term.shape[-3] / groups).is_integer else 1
+        channels = groups * self.rng.choice([ONE, ONE, TWO])
+        sizes = self.rng.choice([1, (1, 2), (2, 1), 2, 3, 3][: 4 if self.small else 6])
+        options = f"bias={self.chance(0.5)}, groups={groups}, dilation={self.rng.choice([1, 1, 2, (1, 3)])}"
+        text = f"conv2d({term.text}, {channels}, {sizes}, {self.name('w')!r}, {options})"
+        self.offer([text], replaced(term.shape, -3, channels), term)
 
     def table(self):
         """A parameter at two indices."""

@@ -71,6 +71,8 @@ top_saved_tensor_hooks = _bound("_C._autograd._top_saved_tensors_default_hooks")
 TensorBase = _bound("_C.TensorBase")
 FunctionBase = _bound("_C._FunctionBase")
 version_of = _getter("Tensor._version")
+# Methods of a COO tensor. Unlike the public ones, they take one that is not coalesced.
+sparse_indices_of, sparse_values_of = _getter("Tensor._indices"), _getter("Tensor._values")
 is_view = _bound("Tensor._is_view")
 _address_of = _getter("UntypedStorage._cdata")
 output_metadata_of = _getter("_C._FunctionBase._input_metadata")  # the inputs of a node are the Function's outputs
@@ -176,6 +178,12 @@ def call_composite(overload: Any, *args: Any, **kwargs: Any) -> Any:
 def decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     """Computes the ATen operator of that name with other operators, by torch's own formula."""
     return _DECOMPOSITIONS[getattr(torch.ops.aten, name).default](*args, **kwargs)
+
+
+def decomposition_of(overload: Any) -> Callable[..., Any] | None:
+    """Torch's own formula for an operator in terms of others, if it has one."""
+    formula: Callable[..., Any] | None = _DECOMPOSITIONS.get(overload)
+    return formula
 
 
 def fake_tensor_mode(**settings: Any) -> Any:

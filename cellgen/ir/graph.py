@@ -209,6 +209,11 @@ class Graph:
     def scatter(self, node: Node, index: Node, source: Node, axis: int, adds: bool = False) -> Node:
         return self.add("scatter", *self._alike(node, index, source), axis=axis, adds=adds)
 
+    def stencil(
+        self, node: Node, weights: Sequence[Node], offsets: Sequence[tuple[int, int]], reach: tuple[int, int]
+    ) -> Node:
+        return self.add("stencil", *self._alike(node, *weights), offsets=tuple(offsets), reach=reach)
+
     def _alike(self, *nodes: Node) -> list[Node]:
         """With the same rows, and equally many axes."""
         rows, rank = broadcast((PARAM, *(node.type.rows for node in nodes))), max(len(node.shape) for node in nodes)

@@ -183,6 +183,12 @@ def _to_scattered(g: Value, y: Value, a: Value, index: Value, source: Value) -> 
     return g if y.attrs["adds"] else graph.scatter(g, index, graph.value(0), axis), None, graph.gather(g, index, axis)
 
 
+def _through_stencil(g: Value, y: Value, a: Value, *weights: Value) -> list[Value]:
+    graph, offsets, reach = g.graph, y.attrs["offsets"], y.attrs["reach"]
+    to_weights = (g * graph.stencil(a, [graph.value(1)], [offset], reach) for offset in offsets)
+    return [graph.stencil(g, weights, [(-down, -across) for down, across in offsets], reach), *to_weights]
+
+
 def _without(whole: Type, axis: Ragged) -> Type:
     return whole._replace(axes=tuple(other for other in whole.axes if other is not axis))
 
@@ -322,6 +328,15 @@ OPS: dict[str, Op] = {
         _same_rows,
         _through_causal_dot,
         gradient_to=slice(2),
+    ),
+    # (`a`, a weight for each offset), which broadcast: the sum of each weight times `a` at that offset along the last
+    # two axes, or 0 outside them. Weights do not vary along those. No offset is further than `reach`.
+    "stencil": Op(
+        Kind.PRODUCT,
+        ("offsets", "reach"),
+        lambda *types, **_: broadcast(types),
+        lambda a, *weights, offsets, reach: [*_broadcasts(a, *weights), len(weights) == len(offsets)],
+        _through_stencil,
     ),
     # Uniform numbers from a pair of keys. With `always` they are drawn in eval mode too.
     "noise": Op(

@@ -32,6 +32,7 @@ from .torch.operations import (
     masked_product,
     rounded,
     scatter,
+    stencil,
 )
 from .torch.positions import at_positions, filled
 
@@ -69,5 +70,6 @@ __all__ = [
     "require",
     "rounded",
     "scatter",
+    "stencil",
     "tile_for_cache",
 ]

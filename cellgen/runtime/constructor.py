@@ -132,7 +132,7 @@ def size_cell(compiled: CompiledCell, given: Mapping[str, Any]) -> SizedCell:
     dims = [size or compiled.unused_dims[name](*dims) for name, size in zip(compiled.dims, dims)]
     sized = compiled.sized(tuple(dims))
     signature = sized.signature
-    sides = (size for shape in signature.weights for size in shape)
+    sides = (size for shape in signature.weights if len(shape) > 1 for size in shape)
     for widest, limit, counted in (
         (max(*dims, *sides, *signature.held), MOST_FEATURES, "all axes counted whose entries meet"),
         (max(signature.widths), LARGEST_VALUE, "all axes counted"),

@@ -324,7 +324,7 @@ def cell_of_package(package: str) -> CompiledCell:
 def load_part(key: str, name: str) -> bool:
     cell = cell_of_key(key)
     if name not in cell.parts:
-        cell.parts[name] = cell.compiled.load_part(name).sized(cell.dims)
+        cell.parts[name] = cell.compiled.load_part(name).sized(cell.dims[: len(cell.compiled.dims)]).at(cell.lengths)
     return True
 
 

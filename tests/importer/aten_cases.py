@@ -95,6 +95,9 @@ ALONG = {
     "old norm": lambda a: torch.ops.aten.norm(a, 2, [-1]),
     "normalize": lambda a: F.normalize(a, dim=-1),
     "safe softmax": lambda a: torch.ops.aten._safe_softmax(a, -1),
+    "sort": lambda a: a.sort(stable=True),
+    "sort down": lambda a: a.sort(descending=True, stable=True),
+    "many largest": lambda a: (a[..., None] + torch.arange(5) / 7).flatten(-2).topk(17).values,
     "largest": lambda a: a.topk(3).values,
     "smallest": lambda a: a.topk(3, largest=False).values,
     "layer_norm": lambda a: F.layer_norm(a, (4,)),
@@ -138,6 +141,10 @@ def matrix(like, *shape):
     return torch.linspace(-1, 2, math.prod(shape), dtype=like.dtype).view(shape)
 
 
+def images(a):
+    return a.reshape(-1, 1, 2, 2)
+
+
 ORDER = torch.tensor([3, 0, 0, 2])
 # These only move numbers, or multiply them by a weight.
 LINEAR = {
@@ -166,6 +173,10 @@ LINEAR = {
     "addmv": lambda a: torch.addmv(a[..., 0].flatten(), a.flatten(0, 1), matrix(a, 4), beta=0),
     "baddbmm": lambda a: torch.baddbmm(a[..., :1], a, matrix(a, 4, 1).expand(len(a), 4, 1)),
     "convolution": lambda a: F.conv1d(a.flatten(0, 1)[:, None], matrix(a, 2, 1, 3), padding=1),
+    "conv2d": lambda a: F.conv2d(images(a), matrix(a, 2, 1, 3, 3), matrix(a, 2), padding=1),
+    "conv2d, larger": lambda a: F.conv2d(images(a), matrix(a, 1, 1, 2, 1), padding=(2, 1), stride=(2, 1)),
+    "conv2d, smaller": lambda a: F.conv2d(images(a).repeat(1, 2, 2, 2), matrix(a, 4, 1, 2, 2), dilation=2, groups=2),
+    **{f"{m} 2-D": lambda a, *, m=m: F.pad(images(a), (1, 0, 1, 1), m) for m in ("reflect", "replicate", "circular")},
 }
 
 # Torch raises for a matrix with NaN, and pivots in its own order, so these only get ordinary numbers.

@@ -37,9 +37,12 @@ def assert_alike(found, expected, sources=(), tolerance=1e-9):
     ]
     sources = [source for source in tree_leaves(sources) if source is not None and source.requires_grad]
     if sources:
-        weights = [torch.randn(leaf.shape) for leaf in sides[0]]
+        weights = [
+            torch.randn(leaf.shape, dtype=leaf.dtype if leaf.is_complex() else None).to(leaf.device)
+            for leaf in sides[0]
+        ]
         for side in sides:
-            loss = sum((leaf * weight).sum() for leaf, weight in zip(side, weights))
+            loss = sum((leaf * weight).real.sum() for leaf, weight in zip(side, weights))
             side += torch.autograd.grad(loss, sources, materialize_grads=True, retain_graph=True)
     torch.testing.assert_close(*sides, rtol=tolerance, atol=tolerance)
 

@@ -112,13 +112,13 @@ OF_THE_STATE = "(?!.*before the loop).*uses the state.*plain loop"
 
 
 @refused("onvolution" + OF_THE_STATE)
-def image_convolution_of_the_state(m, x, h):
-    return F.conv2d(h.view(-1, 1, 2, 4), m.U[None, None, :3, :3], padding=1).flatten(1)  # here
+def volume_convolution_of_the_state(m, x, h):
+    return F.conv3d(h.view(-1, 1, 1, 2, 4), m.U[None, None, None, :1, :1]).flatten(1)  # here
 
 
 @refused("onvolution.*uses no state.*before the loop")
-def image_convolution_of_the_input(m, x, h):
-    return h + F.conv2d(m.ih(x).view(-1, 1, 2, 4), m.U[None, None, :3, :3], padding=1).flatten(1)  # here
+def volume_convolution_of_the_input(m, x, h):
+    return h + F.conv3d(m.ih(x).view(-1, 1, 1, 2, 4), m.U[None, None, None, :1, :1]).flatten(1)  # here
 
 
 @refused("mixes rows" + OF_THE_STATE)
@@ -126,9 +126,9 @@ def mean_of_the_states(m, x, h):
     return h - h.mean(0)  # here
 
 
-@refused("^(?!.*[Ww]rite it).*'sort'" + OF_THE_STATE)
-def sorting(m, x, h):
-    return h.sort(1).values  # here
+@refused("^(?!.*[Ww]rite it).*'lgamma'" + OF_THE_STATE)
+def without_a_rule(m, x, h):
+    return h.lgamma()  # here
 
 
 @refused("instance_norm.*group_norm")

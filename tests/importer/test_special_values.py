@@ -13,7 +13,7 @@ from cellgen.importer.rules import composites, pointwise, structured
 # Every tensor has two equal rows. The second gets a gradient of 0, as the side that a `where` leaves out does.
 ROWS = 2
 AT_ONCE = 24  # cases in one step
-TIES_ARE_OPEN = ("largest", "smallest")
+TIES_ARE_OPEN = ("largest", "smallest", "many largest")
 # Torch divides by each factor, or takes a root of -inf. So only its finite gradients are compared.
 NAN_IS_OPEN = ("prod", "cumprod", "a ** 1.5")
 # Torch's kernels do not agree among themselves on the sign of these zeros.

@@ -506,6 +506,41 @@ def test_onnx_keeps_integers_exact_or_fails_and_keeps_a_nan():
         run(given | {"x": given["x"] << 30})
 
 
+@cell
+def ringing(x: Input, lag: Annotated[Input, Index], at: Annotated[State, Index], line: Annotated[State, 40]):
+    v = cellgen.conv2d(x.view(1, 1, -1), 1, (1, 3), "near").flatten() * 3
+    y = v % 0.7 + cellgen.round(v) + cellgen.fmod(v, 0.3) + line.gather(-1, (at - lag) % 40) + x.gather(-1, lag // 2)
+    return y, ((at + 1) % 40, line.scatter(-1, at, y.mean()).scatter_add(-1, (v * 9).long() % 40, v))
+
+
+def for_ringing(steps, batch, _length):
+    return {"x": torch.randn(steps, batch, 5), "lag": torch.randint(4, (steps, batch))}
+
+
+@large
+@needs_onnx
+def test_computed_indices_and_their_check():
+    model, given = Model(ringing(5)), for_ringing(*OTHER)
+    onnx, program = in_onnx(model, for_ringing), reloaded(program_of(model, for_ringing))
+    check_onnx(model, for_ringing, onnx)
+    assert_close(program(given), model(given), 1e-6)
+    for run in (onnx[0], program):
+        with pytest.raises(Exception, match=r"out of data bounds|index"):
+            run(given | {"lag": given["lag"] + 10})
+
+
+@large
+def test_an_emitted_package_keeps_a_table_in_place(run_python, tmp_path):
+    packages.write(ringing._trace({})[0], tmp_path)
+    layer, given = ringing(5), for_ringing(*OTHER)
+    torch.save((layer.state_dict(), given, layer(**given)), tmp_path / "case.pt")
+    run_python(
+        "import sys; sys.modules['cellgen'] = None; import torch, ringing\n"
+        "weights, given, expected = torch.load('case.pt'); layer = ringing.ringing(5); layer.load_state_dict(weights)\n"
+        "torch.testing.assert_close(layer(**given), expected)"
+    )
+
+
 @large
 @needs_onnx
 def test_from_module_and_scan():

@@ -34,7 +34,7 @@ def every_node(x: Input, label: Annotated[Edge, 1], h: Annotated[Children, Init(
 @cell
 def every_index(x: Input, at: Annotated[State, cg.Index], line: Annotated[State, 40]):
     """What format 3 added."""
-    v = linear(x, H, "in") * 3
+    v = linear(cg.conv2d(x.view(1, 2, -1), 2, 2, "near").flatten(), H, "in") * 3
     steps = cg.floor(v) + cg.ceil(v) + cg.round(v) + cg.trunc(v) + cg.fmod(v, 0.7) + v % 0.3 + v // 0.4
     places = (v * 9).long() % 40
     line = line.scatter(-1, at, v.mean()).scatter_add(-1, places, steps)

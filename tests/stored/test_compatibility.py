@@ -63,6 +63,7 @@ SIGNATURES = {
     "one_hot": "index, width",
     "embedding": "index, rows, width, name, *, init=None",
     "conv1d": "v, channels, kernel_size, name, *, bias=True",
+    "conv2d": "v, channels, kernel_size, name, *, bias=True, groups=1, dilation=1",
     "Length": "name",
     "layer_norm": "v, name=None, *, eps=1e-05, bias=True",
     "rms_norm": "v, name=None, *, eps=1e-06",

@@ -73,6 +73,9 @@ class PassPlan:
         self.spilled: dict[Variable, Pass | None] = {}  # values in scratch -> the pass that stores them, if any
         self.items = self._block(body)
 
+    def position(self, statement: Statement) -> int:
+        return self._position[id(statement)]
+
     def _block(self, body: Sequence[Statement]) -> list[Item]:
         items: list[Item] = []
         for is_loop, run in groupby(body, key=lambda statement: isinstance(statement, Loop)):
@@ -149,7 +152,7 @@ class PassPlan:
                 else:
                     stack.append(self.definition[variable])
                     result.body.append(stack[-1])
-        result.body.sort(key=lambda statement: self._position[id(statement)])
+        result.body.sort(key=self.position)
         for statement in result.body:
             if not isinstance(statement, Reduce | Scattered | Store | Fold | Loop):
                 self._first_pass.setdefault(statement.target, result)

@@ -204,13 +204,15 @@ class RowsPrinter:
         yield f"{counting('j', loop.extents[-1])} {{"
         yield f"    const int n = lanes_at(j, {width});"
         yield from (f"    const vec {v.name} = {_own(v).load(counters, 'LANES')};" for v in loop.reloaded)
-        fetches, held = self._fetches.get(id(loop), []), _held(loop)
+        fetches, held, pairs = self._fetches.get(id(loop), []), _held(loop), _interleaved(loop, self._phase.splits)
         for place, statement in enumerate(loop.body):
             for s in fetches[len(fetches) * place // len(loop.body) : len(fetches) * (place + 1) // len(loop.body)]:
                 yield f"    fetch({in_buffer(f'{s.buffer.name}_ahead', s.offset, None).at(counters)});"
             yield from indented(self._stream(statement, counters))
             if isinstance(statement, Reduce) and any(statement is s for s in held):
                 yield f"    add_down({self._held_sum(statement, loop)}, j, {width}, {statement.value.name});"
+            elif id(statement) in pairs:
+                yield from indented(self._store_pair(statement, pairs[id(statement)], counters))
             else:
                 yield f"    {self._statement(statement)}"
             target = getattr(statement, "target", None)
@@ -220,6 +222,22 @@ class RowsPrinter:
         yield "}"
         for reduction in reductions:
             yield from self._across_lanes(reduction, loop)
+
+    def _store_pair(self, now: Statement, pair: tuple[Store, Store], counters: Sequence[str]) -> Iterator[str]:
+        """Both stores at once, in the place of the one that comes last."""
+        (first, second), place = pair, self._place(pair[0]).along(long_axes(pair[0].shape))
+        if now is max(pair, key=self._plan.position):
+            values = f"{self._stored(first, counters)}, {self._stored(second, counters)}"
+            guard = f"if ({place.present}) " * bool(place.present)
+            yield f"{guard}store_pairs({place.at(counters)}, {values}, n, {int(first.buffer.adds)});"
+
+    def _stored(self, s: Store, counters: Sequence[str]) -> str:
+        value = self._operand(s.value, s, counters)
+        return f"flushed({value})" if s.buffer in self._flushed else value
+
+    def _operand(self, variable: Variable, user: Statement, counters: Sequence[str]) -> str:
+        in_register = variable.scalar or is_in_step(variable, user)
+        return variable.name if in_register else self._where(variable, user).load(counters)
 
     def _across_lanes(self, reduction: Reduce, loop: Pass) -> Iterator[str]:
         target, counters, width = reduction.target, counters_of(loop.extents), bound(loop.extents[-1])
@@ -276,10 +294,14 @@ class RowsPrinter:
         yield "});"
 
     def _place(self, access: Load | Gather | Store) -> Place:
-        """An absent buffer has a dummy row. Accesses with several axes are skipped instead, as they are costly."""
+        """An absent buffer has a dummy row. Costly accesses, with several axes or gaps, are skipped instead."""
         storing, buffer = isinstance(access, Store), access.buffer
         place = in_buffer(_pointer(buffer, storing, id(access) in self._on_edge), access.offset, access.strides)
-        skips = buffer.optional and buffer.per is not Per.CALL and len(without_ones(access.shape)) > 1
+        skips = (
+            buffer.optional
+            and buffer.per is not Per.CALL
+            and (len(without_ones(access.shape)) > 1 or _is_apart(access))
+        )
         return place._replace(present=f"has_{buffer.name}" * skips)
 
     def _where(self, variable: Variable, user: Statement) -> Place:
@@ -294,8 +316,7 @@ class RowsPrinter:
         counters = counters_of(extents_of(s))
 
         def text(variable: Variable) -> str:
-            in_register = variable.scalar or is_in_step(variable, s)
-            return variable.name if in_register else self._where(variable, s).load(counters)
+            return self._operand(variable, s, counters)
 
         def indexed(place: Place, index: Variable, step: str, limit: Width) -> str:
             """The arguments that `gather` and `scatter` start with."""
@@ -310,7 +331,7 @@ class RowsPrinter:
             place = indexed(kept.along(others), s.index, kept.strides[s.axis], limit)
             return f"scatter({place}, {text(s.value)}, {int(s.adds)});"
         if isinstance(s, Store):
-            value = f"flushed({text(s.value)})" if s.buffer in self._flushed else text(s.value)
+            value = self._stored(s, counters)
             if isinstance(s, Scatter):
                 copies = (
                     in_buffer(_pointer(s.buffer, is_next, False), s.offset, s.strides) for is_next in (False, True)
@@ -398,6 +419,26 @@ def _held(loop: Pass) -> list[Reduce]:
     """The sums down the columns of a short row, which stay in registers."""
     sums = (s for s in loop.body if isinstance(s, Reduce) and s.op == "sum" and _is_unrolled(loop))
     return [s for s in sums if _depth(s) == len(loop.extents) - 2]
+
+
+def _is_apart(access: Load | Gather | Store) -> bool:
+    """Whether it takes every other column."""
+    steps = [stride for stride, extent in zip(access.strides or (), access.shape) if extent != ONE]
+    return steps[-1:] == [Width.of(2)]
+
+
+def _interleaved(loop: Pass, splits: Sequence[Split]) -> dict[int, tuple[Store, Store]]:
+    """The stores to every other column, in pairs that fill the columns between them. The keys are the stores' ids."""
+    stores = (s for s in loop.body if type(s) is Store and _is_apart(s))
+    places = {
+        (s.buffer, s.offset, s.shape, s.strides): s for s in stores if all(s.offset.mentions(a.place) for a in splits)
+    }
+    found: dict[int, tuple[Store, Store]] = {}
+    for (buffer, offset, *layout), first in places.items():
+        second = places.get((buffer, offset + 1, *layout))  # type: ignore[arg-type]
+        if second and id(first) not in found and id(second) not in found:
+            found |= dict.fromkeys((id(first), id(second)), (first, second))
+    return found
 
 
 def _own(variable: Variable) -> Place:

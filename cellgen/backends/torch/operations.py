@@ -94,6 +94,7 @@ TEXT: dict[str, str | Callable[..., str]] = {
         f"_runtime.scatter({', '.join(args)}, {node.attrs['axis']}, {node.attrs['adds']})"
     ),
     "embedding": lambda _, node, a, table: f"_runtime.embedding({a}, {table}, {node.outer is Outer.STEP})",
+    "stencil": lambda _, node, a, *weights: f"_runtime.stencil({a}, [{', '.join(weights)}], {node.attrs['offsets']})",
     "reduce": _reduce,
     "cumsum": "{0}.cumsum(-1)",
     "dot": _dot,

@@ -253,8 +253,8 @@ class BodyPrinter:
                 yield from self._loop(statement)
 
     def _scatter(self, s: Scatter) -> Iterator[str]:
-        window = self.at.window_of(s)
-        mask = f"{self.at.store_mask(window)} & {window.by_row('alive')} & lib.among({s.index.name}, {factor(s.limit)})"
+        window, limit = self.at.window_of(s), self.at.limit(s.limit, len(s.shape))
+        mask = f"{self.at.store_mask(window)} & {window.by_row('alive')} & lib.among({s.index.name}, {limit})"
         for row in ("this_copy", "other_copy"):
             address = f"{self.at.of(s.buffer, s.offset, window, row)} + {s.index.name}.to(tl.int64) * {factor(s.step)}"
             yield f"tl.store({address}, {s.value.name}, {mask})"

@@ -177,7 +177,7 @@ _REMEDIES = {
     "pad": "Use concat or, along a Length, roll and where",
     "repeat": "Use expand, concat or repeat_interleave",
     "embedding": "Use cellgen's embedding, which declares its table",
-    "conv1d": "Use cellgen's conv1d, which declares its weights",
+    **{name: f"Use cellgen's {name}, which declares its weights" for name in ("conv1d", "conv2d")},
     **dict.fromkeys(("size", "dim", "ndim"), "Its sizes are v.shape"),
 }
 _REMEDY = "Write it with those that are, or hand a module to from_module, which knows more of torch"

@@ -81,7 +81,7 @@ def hint(size: Any) -> int:
 def real_like(tensor: Tensor, shape: Any = None, device: torch.device | None = None) -> Tensor:
     """Values for a tensor without data, chosen so that few steps fail on them. An exporter must be `isolated`."""
     sizes, device = [hint(size) for size in (tensor.shape if shape is None else shape)], device or tensor.device
-    if not tensor.is_floating_point():
+    if not (tensor.is_floating_point() or tensor.is_complex()):
         return torch.full(sizes, tensor.dtype == torch.bool, dtype=tensor.dtype, device=device)
     numbers = 0.1 + 0.1 * torch.rand(sizes, generator=torch.Generator().manual_seed(0), device="cpu")
     if len(sizes) > 1 and sizes[-1] == sizes[-2]:  # it may be a covariance

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...errors import CellError
-from .. import internals
+from .. import internals, sparse
 from ..internals import hidden_from_dynamo
 from ..lowering import refusals
 from ..specialize.weights import moved
@@ -177,5 +177,6 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), transfers.indexed),
     **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), transfers.literal),
     F.one_hot: _one_hot,
+    **dict.fromkeys(sparse.PRODUCTS, sparse.product),
     **{function: _with(replacement) for function, replacement in unfused.REPLACEMENTS.items()},
 }

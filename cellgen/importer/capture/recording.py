@@ -29,7 +29,10 @@ aten = torch.ops.aten
 
 _PLAIN = (Tensor, nn.Parameter)
 _DETACH, _CLONE = describe(aten.detach.default), describe(aten.clone.default)
-_SPARSE = "this uses a sparse tensor. Call .to_dense() on it before the loop"
+_SPARSE = (
+    "a sparse tensor is fused only in a loop's product with a dense matrix, as COO or CSR with no gradient. "
+    "Use index_select and index_add on its indices, or call .to_dense() on it before the loop"
+)
 _DEVICE = torch.ops.prim.device.default  # torch asks a tensor without data for it, now and then
 
 
@@ -70,6 +73,7 @@ class Recording(LocalDispatchMode):
         self.watch: Any = None
         self.intercept: Any = None  # maps a torch function, its args and kwargs to those to run instead, or to None
         self.lent: list[Tensor] = []  # arguments that the step got in other ways than as `inputs`
+        self.takes_sparse = False  # only a loop that traces every call can see that a sparse matrix has changed
         self.exposed: list[tuple[Tensor, Tensor]] = []  # tensors whose memory the step has got, and their copies
         self.maybe_views: list[tuple[Tensor, Tensor]] = []  # the source and the result of `reshape` and its like
         self._events = self.tape.events

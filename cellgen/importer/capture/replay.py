@@ -148,7 +148,7 @@ class TapeReplay:
         self.tape, self.steps = tape, needed(tape)
         self.slots: dict[int, Tensor] = {}
         self._sandbox, self._in_backward = sandbox, False
-        self._dtype, self._lowered = sandbox.dtype if sandbox else None, sandbox.lowered if sandbox else set()
+        self._dtype = sandbox.dtype if sandbox else None
         calls = [call for step in self.steps for call in ([step] if isinstance(step, TapeCall) else step.backward)]
         self.casts = Casts(tape, calls, sandbox.narrow if sandbox else ())
         self._targets = {step.reads()[0] for step in self.steps if isinstance(step, TapeCall) and step.operator.written}
@@ -170,7 +170,7 @@ class TapeReplay:
             made = self._evaluate(call, args, kwargs)
             for slot, value in zip(call.results, made if isinstance(made, list | tuple) else (made,)):
                 if slot is not None:  # a constant, or a quotient of integers, has torch's default dtype
-                    slots[slot] = value.to(self._dtype) if value.dtype in self._lowered else value
+                    slots[slot] = value.to(self._sandbox.widened(value.dtype)) if self._sandbox else value
 
     def function(self, function: FunctionCall, outputs: Sequence[int]) -> Sequence[Tensor]:
         values, inputs = [self.slots[slot] for slot in outputs], [self.slots[slot] for slot in function.inputs]
@@ -246,7 +246,7 @@ class TapeReplay:
             return self.number(item)
         if self._dtype is not None and isinstance(item, torch.device):
             return torch.device("cpu")
-        return self._dtype if isinstance(item, torch.dtype) and item in self._lowered else item
+        return self._sandbox.widened(item) if self._sandbox and isinstance(item, torch.dtype) else item
 
 
 class _Attached(torch.autograd.Function):

@@ -154,6 +154,7 @@ def trace_real_step(
 ) -> RealStep:
     """Runs a real step. `inputs` are the tensors among its arguments, and `containers` those that outlive it."""
     recording = Recording(inputs, draws)
+    recording.takes_sparse = convention.always_traces
     watch = recording.watch = Watch(*convention.roots, *containers, on_opaque=recording.give_up)
     before = steadiness.Arguments.of(inputs)
     try:
@@ -191,6 +192,7 @@ def rehearse(
         return convention.rehearser(examples, detailed, keep)
     inputs = [example.clone() if keep else as_argument(example, convention) for example in examples]
     recording = Recording(inputs, None, detailed, convention.like, convention.told)
+    recording.takes_sparse = convention.always_traces
     watch = recording.watch = Watch(*convention.roots, replace=replace)
     before, changes = steadiness.Arguments.of(inputs), None
     try:
@@ -313,7 +315,11 @@ def as_argument(example: Tensor, convention: Convention) -> Tensor:
 def wants_gradient(example: Tensor, convention: Convention) -> bool:
     """Whether a rehearsal's argument requires a gradient. If the step asks about that, it must match the real one."""
     is_exact = bool(convention.told) and convention.always_traces
-    return torch.is_grad_enabled() and example.is_floating_point() and (example.requires_grad or not is_exact)
+    return (
+        torch.is_grad_enabled()
+        and example.dtype.to_real().is_floating_point
+        and (example.requires_grad or not is_exact)
+    )
 
 
 def named(refusal: CellError, watch: Watch) -> CellError:

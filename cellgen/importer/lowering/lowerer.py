@@ -59,6 +59,13 @@ def free_number(value: float, position: int, tensor: Tensor, is_rounded: bool = 
     return number
 
 
+def has_rule(operator: Operator) -> bool:
+    """Whether the lowerer knows it. It has no need of a rule for a view, a draw or a new tensor."""
+    name = operator.name.removesuffix("_")
+    is_plain = operator.overload.is_view or operator.draws or name in (*LIKE, *_UNSET, "_to_copy")
+    return is_plain or name in pointwise.RULES or name in structured.RULES
+
+
 class Lowerer(LocalDispatchMode):
     def __init__(
         self, trace: Trace, captured: Mapping[Tensor, Path], batch: int, lengths: Mapping[int, Width] | None = None
@@ -166,8 +173,8 @@ class Lowerer(LocalDispatchMode):
             self._store(target, self._apply(name.removesuffix("_"), args, kwargs, target), target)
             return operator(*args, **kwargs)
         result = operator(*args, **kwargs)
-        results = tensors_in(result)
-        if results and all(self.rows.holds(tensor) and tensor.dtype == given[0].dtype for tensor in results):
+        results, real = tensors_in(result), given[0].dtype.to_real()
+        if results and all(self.rows.holds(tensor) and tensor.dtype.to_real() == real for tensor in results):
             return result  # views, which see the index map as they see the storage
         return self._store(result, self._apply(name, args, kwargs, results[0] if results else given[0]), None)
 
@@ -196,7 +203,7 @@ class Lowerer(LocalDispatchMode):
     def _apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
         operands, keywords = self._operand(args), {key: self._operand(value) for key, value in kwargs.items()}
         if result.is_complex():
-            raise unfusable(f"this makes a {result.dtype} value, and a fused loop has only real numbers")
+            raise unfusable(f"the operation '{name}' cannot be fused, as it makes complex numbers")
         if result.dtype.is_floating_point and result.dtype.itemsize < 4:
             raise error(f"this makes a {result.dtype} value, which cannot be fused. Use float16 or bfloat16")
         if name in ("_to_copy", "copy"):

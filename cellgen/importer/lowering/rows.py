@@ -103,7 +103,7 @@ class RowTensors:
 
     def of_constant(self, tensor: Tensor) -> IndexMap | None:
         """The index map of a constant that is shaped by a length, such as `zeros(B, S)` or `arange(S)`."""
-        if not tensor.numel() or not any(map(self.views.has_length, tensor.shape)):
+        if not tensor.numel() or tensor.is_complex() or not any(map(self.views.has_length, tensor.shape)):
             return None
         first = float(tensor.flatten()[0])
         if bool((tensor == first).all()):
@@ -185,4 +185,6 @@ class RowTensors:
         return merged
 
     def _view(self, tensor: Tensor) -> Tensor:
+        if tensor.is_complex():  # its index map has an entry for each part
+            tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
         return self._index_maps[storage_of(tensor)].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

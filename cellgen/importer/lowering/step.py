@@ -20,19 +20,21 @@ from ...ir.graph import ancestors
 from ...ir.types import SEQUENCE, STEP
 from ...ir.width import ONE, Width
 from ...runtime.signature import LARGEST_INTEGER
-from ..capture.operators import Operator
+from ..capture.operators import Operator, describe
 from ..capture.replay import FunctionCall, TapeCall, TapeReplay
 from ..capture.step_trace import Convention, StepTrace
 from ..capture.tape import Tape
 from ..internals import tree_map_only
+from ..rules.complex_numbers import is_complex_call, on_parts
 from ..rules.composites import COMPOSITES
-from ..specialize.fused import packed
+from ..rules.decompositions import faithful_formula
+from ..specialize.fused import as_reals, packed
 from ..specialize.precision import Dtypes, widest
 from ..specialize.sandbox import Sandbox
 from ..specialize.weights import Free, Path, WeightProgram
 from .casts import Number, is_integer
 from .functions import with_gradients
-from .lowerer import FreeNumber, Lowerer, free_number
+from .lowerer import FreeNumber, Lowerer, free_number, has_rule
 from .refusals import SIDE_RESULT
 from .weight_recorder import tensors_in
 
@@ -42,7 +44,7 @@ class LoweringReplay(TapeReplay):
 
     def __init__(self, tape: Tape, sandbox: Sandbox, lowerer: Lowerer, free: Mapping[int, Tensor]) -> None:
         super().__init__(tape, sandbox)
-        self._lowerer, self._free = lowerer, free
+        self._lowerer, self._free, self._real = lowerer, free, sandbox.dtype
         self._trace = lowerer.rows.trace
         self._start = self._trace.pinned
         self._of_rows: set[torch.dtype] = set()  # the step's dtypes, of what the cell computes
@@ -52,7 +54,7 @@ class LoweringReplay(TapeReplay):
 
     def run(self, inputs: Sequence[Tensor], captured: Sequence[Tensor]) -> list[Tensor]:
         try:
-            results = super().run(inputs, captured)
+            results = [self._as_reals(result) for result in super().run(inputs, captured)]
             self._trace.pinned = self._start
             for result in results:
                 self._lowerer.watch(result)
@@ -65,6 +67,11 @@ class LoweringReplay(TapeReplay):
             raise error(f"this cannot be fused: on other tensors it raised {type(cause).__name__}: {cause}") from cause
         finally:
             self._trace.pinned = self._trace.graph.location = self._start
+
+    def _as_reals(self, result: Tensor) -> Tensor:
+        with self._lowerer if result.is_complex() else contextlib.nullcontext():
+            result = self.operate(describe(torch.ops.aten.clone.default), [result], {}) if result.is_conj() else result
+            return as_reals(result)
 
     def call(self, call: TapeCall, slots: dict[int, Tensor]) -> None:
         self._trace.pinned, self._lowerer.method = call.where or self._start, call.method
@@ -85,7 +92,8 @@ class LoweringReplay(TapeReplay):
         tape = self.tape
         ends = [*range(tape.inputs), *tape.results]
         read = {slot for step in self.steps if isinstance(step, TapeCall) for slot in step.reads()}
-        floats = {tape.tensors[slot].dtype for slot in (*ends, *read) if tape.tensors[slot].is_floating_point()}
+        dtypes = (tape.tensors[slot].dtype.to_real() for slot in (*ends, *read))
+        floats = {dtype for dtype in dtypes if dtype.is_floating_point}
         given = [slot for slot in (*range(tape.inputs), *read.intersection(tape.captured)) if slot not in indices]
         counts = self._lowerer.integers.is_used or any(is_integer(tape.tensors[slot].dtype) for slot in given)
         only, *others = floats or [torch.float32]
@@ -125,12 +133,25 @@ class LoweringReplay(TapeReplay):
         return self._lowerer.rounded(tensor, dtype)
 
     def operate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if operator.name not in COMPOSITES or not any(map(self._lowerer.rows.holds, tensors_in(args))):
+        if not any(map(self._lowerer.rows.holds, tensors_in(args))):
             return self._lowerer.operate(operator, args, kwargs)
-        if operator.name == "topk" and is_integer(args[0].dtype):  # its composite orders them as floats
+        is_complex = is_complex_call(operator, args, kwargs)
+        formula = COMPOSITES.get(operator.name)
+        if not (is_complex or formula or has_rule(operator) or any(isinstance(one, FreeNumber) for one in args)):
+            return self._decomposed(operator, args, kwargs)
+        if not (is_complex or formula):
+            return self._lowerer.operate(operator, args, kwargs)
+        if operator.name in ("topk", "sort") and is_integer(args[0].dtype):  # their composites order them as floats
             self._lowerer.watch(args[0])
         args, kwargs = tree_map_only(FreeNumber, lambda number: number.tensor, (list(args), kwargs))
-        return COMPOSITES[operator.name](*args, **kwargs)
+        return formula(*args, **kwargs) if formula and not is_complex else on_parts(operator, args, kwargs, self._real)
+
+    def _decomposed(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """If its formula cannot be fused either, the refusal names the operator itself."""
+        if formula := faithful_formula(operator, args, kwargs):
+            with contextlib.suppress(CellError):
+                return formula(*args, **kwargs)
+        return self._lowerer.operate(operator, args, kwargs)
 
 
 class LoweredStep(NamedTuple):
@@ -171,20 +192,21 @@ def lower_step(
         lowerer = Lowerer(trace, stand.paths, batch, widths)
         tensors, arguments = [], []
         for place, ((name, role), shape) in enumerate(zip(convention.arguments, traced.shapes)):
+            own = (*shape, 2) if tape.tensors[place].is_complex() else shape
             if role != "static" and sum(size in widths for size in shape) > 1:
                 raise error(
                     f"{'a state' if role == 'state' else 'an input'} has several axes whose sizes change between "
                     "calls. Pad all but one to a fixed size"
                 )
             if role == "state":
-                value = add_state(trace, name, extents(shape), 0.0, place in indices)
+                value = add_state(trace, name, extents(own), 0.0, place in indices)
             else:
-                rows = (STEP if role == "input" else SEQUENCE).shaped(*extents(shape))
+                rows = (STEP if role == "input" else SEQUENCE).shaped(*extents(own))
                 arguments.append(Argument(name, rows._replace(indices=place in indices)))
                 value = add_input(trace, arguments[-1])
             like = tape.tensors[place].new_zeros(shape) if tape.tensors[place].shape != shape else tape.tensors[place]
             tensors.append(stand.sandbox.example(like, "positive").clone())
-            lowerer.give(tensors[-1], value, place in convention.shared)
+            lowerer.give(as_reals(tensors[-1]), value, place in convention.shared)
         if not any(role == "input" for _, role in convention.arguments):
             arguments.insert(0, Argument("nothing", STEP))
             add_input(trace, arguments[0])

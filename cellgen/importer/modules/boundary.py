@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ...runtime.request import Request, Stack
-from ..specialize.fused import MOST_AXES, packed
-from .calling import Calling, state_name
+from ..specialize.fused import MOST_AXES, as_complex, as_reals, packed
+from .calling import Calling, Example, state_name
 
 # From a tensor, its place, and its level if it is one of a list of states, to another tensor. The places of arguments
 # are x, the further inputs, the statics and the states. Those of results are the output and the states.
@@ -71,12 +71,21 @@ def in_cells_forms(
         example = callings[min(level, len(callings) - 1)].examples[place]
         form = (*taking.argument_forms, *taking.state_forms)[place]
         leading = value.shape[: value.dim() - len(example.shape)]
+        if example.dtype is not None and example.dtype.is_complex:
+            value, example = (
+                as_reals(value.to(torch.complex128 if dtype == torch.float64 else torch.complex64)).to(dtype),
+                _in_pairs(example),
+            )
         if value.shape[len(leading) :] == example.shape:
             value = value.reshape(*leading, *(() if form.bare else packed(example.shape)))
         return value if form.indices or example.dtype is None or value.is_floating_point() else value.to(dtype)
 
     def leave(value: Tensor, place: int, level: int, is_joined: bool = False) -> Tensor:
         example = (callings[level].output or callings[0].x, *callings[level].states)[place]
+        if example.dtype is not None and example.dtype.is_complex:
+            leading = value.shape[: -len(packed(_in_pairs(example).shape))]
+            pairs = as_complex(value.reshape(*leading, *example.shape, -1, 2)).to(example.dtype)
+            return pairs.mT.flatten(-2) if example.shape else pairs.squeeze(-1)  # directions join on its last axis
         own = () if (giving.output_forms[0], *giving.state_forms)[place].bare else packed(example.shape)
         if own != example.shape and not (is_joined and not example.shape):  # two directions keep their axis
             shape = (*example.shape[:-1], -1) if len(example.shape) > MOST_AXES else example.shape
@@ -85,3 +94,7 @@ def in_cells_forms(
 
     result = run(map_request(enter, request, callings[0].names, count))
     return map_result(lambda value, place, _: leave(value, place, -1, stack.bidirectional), leave, result, count)
+
+
+def _in_pairs(example: Example) -> Example:
+    return Example((*example.shape, 2), None)

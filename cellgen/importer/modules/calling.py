@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...errors import CellError
 from ..capture.step_trace import Convention, Role
 from ..capture.structures import shown
+from ..lowering.casts import is_integer
 from ..saved import by_stored_name, load
 from ..specialize.weights import Like
 from .wiring import paths_in
@@ -36,7 +37,7 @@ class Example(NamedTuple):
     def made(self, batch: int, like: Like) -> Tensor:
         """A tensor of ones, or of zeros for integers, since few steps fail on those."""
         dtype = self.dtype or like[0]
-        return torch.full((batch, *self.shape), self.dtype in (None, torch.bool), dtype=dtype, device=like[1])
+        return torch.full((batch, *self.shape), not is_integer(dtype), dtype=dtype, device=like[1])
 
 
 class Adapter:

@@ -152,8 +152,6 @@ def _example(name: str, example: object) -> Example:
         raise TypeError(f"{name} must be a tensor, not {type(example).__name__}")
     if example.dim() == 0 or 0 in example.shape[1:]:
         raise ValueError(f"{name} must be one step, [B, ...] with no empty axis, not {list(example.shape)}")
-    if example.is_complex():
-        raise TypeError(f"{name} must hold floats, bools or integers, not {example.dtype}")
     return Example.of(example)
 
 

@@ -38,6 +38,8 @@ def like_of(module: nn.Module, x: Tensor) -> Like:
     """The dtype and the device that the module computes in. If its parameters have several, `x` chooses."""
     for tensors in (module.parameters(), module.buffers(), [x]):
         for tensor in tensors:
+            if tensor.is_complex():
+                return tensor.dtype.to_real(), tensor.device
             if tensor.is_floating_point():
                 is_mixed = tensor.dtype != x.dtype and x.is_floating_point()
                 is_mixed = is_mixed and any(other.dtype == x.dtype for other in module.parameters())

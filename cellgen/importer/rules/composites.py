@@ -18,7 +18,7 @@ from torch import Tensor
 from ..internals import decomposed
 from ..lowering.refusals import unfusable
 
-_MOST_CHOSEN = 16
+_MOST_CHOSEN = 16  # by topk one at a time. For more it sorts
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -97,10 +97,26 @@ def _average_pool(
     return windows.sum(-1) / _windows(v.new_ones(v.shape[-2:]), size, stride, padding, (1,), ceil_mode, 0).sum(-1)
 
 
+def _sort(v: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    """Each element's place is the number of those that go before it. It is stable, and NaN counts as the largest."""
+    v = v.movedim(dim, -1)
+    kept, places = v.detach() / 1, torch.arange(v.shape[-1])  # as in `_is_largest`
+    own, others = kept[..., None, :], kept[..., :, None]
+    small, large = (own, others) if descending else (others, own)
+    is_less, is_more = (
+        (small < large) | (large.isnan() & ~small.isnan()),
+        (large < small) | (small.isnan() & ~large.isnan()),
+    )
+    ranks = (is_less | (~is_more & (places[:, None] < places))).sum(-2)
+    order = torch.zeros_like(ranks).scatter(-1, ranks, places.expand_as(ranks))
+    return v.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
+
+
 def _top(v: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> tuple[Tensor, Tensor]:
     """NaN counts as the largest number. Of equal elements the first wins, which torch leaves open."""
     if k > _MOST_CHOSEN:
-        raise unfusable(f"topk takes up to {_MOST_CHOSEN} elements in a fused loop")
+        values, order = _sort(v, dim, largest)
+        return values.narrow(dim, 0, k), order.narrow(dim, 0, k)
     v = v.movedim(dim, -1)
     scores = v.detach() if largest else -v.detach()
     places, indices = torch.arange(v.shape[-1]), list[Tensor]()
@@ -111,8 +127,8 @@ def _top(v: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool =
         ranks = torch.where(is_nan, 2.0 if largest else 0.5, wins.to(v.dtype))
         indices.append(torch.where(is_free, ranks, 0).argmax(-1, keepdim=True))
         is_free = is_free & (places != indices[-1])
-    values = [v.gather(-1, index) for index in indices]
-    return torch.cat(values, -1).movedim(-1, dim), torch.cat(indices, -1).movedim(-1, dim)
+    chosen = [v.gather(-1, index) for index in indices]
+    return torch.cat(chosen, -1).movedim(-1, dim), torch.cat(indices, -1).movedim(-1, dim)
 
 
 def _sinc(v: Tensor) -> Tensor:
@@ -130,6 +146,7 @@ _DECOMPOSED = "nansum count_nonzero glu linalg_cross mse_loss nll_loss_forward b
 COMPOSITES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(decomposed, name) for name in _DECOMPOSED.split()},
     "sinc": _sinc,
+    "sort": _sort,
     "topk": _top,
     **dict.fromkeys(("_cdist_forward", "_euclidean_dist"), _distances),
     "_trilinear": _trilinear,

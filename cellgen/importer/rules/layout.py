@@ -12,6 +12,8 @@ from ..lowering.rows import IndexMap, Operand, RowTensors, shape_of
 
 aten = torch.ops.aten
 
+_PADS = ("reflection_pad1d", "replication_pad1d", "reflection_pad2d", "replication_pad2d")
+
 
 def view(rows: RowTensors, operand: Operand, operator: Any, *args: Any) -> Any:
     if isinstance(operand, IndexMap):
@@ -33,8 +35,9 @@ def _moved(operator: Any) -> Callable[..., IndexMap]:
 
 def _pad_from_itself(operator: Any) -> Callable[..., IndexMap]:
     def rule(rows: RowTensors, v: IndexMap, widths: Sequence[int]) -> IndexMap:
-        places = torch.arange(v.codes.shape[-1], dtype=torch.float64)  # torch pads only floats
-        return IndexMap(v.codes[..., operator(places[None], widths)[0].long()])
+        own = v.codes.shape[-len(widths) // 2 :]
+        places = torch.arange(own.numel(), dtype=torch.float64).view(1, *own)  # torch pads only floats
+        return IndexMap(v.codes.flatten(-len(own))[..., operator(places, widths)[0].long()])
 
     return rule
 
@@ -77,7 +80,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **{name: _moved(getattr(aten, name)) for name in ("flip", "repeat", "diagonal_copy")},
     "roll": _roll,
     "constant_pad_nd": pad,
-    **{name: _pad_from_itself(getattr(aten, name)) for name in ("reflection_pad1d", "replication_pad1d")},
+    **{name: _pad_from_itself(getattr(aten, name)) for name in _PADS},
     "tril": _triangle(torch.tril),
     "triu": _triangle(torch.triu),
     "diag_embed": _diag_embed,

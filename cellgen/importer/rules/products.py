@@ -15,6 +15,7 @@ from ...frontend.language import functions as f
 from ...frontend.language import matrices
 from ...frontend.language.axes import counting, positions, without_axes
 from ...frontend.language.children import sum_children
+from ...frontend.language.convolution import correlated
 from ...frontend.language.lengths import shifted
 from ...frontend.language.products import einsum
 from ...frontend.language.value import Value, numbers_of
@@ -103,14 +104,40 @@ def _convolution(
     _output_padding: Sequence[int],
     groups: int,
 ) -> IndexMap:
-    if transposed or len(shape_of(v)) != 3:
-        raise unfusable("a convolution that is transposed or has several axes cannot be fused")
+    if transposed or len(shape_of(v)) > 4:
+        raise unfusable("a convolution that is transposed or has three axes cannot be fused")
+    if len(shape_of(v)) == 4:
+        result = _over_two_axes(rows, v, weight, _pair(stride), _pair(padding), _pair(dilation), groups)
+        column = None if bias is None else view(rows, bias, aten.reshape.default, [-1, 1, 1])
+        return result if bias is None else rows.pointwise(operator.add, result, column)
     out, _, size = shape_of(weight)
     windows = _windows(rows, pad(rows, v, [padding[0]] * 2), size, stride[0], dilation[0]).codes
     windows = windows.unflatten(1, (groups, -1)).permute(0, 1, 3, 4, 2).flatten(-2)
     kernel = view(rows, _transposed(rows, weight), aten.reshape.default, [groups, out // groups, -1])
     result = IndexMap(product(rows, IndexMap(windows), _transposed(rows, kernel)).codes.mT.flatten(1, 2))
     return result if bias is None else rows.pointwise(operator.add, result, view(rows, bias, aten.unsqueeze.default, 1))
+
+
+def _pair(setting: Sequence[int]) -> list[int]:
+    return [*setting, *setting][:2]
+
+
+def _over_two_axes(
+    rows: RowTensors, v: Operand, weight: Operand, stride: Any, padding: Any, dilation: Any, groups: int
+) -> IndexMap:
+    """A stencil keeps the sizes, so its operand is padded, or its result cut."""
+    if isinstance(weight, IndexMap) or any(map(rows.views.has_length, shape_of(v))):
+        raise unfusable("a 2-D convolution must have fixed sizes, and the same weights for all rows")
+    axes = list(zip(shape_of(v)[2:], weight.shape[2:], padding, dilation))
+    height, width = (size + 2 * zeros - gap * (taps - 1) for size, taps, zeros, gap in axes)
+    image = pad(rows, v, [0, max(width - shape_of(v)[3], 0), 0, max(height - shape_of(v)[2], 0)])
+    kernel = rows.recorder.offer(weight, weight.shape)
+
+    def convolve(v: Value, _: Sequence[int]) -> Value:
+        return Value(correlated(numbers_of(v._node), kernel, Width.of(groups), dilation, padding))
+
+    result: IndexMap = rows.along(convolve, [image], [-3, -2, -1], last=True)
+    return IndexMap(result.codes[..., : height : stride[0], : width : stride[1]])
 
 
 def _windows(rows: RowTensors, padded: IndexMap, size: int, stride: int, dilation: int) -> IndexMap:

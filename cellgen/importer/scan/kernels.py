@@ -22,6 +22,8 @@ from . import backward_guard, results
 from .loop import ScanLoop
 from .reach import GradientReach
 
+_NUMBERS = (*FLOAT_TYPES, torch.complex64, torch.complex128)
+
 
 def read_settings(backend: str, schedule: str, chunked: bool | None) -> dict[str, Any]:
     for name, value, choices in (("backend", backend, BACKENDS), ("schedule", schedule, SCHEDULES)):
@@ -94,7 +96,9 @@ def _run(
 
 def check_usable(tensors: Sequence[Any], device: torch.device, convention: Convention) -> None:
     if not all(_is_usable(tensor, device) for tensor in tensors):
-        raise CellError("only dense tensors of real numbers, all on one device, can be fused", *convention.definition())
+        raise CellError(
+            "only dense tensors of the usual dtypes, all on one device, can be fused", *convention.definition()
+        )
 
 
 def _is_usable(tensor: Any, device: torch.device) -> bool:
@@ -102,5 +106,5 @@ def _is_usable(tensor: Any, device: torch.device) -> bool:
         return False
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return is_fake(tensor) and is_compiling()
-    is_real = tensor.dtype in FLOAT_TYPES or not (tensor.is_floating_point() or tensor.is_complex())
-    return is_real and tensor.layout == torch.strided and tensor.device == device and tensor.numel() > 0
+    is_known = tensor.dtype in _NUMBERS or not tensor.dtype.to_real().is_floating_point
+    return is_known and tensor.layout == torch.strided and tensor.device == device and tensor.numel() > 0

@@ -126,15 +126,17 @@ def summarise(
     labels += [f"written tensor {place}" for place in range(len(sides[0]) - len(labels))]
     wanted = {f"the gradient of {name}": t for name, t in sources.items() if t.requires_grad and traced.tape.grad}
     generator = torch.Generator().manual_seed(0)
+    sides = [list(map(fused.as_reals, side)) for side in sides]
     weights = [torch.randn(value.shape, generator=generator, device="cpu").to(value.device) for value in sides[0]]
 
     def summary(values: Sequence[Tensor]) -> Summary:
         gradients: Sequence[Tensor] = ()
         if wanted:
-            start = sum(tensor.flatten()[:0].sum() for tensor in wanted.values())
+            start = sum(fused.as_reals(tensor).flatten()[:0].sum() for tensor in wanted.values())
             loss: Any = sum(((value * weight).sum() for value, weight in zip(values, weights)), start)
             try:
-                gradients = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
+                found = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
+                gradients = list(map(fused.as_reals, found))
             except RuntimeError as cause:
                 raise CellError(f"the step's backward fails: {cause}", *convention.definition()) from cause
         return {label: value.detach().cpu().double() for label, value in zip((*labels, *wanted), (*values, *gradients))}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...errors import CellError
 from ...runtime.arguments.indices import BadIndex
 from ...runtime.internals import is_compiling
 from ...runtime.layer import call
@@ -18,6 +19,7 @@ from ...runtime.request import Request, Stack
 from ...runtime.signature import Form, SizedCell
 from ..capture.isolation import without_autocast
 from ..lowering.casts import is_integer
+from .costs import Costs
 from .precision import Dtypes, autocast_for
 from .weights import Like, WeightProgram, moved
 
@@ -35,6 +37,7 @@ class StepPlan(NamedTuple):
     dtypes: Dtypes
     lengths: tuple[Any, ...] = ()  # the axes of the arguments that are Lengths
     reaches: tuple[int, ...] = ()  # see `gradients.reaches`
+    costs: Costs = Costs()
 
     def parameters(self, captured: Sequence[Tensor], numbers: Sequence[Any], like: Like) -> list[Tensor]:
         """The cell's parameters, in the dtype of `like`, which is at least as wide as `dtypes.rows`."""
@@ -53,8 +56,18 @@ def packed(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(shape) or (1,)
 
 
+def as_reals(tensor: Tensor) -> Tensor:
+    """A cell holds a complex number as a pair, on one more axis."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_complex(pairs: Tensor) -> Tensor:
+    return torch.view_as_complex(pairs.to(torch.promote_types(pairs.dtype, torch.float32)).contiguous())
+
+
 def entered(tensor: Tensor, leading: int, form: Form, precision: Precision) -> Tensor:
     """The tensor in the shape and dtype that the cell takes. It has `leading` axes before those of a value."""
+    tensor = as_reals(tensor)
     if form.bare:
         tensor = tensor if tensor.dim() == leading else tensor.reshape(tensor.shape[:leading])
     elif tensor.dim() - leading != len(form.axes):
@@ -73,6 +86,8 @@ def check_kept(cell: SizedCell, state: Tensor, dtype: torch.dtype) -> None:
 
 def left(tensor: Tensor, leading: int, like: Tensor) -> Tensor:
     """A layer's result with the dtype of `like`, and with its axes after the batch."""
+    if like.is_complex():
+        return as_complex(tensor.reshape(*tensor.shape[:leading], *like.shape[1:], 2)).to(like.dtype)
     if tensor.dim() - leading != like.dim() - 1 or like.dim() > MOST_AXES:
         tensor = tensor.reshape(*tensor.shape[:leading], *like.shape[1:])
     return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
@@ -99,7 +114,14 @@ def run_step(
 
     The CPU tries integers in float32 first. Where that would mean waiting for them, they are float64 from the start.
     """
-    device, dtypes = results[0].device, {result.dtype for result in results[: len(plan.outputs)]}
+    device, dtypes = results[0].device, {result.dtype.to_real() for result in results[: len(plan.outputs)]}
+    batch = leading[0 if settings.get("batch_first") else 1]
+    is_free = (
+        settings["backend"] == settings["schedule"] == "auto" and not settings.get("chunked") and not is_compiling()
+    )
+    if is_free and (loss := plan.costs.worst_loss(batch, device)):
+        message = f"torch's own kernel for {loss.what} is faster at these sizes. To fuse it anyway, name a back end"
+        raise CellError(message, *(loss.where or ()))
     watches = plan.cell.largest_integer is not None
     output = next(iter(dtypes)) if len(dtypes) == 1 and not watches else None
 
@@ -146,7 +168,7 @@ def run(
         for place, (tensor, form) in enumerate(zip((*inputs, *tensors.statics), compiled.argument_forms))
     ]
     last = results[len(plan.outputs) :]
-    written = [torch.zeros((batch, *result.shape[1:]), **like) for result in last[len(tensors.states) :]]
+    written = [torch.zeros((batch, *as_reals(result).shape[1:]), **like) for result in last[len(tensors.states) :]]
 
     def states(given: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
         pairs = zip((*given, *written), compiled.state_forms)

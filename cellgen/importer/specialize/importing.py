@@ -22,6 +22,7 @@ from ..capture.step_trace import Convention, StepTrace, rehearse
 from ..capture.tape import Tape
 from ..lowering.step import StandIns, lower_step
 from .check import find_difference, unrecorded_difference
+from .costs import estimate
 from .fused import StepPlan
 from .gradients import reaches
 from .limits import check_tensors, check_weights
@@ -93,6 +94,7 @@ def import_step(
     places = {id(path): place for path, place in zip(stand.paths.values(), itertools.count())}
     sources = tuple(places[id(path)] for path in weights.paths)
     plan = StepPlan(sized_cell(cell, convention), weights, sources, free, outputs, dtypes)
+    plan = plan._replace(costs=estimate(cell, real.tape, len(examples[0])))
     stand_ins, labels = list(stand.paths), [dotted(path) for path in stand.paths.values()]
     with sandboxed():
         plan = plan._replace(lengths=tuple(lengths), reaches=reaches(tape, first.examples, sandbox, order))

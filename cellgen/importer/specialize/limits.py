@@ -6,7 +6,6 @@ from ...errors import CellError
 from ...frontend.context import MOST_NODES
 from ...ir.cell import TracedCell
 from ...ir.graph import Location, ancestors
-from ...ir.types import Outer
 from ...runtime.constructor import LARGEST_VALUE, MOST_FEATURES
 from ..capture.tape import Tape
 from ..internals import storage_of
@@ -33,7 +32,8 @@ def check_tensors(tape: Tape, rows: int, where: Location) -> None:
 def check_weights(cell: TracedCell, where: Location) -> None:
     """Checks the sides of the cell's weights, where the line that uses one is still known."""
     for node in ancestors(cell.roots):
-        if node.outer <= Outer.PARAM and (size := max(extent.number or 0 for extent in node.shape)) > MOST_FEATURES:
+        matrix = node.args[1].shape if node.op in ("matmul", "embedding") else ()
+        if (size := max((extent.number or 0 for extent in matrix), default=0)) > MOST_FEATURES:
             message = (
                 f"a weight has a side of {size}, and a fused loop takes up to {MOST_FEATURES}. Use it outside the loop"
             )

@@ -37,8 +37,9 @@ class Dtypes(NamedTuple):
 
 
 def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    """Of the floats among them, and at least float32."""
-    return functools.reduce(torch.promote_types, [one for one in dtypes if one in FLOAT_TYPES], torch.float32)
+    """Of the floats among them and the parts of the complex ones, and at least float32."""
+    floats = [one.to_real() for one in dtypes if one.to_real() in FLOAT_TYPES]
+    return functools.reduce(torch.promote_types, floats, torch.float32)
 
 
 def autocast_for(precision: Precision, device: torch.device) -> contextlib.AbstractContextManager[Any]:

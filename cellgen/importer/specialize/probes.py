@@ -15,6 +15,7 @@ from ..capture.snapshots import Change, undo
 from ..capture.steadiness import Unsteady, hidden_state
 from ..capture.step_trace import Convention, StepFailed, StepTrace, rehearse, wants_gradient
 from ..capture.structures import flatten
+from ..lowering.casts import is_integer
 
 Axes = tuple[tuple[int, int], ...]  # of the step's arguments, which have one size: (argument, axis)
 
@@ -99,7 +100,7 @@ def _resized(place: int, example: Tensor, lengths: Sequence[Axes], primes: Seque
     tensor = example.detach()
     for axis, size in wanted.items():
         tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
-    if lengths and not tensor.is_floating_point() and tensor.dtype != torch.bool:  # it may be a position
+    if lengths and is_integer(tensor.dtype):  # it may be a position
         return torch.where(tensor > 0, (tensor - 1) % (min(primes[1:]) - 1) + 1, tensor)
     return tensor
 

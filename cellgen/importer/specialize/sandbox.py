@@ -25,21 +25,29 @@ class Sandbox:
         self.narrow = self.lowered | ({torch.float32} if any(map(is_integer, dtypes)) else set())
         self.generator = torch.Generator().manual_seed(0)
 
+    def widened(self, dtype: torch.dtype) -> torch.dtype:
+        """What the import computes in where the step uses `dtype`."""
+        return self.dtype.to_complex() if dtype.is_complex else self.dtype if dtype in self.lowered else dtype
+
     def copy(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if tensor.dtype in self.lowered else tensor.dtype
+        dtype = self.widened(tensor.dtype)
         if tensor.is_meta or is_fake(tensor):  # only the check sees these numbers, since a call reads the real ones
             tensor = real_like(tensor, device=torch.device("cpu"))
-        return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).resolve_conj()
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        """A copy with some noise, since zeros, or a mask that is all ones, would hide mistakes from the check."""
-        copy = self.copy(tensor)
+        """A copy with some noise, since zeros, or a mask that is all ones, would hide mistakes from the check.
+
+        A frozen parameter counts as learned, since it may be unfrozen later.
+        """
+        copy, learned = self.copy(tensor), isinstance(tensor, nn.Parameter) or tensor.requires_grad
+        if copy.is_complex():
+            copy = torch.view_as_complex(self.stand_in(torch.view_as_real(copy)))
+            return nn.Parameter(copy) if learned else copy
         if copy.dtype == torch.bool:
             return self._uniform(copy.shape, torch.float32) < 0.7
         if not copy.is_floating_point() or not copy.numel():
             return copy
-        # A frozen parameter may be unfrozen later.
-        learned = isinstance(tensor, nn.Parameter) or tensor.requires_grad
         largest = float(copy.nan_to_num(0, 0, 0).abs().max())
         noise = self._uniform(copy.shape, copy.dtype)
         small = (0.1 if learned else 0.01) * min(largest or 1, 1)
@@ -49,6 +57,8 @@ class Sandbox:
     def example(self, tensor: Tensor, kind: str) -> Tensor:
         """An argument for the step: "normal" or "positive" random numbers, or ones "near" those of `tensor`."""
         copy = self.copy(tensor)
+        if copy.is_complex():
+            return torch.view_as_complex(self.example(torch.view_as_real(copy), kind).detach()).requires_grad_()
         if copy.dtype == torch.bool and kind != "near":
             return self._uniform(copy.shape, torch.float32) < 0.5
         if not copy.is_floating_point():  # each call checks its own integers, and one import serves them all

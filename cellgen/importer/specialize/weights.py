@@ -66,10 +66,10 @@ class WeightProgram(NamedTuple):
     def run(self, module: nn.Module, dtype: torch.dtype | None = None) -> list[Tensor]:
         """On attributes of the module, in `dtype` or else in that of the first."""
         tensors = read_attributes(module, self.paths, run_hooks=True)
-        like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        like = next((tensor for tensor in tensors if tensor.dtype.to_real().is_floating_point), None)
         if like is None and dtype is not None:
             like = next(iter((*tensors, *self.literals.values())), None)
-        return self.apply(tensors, None if like is None else (dtype or like.dtype, like.device), ())
+        return self.apply(tensors, None if like is None else (dtype or like.dtype.to_real(), like.device), ())
 
     def apply(self, tensors: Sequence[Tensor], like: Like | None, numbers: Sequence[Any]) -> list[Tensor]:
         """`tensors` are the leaves, in the order of `paths`."""
@@ -123,8 +123,14 @@ def moved(tensor: Tensor, like: Like | None) -> Tensor:
     """Tensors that are plain attributes do not follow `.to`, so they follow the parameters here."""
     if like is None:
         return tensor
-    dtype = like[0] if tensor.is_floating_point() else tensor.dtype
+    dtype = _followed(tensor.dtype, like[0])
     return tensor if tensor.dtype == dtype and tensor.device == like[1] else mirrored(tensor, like[1], dtype)
+
+
+def _followed(dtype: torch.dtype, floats: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128 if floats == torch.float64 else torch.complex64
+    return floats if dtype.is_floating_point else dtype
 
 
 def _fill(value: Any, slots: dict[int, Tensor], like: Like | None, numbers: Sequence[Any]) -> Any:
@@ -138,6 +144,6 @@ def _fill(value: Any, slots: dict[int, Tensor], like: Like | None, numbers: Sequ
         return [_fill(item, slots, like, numbers) for item in value]
     if like is not None and isinstance(value, torch.device):
         return like[1]
-    if like is not None and isinstance(value, torch.dtype) and value.is_floating_point:
-        return like[0]
+    if like is not None and isinstance(value, torch.dtype):
+        return _followed(value, like[0])
     return value

@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
 def find_tables(cell: TracedCell) -> dict[int, Table]:
     """By the number of the state."""
-    if cell.layout != "Steps" or cell.lengths or any(new.op == "in_place" for new in cell.new_states):
+    if cell.layout != "Steps" or any(new.op == "in_place" for new in cell.new_states):
         return {}
     nodes = ancestors(cell.roots)
     found = ((node.attrs["index"], _as_table(cell, node, nodes)) for node in nodes if node.op == "state")
@@ -43,6 +43,8 @@ def _as_table(cell: TracedCell, state: Node, nodes: list[Node]) -> Table | None:
         if node.op != "reshape":
             whole, axis = node.args[0].type, node.attrs["axis"]
             if whole.shape[axis] == ONE or node.type.resized(ONE, axis).shape != whole.resized(ONE, axis).shape:
+                return None
+            if node.args[1].type.lengths or whole.resized(ONE, axis).lengths:
                 return None
             layouts.add((without_ones(whole.shape), -len(without_ones(whole.shape[axis:]))))
             count += node.args[1].shape[axis]

@@ -18,7 +18,7 @@ def lowered_gather(source: Node, index: Node, axis: int) -> Node:
     graph, extent, count = source.graph, source.shape[axis], index.shape[axis]
     if not _are_few(extent, count) and (count != ONE or is_addressable(source)):
         return graph.gather(source, index, axis)
-    return _typed_like(source, _picked(_counting(source, extent, axis), source, index, axis, adds=True)[0])
+    return _typed_like(source, _picked(counting(source, extent, axis), source, index, axis, adds=True)[0])
 
 
 def lowered_scatter(target: Node, index: Node, source: Node, axis: int, adds: bool) -> Node:
@@ -28,7 +28,7 @@ def lowered_scatter(target: Node, index: Node, source: Node, axis: int, adds: bo
         return graph.add("scattered", index, value, axis=axis, adds=adds, shape=target.shape)
 
     if ONE in (extent, count) or _are_few(extent, count):
-        written = after_write(target, _counting(target, extent, axis), index, source, axis, adds)
+        written = after_write(target, counting(target, extent, axis), index, source, axis, adds)
     elif adds:
         written = target + scattered(source)
     else:
@@ -42,7 +42,7 @@ def compare_all_pairs(work: Work) -> Work:
     def rule(graph: Graph, node: Node, args: list[Node]) -> Node | None:
         if node.op != "scattered":
             return None
-        places = _counting(args[0], node.shape[node.attrs["axis"]], node.attrs["axis"])
+        places = counting(args[0], node.shape[node.attrs["axis"]], node.attrs["axis"])
         found = _picked(args[0], args[1], places, node.attrs["axis"], node.attrs["adds"])[0]
         return _typed_like(node, graph.broadcast_to(found, node.shape))
 
@@ -77,13 +77,14 @@ def _picked(keys: Node, values: Node, wanted: Node, axis: int, adds: bool) -> tu
         return node if is_single else graph.reshape(node, (*node.shape[:place], *node.shape[place + 1 :]))
 
     along = axis - (not is_single)
-    hits, order = with_axis(keys, True).map("eq", with_axis(wanted, False)), _counting(keys, keys.shape[axis], along)
+    hits, order = with_axis(keys, True).map("eq", with_axis(wanted, False)), counting(keys, keys.shape[axis], along)
     last = total("max", hits.select(order, -1).map("as_indices"))
     chosen = hits if adds else order.map("eq", last)
     return without_axis(total("sum", chosen.select(with_axis(values, True), 0))), without_axis(last > -1)
 
 
-def _counting(like: Node, extent: Width, axis: int) -> Node:
+def counting(like: Node, extent: Width, axis: int) -> Node:
+    """0, 1, 2, ... up to `extent` along an axis, with the rows and as many axes as `like`."""
     graph = like.graph
     counted = graph.move(graph.value(0) if extent == ONE else graph.add("iota", width=extent), like.type)
     rank = max(len(like.shape), -axis)

@@ -84,7 +84,9 @@ def _lower_fused(phase: Fused, cuts: Mapping[Node, Cuts], lengths: Mapping[Width
                     "store", [segmenter.resolve((part, offset, shape))], place, shape, part, bool(value.type.ragged)
                 )
     pieces = segmenter.order
-    extents = {extent for piece in pieces for extent in (*piece.shape, *piece.attrs[-1:] * (piece.op == "gather"))}
+    extents = {
+        extent for piece in pieces for extent in (*piece.shape, *piece.attrs[4:])
+    }  # a limit of indices comes fifth
     extents.update(extent for piece in pieces if piece.op == "scattered" for extent in piece.attrs[-1])
     own = tuple((length, buffer) for length, buffer in lengths.items() if length in extents)
     return Rows(tuple(arrange(in_tiles(pieces) if tiled else pieces)), tuple(sorted(segmenter.sources)), own)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from ...ir.buffers import Per
-from ...ir.kernel import Load, Loop, Reduce, Split, Statement, Store, Variable, assigned_by, used_by, walk
+from ...ir.buffers import Owner, Per
+from ...ir.kernel import Load, Loop, Reduce, Split, Statement, Store, Variable, assigned_by, shape_of, used_by, walk
 from ...ir.names import Namer
 from ...ir.program import Phase, Product, Program, Rows, Tiling
 from ...ir.types import size_of, without_ones
@@ -21,12 +21,16 @@ from ...ir.width import ZERO
 from .axes import Axes, Axis, Shaped
 from .partial_sums import following, lasts, part_at_sums, without_unused
 
+_FEWEST_TAPS = 5
 _TYPICAL_EXTENT = 128  # stands for a symbolic one, as the choice of axes is made once for all sizes
 _VECTOR, _LEAST_ON_GPU = 16, 8
 
 
 def split_phases(program: Program, for_gpu: bool, prefix: str) -> Program:
     """The names of the splits start with `prefix`."""
+    if for_gpu and _has_stencil(program):
+        parts = {part: _with_flat_work_apart(getattr(program, part)) for part in ("before", "loop", "after")}
+        program = replace(program, **parts)  # type: ignore[arg-type]
     splitter = _Splitter(program, for_gpu, prefix)
     before = tuple(splitter.outside(program.before))
     loop, tails = splitter.loop()
@@ -37,6 +41,32 @@ def split_phases(program: Program, for_gpu: bool, prefix: str) -> Program:
 def _bulk(shaped: Shaped) -> tuple[int, int]:
     extents = without_ones(shaped.shape)
     return len(extents), math.prod(extent.number or _TYPICAL_EXTENT for extent in extents)
+
+
+def _has_stencil(program: Program) -> bool:
+    """Whether the loop loads one temporary block at several offsets. Such a block is an image, and may be large."""
+    statements = (s for phase in program.loop if isinstance(phase, Rows) for s in phase.body)
+    loads = (s for s in statements if isinstance(s, Load) and s.buffer.owner is Owner.PROGRAM)
+    counts = Counter((s.buffer, s.shape, s.strides) for s in loads if len(without_ones(s.shape)) > 1)
+    return max(counts.values(), default=0) >= _FEWEST_TAPS
+
+
+def _with_flat_work_apart(phases: Sequence[Phase]) -> tuple[Phase, ...]:
+    """A stencil's padded copy is flat. In a phase with blocks, one program would hold all of it."""
+    found: list[Phase] = []
+    for phase in phases:
+        if not isinstance(phase, Rows) or any(isinstance(s, Loop) for s in phase.body):
+            found.append(phase)
+            continue
+
+        def only(stores: Sequence[Statement], body: Sequence[Statement] = phase.body) -> list[Statement]:
+            return without_unused([s for s in body if not isinstance(s, Store) or any(s is one for one in stores)])
+
+        groups: dict[bool, list[Statement]] = defaultdict(list)
+        for store in (s for s in phase.body if isinstance(s, Store)):
+            groups[all(len(shape_of(s)) == 1 for s in only([store]))].append(store)
+        found += (replace(phase, body=tuple(only(stores))) for stores in groups.values())
+    return tuple(found)
 
 
 class _Choice:
@@ -92,7 +122,7 @@ class _Splitter:
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._buffer_name = Namer(taken=(buffer.name for buffer in program.buffers))
         self._read_in_loop = {buffer for phase in program.loop for buffer in phase.reads}
-        self._is_heavy = program.multiplies_values  # then a barrier or a launch costs little
+        self._is_heavy = program.multiplies_values or _has_stencil(program)  # then a barrier or a launch costs little
         self.tilings: list[Tiling] = []
 
     def outside(self, phases: Sequence[Phase]) -> Iterator[Phase]:

@@ -100,4 +100,5 @@ def _cause(node: Node) -> str:
     if node.kind is Kind.MARKER:
         return "as its gradient is not that of its value"
     causes = {"mul": "a product of two values that depend on it", "div": "a division by it", "where": "a choice by it"}
+    causes["stencil"] = "a stencil, which mixes its entries"
     return f"in {causes.get(node.op) or node.attrs.get('how', node.op)}"

@@ -17,6 +17,7 @@ from ...ir.width import ONE, Floor
 from ..graph.autocast import is_product
 from ..graph.in_place import write_in_place
 from ..graph.indexing import lowered_gather, lowered_scatter
+from ..graph.stencils import lowered_stencil
 from ..linear.causal import lower_causal_dot
 
 
@@ -49,6 +50,8 @@ def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ..
                 return graph.gather(args[0], args[1], node.attrs["axis"])
             case "gather" if not reads_in_place(graph.copy(node, args)):
                 return lowered_gather(args[0], args[1], node.attrs["axis"])
+            case "stencil":
+                return lowered_stencil(args[0], args[1:], **node.attrs)
             case "scatter":
                 return lowered_scatter(args[0], args[1], args[2], **node.attrs)
             case "div" if args[1].width == ONE and args[1].outer is not Outer.CONST and node.width != ONE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -57,6 +57,14 @@ def scatter(value: Tensor, indices: Tensor, source: Tensor, axis: int, adds: boo
     longer = torch.cat([value, torch.zeros_like(value.narrow(axis, 0, 1))], axis)
     write = torch.scatter_add if adds else torch.scatter
     return write(longer, axis, places, source.expand(places.shape)).narrow(axis, 0, count)
+
+
+def stencil(image: Tensor, weights: Sequence[Tensor], offsets: Sequence[tuple[int, int]]) -> Tensor:
+    (height, width), far = image.shape[-2:], max([max(abs(down), abs(across)) for down, across in offsets])
+    padded = torch.nn.functional.pad(image, [far] * 4)
+    moved = [padded.narrow(-2, far + down, height).narrow(-1, far + across, width) for down, across in offsets]
+    first, *others = [weight * one for weight, one in zip(weights, moved)]
+    return sum(others, first)
 
 
 def embedding(indices: Tensor, table: Tensor, of_steps: bool) -> Tensor:

@@ -411,6 +411,24 @@ class Interpreter:
             )
         return v.like(found.mT.reshape(-1, *rows.shape[1:-1], len(weight)))
 
+    def conv2d(
+        self,
+        v: Concrete,
+        channels: Any,
+        kernel_size: Any,
+        name: str,
+        *,
+        bias: bool = True,
+        groups: Any = 1,
+        dilation: Any = 1,
+    ) -> Concrete:
+        weight, offsets = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"] if bias else None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using padding='same' with even kernel")
+            images = v.tensor.reshape(-1, *v.extents[-3:])
+            found = F.conv2d(images, weight, offsets, 1, "same", dilation, self.integer(groups))
+        return v.like(found.reshape(*[-1] * (v.rows is not RowKind.PARAM), *v.extents[:-3], *found.shape[1:]))
+
     def param(self, name: str, shape: Any, init: Any = None) -> Concrete:
         return Concrete(self, self.parameters[name], RowKind.PARAM)
 

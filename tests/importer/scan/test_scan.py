@@ -75,7 +75,7 @@ def test_batching_equals_each_row_alone(flags, fused):
 
     def step(h, x, bias):
         h = (x.square().log() + h @ weight + bias).tanh()
-        return h, h if fused else h.sort(1).values
+        return h, h if fused else h.i0()
 
     finals, ys = [], [[x.new_zeros(H)] * T for _ in range(B)]
     for row in range(B):
@@ -231,7 +231,7 @@ def test_rows_and_steps_that_never_run_add_nothing_to_any_gradient(lengths, is_f
     w = numbers(H)
 
     def step(h, x, top, hidden):
-        h = h if is_fused else h.sort().values
+        h = h if is_fused else h.i0().log()
         weights = (top * w).masked_fill(hidden, -torch.inf).softmax(1)
         return x, ((x - h) * (top - x) * w.exp()).log() * weights
 

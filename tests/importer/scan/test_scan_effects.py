@@ -76,9 +76,9 @@ def batch_norm(m, h, x):
     return m.norm(h + x)  # here
 
 
-@unfused("'sort'")
+@unfused("'lgamma'")
 def unknown_operation_after_a_draw(m, h, x):
-    return (h + torch.rand_like(x)).sort(1).values  # here
+    return (h + torch.rand_like(x)).lgamma()  # here
 
 
 def holder():
@@ -160,13 +160,13 @@ def test_the_first_call_draws_what_a_later_one_does():
 
 
 def test_a_step_that_keeps_being_refused_is_fused_once_it_can_be():
-    mode = types.SimpleNamespace(sorts=True)
+    mode = types.SimpleNamespace(is_unfusable=True)
 
     def step(h, x):
-        return (h + x).sort(1).values if mode.sorts else h + x, None
+        return (h + x).lgamma() if mode.is_unfusable else h + x, None
 
     with one_warning():
         for _ in range(4):
             scan(step, numbers(B, H), numbers(T, B, H))
-    mode.sorts = False
+    mode.is_unfusable = False
     assert_fused(step, numbers(B, H), numbers(T, B, H))

@@ -1,10 +1,14 @@
 """Steps that compute indices, and read and write at them, are the plain loop."""
 
+import warnings
+
 import pytest
 import torch
 from looping import B, H, T, assert_fused, numbers
 
 from cellgen import CellError, scan
+from cellgen.runtime.calls import launch
+from cellgen.runtime.calls.autograd import execute
 
 PLACES, NODES, EDGES = 40, 150, 400
 
@@ -13,7 +17,7 @@ def integers(limit, *shape):
     return torch.randint(limit, shape)
 
 
-def test_a_feedback_delay_stays_in_place(backend, device):
+def test_a_feedback_delay_stays_in_place(backend, device, monkeypatch):
     gain = numbers(1).detach().to(device).requires_grad_()
 
     def step(state, given):
@@ -21,10 +25,14 @@ def test_a_feedback_delay_stays_in_place(backend, device):
         y = x + gain * line[rows, at - lag]  # which may count from the end
         line = line.clone()
         line[rows, at] = y
-        return (line, (at + 1) % PLACES), y
+        return (line, (at + 1) % line.shape[1]), y
 
-    init = numbers(B, PLACES).to(device), torch.tensor([0, 38, 7], device=device)
-    assert_fused(step, init, (numbers(T, B).to(device), integers(4, T, B).to(device)), [gain], backend)
+    jobs = []
+    monkeypatch.setattr(launch, "execute", lambda job, *rest: jobs.append(job) or execute(job, *rest))
+    for places in (PLACES, PLACES + 3):  # the second makes it a Length
+        init = numbers(B, places).to(device), torch.tensor([0, 38, 7], device=device)
+        assert_fused(step, init, (numbers(T, B).to(device), integers(4, T, B).to(device)), [gain], backend)
+        assert jobs[-1].cell.compiled.name.endswith("in place") == (backend != "torch")
 
 
 def test_viterbi_and_its_backtrace(backend, device):
@@ -84,3 +92,29 @@ def test_an_index_out_of_range_is_the_loops_error():
         scan(step, init, numbers(9, B), backend="cpu")
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         scan(step, init, numbers(9, B))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_matrix_that_may_change_between_calls(layout):
+    matrix = torch.sparse_coo_tensor(integers(NODES, 2, EDGES), numbers(EDGES).detach(), (NODES, NODES))
+    matrix = matrix if layout == torch.sparse_coo else matrix.to_sparse_csr()
+
+    def step(h, x):
+        return torch.tanh(torch.sparse.mm(matrix, h.T).T + x @ matrix), None
+
+    for _ in range(2):
+        assert_fused(step, numbers(B, NODES), numbers(T, B, NODES), backend="cpu")
+        matrix.mul_(0.5)
+
+
+def test_auto_leaves_a_step_that_torchs_library_does_faster():
+    def convolving(channels):
+        weight, init = numbers(channels, channels, 3, 3), numbers(2, channels, 16, 16)
+        return lambda h, x: (torch.conv2d(h, weight, padding=1).tanh() + x, None), init, numbers(T, 2, 1, 1, 1)
+
+    with pytest.warns(RuntimeWarning, match="(?s)convolution with many channels is faster.*torch.conv2d"):
+        scan(*convolving(32))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_fused(*convolving(2), backend="auto")

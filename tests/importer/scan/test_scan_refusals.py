@@ -2,14 +2,16 @@
 
 import re
 import runpy
+from types import SimpleNamespace
 
 import pytest
 import torch
-from looping import B, H, assert_alike, by_hand, numbers, one_warning
+from looping import B, H, assert_alike, assert_fused, by_hand, numbers, one_warning
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from cellgen import scan
+from cellgen.importer.rules import decompositions
 
 NOT_THEIRS = re.compile(r"\b(cells?|layers?|import\w*|modules?|trace[ds]?|Index|Length|Statics?|Init)\b|inputs=")
 W, TABLE = numbers(H, H), numbers(3, H)
@@ -30,11 +32,15 @@ CASES = {
     "rows": (lambda h, x: h - h.mean(0) @ W, "mixes rows.*dim=-1", lambda h, x: h - h.mean(-1, keepdim=True)),
     "batch norm": (lambda h, x: F.batch_norm(h, None, None, training=True), "nn.LayerNorm", None),
     "instance norm": (lambda h, x: F.instance_norm(h[:, None])[:, 0], "group_norm", lambda h, x: F.group_norm(h, 1)),
-    "sort": (lambda h, x: h.sort().values, "'sort'.*uses the state", None),
-    "sort of x": (lambda h, x: h + x.sort().values, "no state.*before the loop", None),
-    "quantile": (lambda h, x: h.quantile(0.5, 1, True) + x, "'quantile' cannot.*with 'sort'", None),
+    "lgamma": (lambda h, x: h.lgamma(), "'lgamma'.*uses the state", None),
+    "lgamma of x": (lambda h, x: h + x.lgamma(), "no state.*before the loop", None),
+    "fft": (lambda h, x: torch.fft.rfft(h, 10).real + x, "'_fft_r2c' cannot.*complex", None),
     "norm": (lambda h, x: h * h.norm(0.5, 1, True), r"abs, \*\* and sum", lambda h, x: h.abs() ** 0.5),
-    "conv2d": (lambda h, x: F.conv2d(h.view(-1, 1, 2, 3), W[:1, :1, None, None]).flatten(1), "convolution", None),
+    "conv3d": (
+        lambda h, x: F.conv3d(h.view(-1, 1, 1, 2, 3), W[:1, :1, None, None, None]).flatten(1),
+        "convolution",
+        None,
+    ),
     "checkpoint": (lambda h, x: checkpoint(torch.tanh, h, use_reentrant=True), "directly", lambda h, x: h.tanh()),
     "hook": (hooked, "after backward", None),
     "batch size": (lambda h, x: h[:, : len(h)].sum(1, keepdim=True) + x, "batch", None),
@@ -42,7 +48,7 @@ CASES = {
     "large index": (lambda h, x: TABLE[(x * 0).argmax(1)], "argmax", None),
     "negative index": (lambda h, x: TABLE[torch.where(h[:, 0] > 0, x[:, :2].argmax(1), -1)], "negative", None),
     "side result": (pooled_at, "side result", None),
-    "complex": (lambda h, x: torch.complex(h, x).abs(), "real numbers", None),
+    "complex": (lambda h, x: torch.complex(h, x).acos().abs(), "on complex numbers", None),
     "in place": (lambda h, x: h + W.detach()[0].mul_(1), "changes .* in place", None),
 }
 
@@ -60,9 +66,19 @@ def test_the_words_and_the_remedy(name):
         scan(lambda h, x: (mended(h, x), None), init, xs, backend="torch")
 
 
+def test_torchs_decomposition_stands_in_for_a_rule_only_if_it_keeps_the_gradient(monkeypatch):
+    def step(h, x):
+        return F.soft_margin_loss(h, x.detach().sign(), reduction="none") + x, None
+
+    assert_fused(step, numbers(B, H), numbers(2, B, H), backend="torch")
+    monkeypatch.setattr(decompositions, "decomposition_of", lambda _: lambda v: (v * v).sqrt())  # NaN at 0
+    operator = SimpleNamespace(overload=torch.abs, written=(), draws=False)
+    assert decompositions.faithful_formula(operator, [torch.ones(50, requires_grad=True)], {}) is None
+
+
 def test_a_refusal_in_a_library_shows_the_users_step_too(tmp_path):
-    (path := tmp_path / "neurons.py").write_text("def ranked(v):\n    return v.sort().values\n")
+    (path := tmp_path / "neurons.py").write_text("def ranked(v):\n    return v.lgamma()\n")
     ranked = runpy.run_path(str(path))["ranked"]
     with one_warning() as texts:
         scan(lambda h, x: (ranked(h + x), None), numbers(B, H), numbers(2, B, H))
-    assert re.search(r"neurons.py.*v\.sort.*test_scan_refusals.py.*ranked\(h \+ x\)", texts[0], re.DOTALL)
+    assert re.search(r"neurons.py.*v\.lgamma.*test_scan_refusals.py.*ranked\(h \+ x\)", texts[0], re.DOTALL)

@@ -141,12 +141,23 @@ INLINE void store(real *to, vec x, int count) {
 INLINE void add_to(real *to, vec x, int count) { store(to, load(to, count) + x, count); }
 
 INLINE vec load_apart(const real *from, int64_t stride, int count) {
+#define LANE_EVEN(i) (2 * (i) + (2 * (i) >= LANES))
+    if (__builtin_constant_p(stride * count) && stride == 2 && count == LANES)  // as for the parts of complex numbers
+        return SHUFFLE(load(from, LANES), load(from + LANES - 1, LANES), LANE_EVEN);
 #define LANE_APART(i) ((i) < count ? from[(i)*stride] : 0)
     return (vec){EACH_LANE(LANE_APART)};
 }
 
 INLINE void store_apart(real *to, int64_t stride, vec x, int count) {
     for (int i = 0; i < count; i++) to[i * stride] = x[i];
+}
+
+// Stores or adds `a[0], b[0], a[1], b[1]` and so on.
+INLINE void store_pairs(real *to, vec a, vec b, int count, int adds) {
+    const vec low = SHUFFLE(a, b, LANE_ZIP_LOW), high = SHUFFLE(a, b, LANE_ZIP_HIGH);
+    const int first = 2 * count < LANES ? 2 * count : LANES, rest = 2 * count - first;
+    store(to, adds ? load(to, first) + low : low, first);
+    if (rest) store(to + LANES, adds ? load(to + LANES, rest) + high : high, rest);
 }
 
 // Each lane is loaded `index * step` further on, or is 0 unless `0 <= index < limit`. With `alike`, all have one index.

@@ -108,6 +108,14 @@ def ltc_step(p, x, v, dt):
     return v, (v,), {}
 
 
+def lru_step(p, x, h):
+    """In complex numbers, as in the paper's appendix."""
+    decay = torch.exp(-p["nu_log"].exp() + 1j * p["theta_log"].exp())
+    into, out_of = torch.complex(*p["B.weight"].chunk(2)), torch.complex(*p["C.weight"].chunk(2, 1))
+    h = decay * h + (x + 0j) @ (into * (1 - decay.abs() ** 2).sqrt()[:, None]).T
+    return (h @ out_of.T).real + p["D"] * x, (h,), {}
+
+
 def kalman_step(p, x, mean, P):
     A, C = p["transition"], p["observation"]
     Q, R = (p[name] @ p[name].T for name in ("process_noise", "measurement_noise"))
@@ -228,8 +236,9 @@ def run(layer, x, collect=(), **further):
         ("mamba2", {"heads": HEADS, "state_size": 4}, mamba2_step, [(HEADS, 3, 4)], ()),
         ("rwkv7", {"heads": HEADS, "rank": 4}, rwkv7_step, [(HEADS, 3, 3)], ()),
         ("on_lstm", {"hidden_size": 12, "chunk_size": 3}, on_lstm_step, [(12,), (12,)], ("distance",)),
+        ("lru", {}, lru_step, [(6,)], ()),
     ],
-    ids=["mlstm", "gated_delta", "kda", "mamba", "mamba2", "rwkv7", "on_lstm"],
+    ids=["mlstm", "gated_delta", "kda", "mamba", "mamba2", "rwkv7", "on_lstm", "lru"],
 )
 def test_a_spec_follows_its_equations(name, settings, step, shapes, collect):
     layer, x = layer_of(name, **settings), sequence(5)
@@ -256,6 +265,14 @@ def test_a_decoder_follows_its_equations(name, settings, step, widths, collect):
     memory = torch.randn(B, max(SOURCES), settings.get("memory_size", 6), dtype=torch.float64, requires_grad=True)
     results = run(layer, x, collect, memory=memory, source_lengths=SOURCES)
     assert_follows(step, zeros(*([width] for width in widths)), layer, x, results, {}, memory=memory)
+
+
+def test_crf_sums_over_every_path():
+    layer, x = specs.crf(3, backend="torch", dtype=torch.float64), sequence(3)
+    p, paths = layer.cells[0], torch.cartesian_prod(*[torch.arange(3)] * T)
+    moves = p.start[paths[:, 0]] + p.transitions[paths[:, :-1], paths[:, 1:]].sum(1) + p.end[paths[:, -1]]
+    scores = x.transpose(0, 1)[:, torch.arange(T), paths].sum(-1) + moves
+    torch.testing.assert_close(layer(x)[0][-1, :, 0], scores.logsumexp(-1))
 
 
 def test_location_attention_has_the_sizes_of_tacotron_2():
