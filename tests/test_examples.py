@@ -84,6 +84,35 @@ def test_the_tagger_learns_from_a_file(example, tmp_path):
     assert example("tagger").main([str(tmp_path / "trees.conllu"), "--steps", "30", "--hidden", "32"])["accuracy"] == 1
 
 
+def test_the_crf_tagger_learns_and_finds_the_best_path(example, tmp_path):
+    (tmp_path / "trees.conllu").write_text(TREEBANK * 10, encoding="utf-8")
+    script = example("crf_tagger")
+    assert script.main([str(tmp_path / "trees.conllu"), "--steps", "30", "--hidden", "32"])["accuracy"] == 1
+    model = script.CRFTagger(example("corpus").read_sentences(tmp_path / "trees.conllu"), 32, "auto")
+    chain, scores, lengths = model.crf.cells[0], torch.randn(4, 2, len(model.tagger.tags)), [4, 2]
+    for parameter in chain.parameters():
+        torch.nn.init.normal_(parameter)
+    found = model.decode(scores, torch.arange(4)[:, None] < torch.tensor(lengths))
+    for row, length in enumerate(lengths):
+        paths = torch.cartesian_prod(*[torch.arange(scores.shape[2])] * length)
+        moves = chain.start[paths[:, 0]] + chain.transitions[paths[:, :-1], paths[:, 1:]].sum(1)
+        totals = scores[torch.arange(length), row, paths].sum(1) + moves + chain.end[paths[:, -1]]
+        assert torch.equal(found[:length, row], paths[totals.argmax()])
+
+
+def test_the_echo_is_found_from_two_files(example, tmp_path):
+    echo, (dry, wet, out) = example("echo"), (tmp_path / f"{name}.wav" for name in ("dry", "wet", "out"))
+    sound, rate = echo.plucks(0.5)
+    echo.write_wav(dry, sound, rate)
+    echo.write_wav(wet, echo.Echo(700.4, 0.5, 0.2, "auto")(sound).detach(), rate)
+    found = echo.main([str(dry), "--wet", str(wet), "--out", str(out)])
+    assert found == pytest.approx({"delay": 700.4, "gain": 0.5, "damping": 0.2}, abs=0.03)
+    torch.testing.assert_close(echo.read_wav(out, 1), echo.read_wav(wet, 1), atol=0.01, rtol=0)
+    dry.write_text("Some prose.")
+    with pytest.raises(SystemExit, match="PCM WAV"):
+        echo.main([str(dry)])
+
+
 def test_the_character_model_beats_character_frequencies(example):
     results = example("char_model").main(["--steps", "60", "--hidden", "32"])
     assert results["bits"] < results["baseline"] - 0.2
