@@ -19,7 +19,7 @@ def seen(value, path="result", visited=None):
             return {}
         visited.add(id(value))
         own = {name: item for name, item in vars(value).items() if "hook" not in name and not callable(item)}
-        return seen(own, path, visited)
+        return seen(dict(sorted(own.items())), path, visited)
     if isinstance(value, dict | list | tuple):
         found = {path: (type(value).__name__, len(value))}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -35,6 +35,8 @@ HEADS = (  # each gives the step t and v
     "for t, v in enumerate(xb.split(1, 1)):\n    v = v.squeeze(1)",
     "for t in range(T):\n    v = xb[:, t : t + 1][:, 0] + table['p'][t]",
     "for t in range(T):\n    v = pieces[t]",
+    "for t, v in enumerate(pieces):",
+    "for v, t in zip(reversed(pieces), range(T)):",
     "for t in range(T):\n    v = xb.select(1, t) + x[-1 - t]",
     "for t in range(T):\n    v = xb.transpose(0, 1)[t // 2]",
 )
@@ -120,6 +122,11 @@ FUSED = (
     "assert c.abs().max() < 4, t",
     "if not seen:\n    seen, c = True, c + 1",
     "with torch.no_grad():\n    y = c * v\nc = c + y",
+    "c = c + math.sin(t) * float(n) + (0.5, 1.5, 2.0)[t % 3]",
+    "h = h + x[max(t - 1, 0)] / math.sqrt(5 - t)",
+    "kept.mul_(0.5).add_(v)",
+    "total += (c - v).square().mean()",
+    "things.append(c.max())",
     "bump()",
     "c = c + shifted()",
     "global_count()",
@@ -128,7 +135,10 @@ FUSED = (
 OTHERS = (
     "if t % 2:\n    c = c * 0.5",
     "if c.sum() > 0:\n    c = c * 0.5",
-    "c = c + math.sin(t)",
+    "pieces[-1] = c",
+    "if t < 2:\n    pieces.append(c)",
+    "if t == 1:\n    pieces.pop()",
+    "with torch.no_grad():\n    out[t] = c",
     "c = c + x[: t + 1].mean(0)",
     "c = c + out.sum(0)",
     "c = c - c.mean(0)",
@@ -202,7 +212,7 @@ class Model(Base):
         h = {start}
         out, outb, total, n, clock = x.new_ones(T, B, H), x.new_zeros(B, T, H), 0, 0, 1.0
         outs, things, slots, marks, nest = [c + 1], [], [None] * T, {{}}, {{"a": c + 2, "b": [c + 3]}}
-        joined = []
+        joined, kept = [], rows * 2
         alias, inner, bumps = outs, nest["b"], 0
 
         def bump():
@@ -217,7 +227,7 @@ class Model(Base):
         things = [thing() if callable(thing) else thing for thing in things]
         whole = {join}
         same = [c is h, c is first, c is y, c is outs[-1], nest["b"] is inner]
-        return h, c, outs, whole, things, out, outb, total, n, clock, nest, inner, x, first, same, {results}
+        return h, c, outs, whole, things, out, outb, total, n, clock, nest, inner, x, first, kept, same, {results}
 """
 
 
@@ -249,7 +259,8 @@ def _indented(text, levels):
 def _outcome(function, arguments, file):
     with contextlib.redirect_stdout(printed := io.StringIO()):
         try:
-            result, reports = run_with_reports(function, *arguments)
+            value, reports = run_with_reports(function, *arguments)
+            result = "returned", value
         except Exception as error:
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
             result, reports = ("raised", issubclass(type(error), NameError) or repr(error), lines), []
@@ -276,9 +287,11 @@ def compare(seed):
             found, ran_fused = _outcome(fused, (models[0], *copy.deepcopy(given)), file)
             expected, _ = _outcome(original, (models[1], *copy.deepcopy(given)), file)
         is_fused |= ran_fused
+        if expected[0][0] == "raised" and "is a view" in str(expected[0][1]):
+            break  # autograd forbids this write in place, and need not notice it in a fused loop
         own = [str(one.message).split(",")[0] for one in caught if str(one.message).startswith("fuse")]
         if wrong := differences(found, expected, 1e-7) or ["the warnings"] * (len(own) > len(set(own))):
-            return [f"T={T}", *wrong, *[side[0] for side in (found, expected) if side[0][:1] == ("raised",)]], is_fused
+            return [f"T={T}", *wrong, *[side[0] for side in (found, expected) if side[0][0] == "raised"]], is_fused
     return [], is_fused
 
 

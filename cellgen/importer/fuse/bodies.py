@@ -102,7 +102,10 @@ class _Body(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self._first_argument:
             node.args = [ast.Name(name, ast.Load()) for name in ("__class__", self._first_argument)]
-        return self.generic_visit(node)
+        self.generic_visit(node)
+        name = ast.unparse(node.func) if isinstance(node.func, ast.Name | ast.Attribute) else ""
+        is_numeric = name in ("float", "int", "min", "max") or name.startswith("math.")
+        return _hook("call", node.func, *node.args) if is_numeric and not node.keywords else node
 
     def _deferred(self, test: ast.expr) -> ast.expr | None:
         """A call of `stops` with the condition as a function of the values that it reads, if it only reads."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import FunctionType
@@ -76,17 +75,11 @@ class Site(Unwatched):
 
     @without_dynamo
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parts: list[Any] = [Steps.of(arg) for arg in args]
-        if function is reversed and len(args) == 1 and parts[0] and type(args[0]) in (range, tuple) and not kwargs:
-            return parts[0].reversed()
-        is_zip = function is zip and parts and all(parts) and kwargs.keys() <= {"strict"}
-        if is_zip and (not kwargs.get("strict") or len({part.length for part in parts}) == 1):
-            return Steps.zipped(parts)
-        if function is enumerate and parts and parts[0] and kwargs.keys() <= {"start"}:
-            start, *others = (*args[1:], *kwargs.values()) or (0,)
-            if type(start) is int and not others:
-                return Steps.zipped([Steps.of(range(start, start + parts[0].length)), parts[0]])  # type: ignore[list-item]
-        return function(*map(_plain, args), **kwargs)
+        steps = _combined(function, args, kwargs)
+        if steps is not None and not steps.lists:
+            return steps
+        iterator = function(*map(_plain, args), **kwargs)
+        return iterator if steps is None else steps._replace(iterator=iterator)
 
     def join(self, function: Callable[..., Any], is_last_use: bool, items: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For `torch.stack(items, ...)` and its like, of a list that may hold blocks."""
@@ -151,13 +144,18 @@ class Site(Unwatched):
         steps, step = driver.body.steps, 0
         try:
             while step < steps.length and (count := self._advance(driver, step, values, key)) is not None:
+                steps.skip(count)
                 if not count:
                     count = max(driver.written_until - step, 1)
                     # One `unbind` has a cheaper backward than many `select`s.
-                    items = steps.items(step) if count > 2 else map(steps.item, range(step, steps.length))
-                    yield from itertools.islice(items, count)
+                    is_whole = count > 2 or steps.iterator is not None
+                    items = steps.items(step) if is_whole else map(steps.item, range(step, steps.length))
+                    for _ in range(count):
+                        if (item := next(items, MISSING)) is MISSING:  # the loop has shortened its list
+                            return
+                        yield item
                 step += count
-            if step < steps.length:
+            if step < steps.length or not steps.is_unchanged():
                 yield from steps.items(step)
             elif driver.doubt is not None and not driver.fused_steps and steps.length > 1:
                 self._give_up(driver, driver.doubt, values, key)
@@ -171,6 +169,8 @@ class Site(Unwatched):
     def _advance(self, driver: Driver, step: int, values: Mapping[str, Any], key: Hashable) -> int | None:
         """As `Driver.advance`, but None if all the remaining steps are to run as written."""
         try:
+            if not driver.body.steps.is_unchanged():
+                raise CellError("the loop changes the list that it goes over", *driver.body.where)
             return driver.advance(step)
         except (CellError, NotOverSteps) as cause:
             self._give_up(driver, cause, values, key)
@@ -220,8 +220,22 @@ class Site(Unwatched):
 _JOINS = (torch.stack, torch.cat, torch.concat, torch.concatenate)
 
 
+def _combined(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps | None:
+    parts: list[Any] = [Steps.of(arg) for arg in args]
+    if function is reversed and len(args) == 1 and parts[0] and type(args[0]) in (range, tuple, list) and not kwargs:
+        return parts[0].reversed()  # type: ignore[no-any-return]
+    is_zip = function is zip and parts and all(parts) and kwargs.keys() <= {"strict"}
+    if is_zip and (not kwargs.get("strict") or len({part.length for part in parts}) == 1):
+        return Steps.zipped(parts)
+    if function is enumerate and parts and parts[0] and kwargs.keys() <= {"start"}:
+        start, *others = (*args[1:], *kwargs.values()) or (0,)
+        if type(start) is int and not others and (counts := Steps.of(range(start, start + parts[0].length))):
+            return Steps.zipped([counts, parts[0]])
+    return None
+
+
 def _may_be_steps(iterable: Any) -> bool:
-    if type(iterable) is tuple:
+    if type(iterable) in (tuple, list):
         return bool(iterable) and type(iterable[0]) is Tensor
     return isinstance(iterable, (range, Tensor, Steps))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..capture.replay import TapeCall, decode
+from ..capture.replay import TapeCall
 from ..capture.tape import Tape
 from ..specialize.weights import Slot
 
@@ -30,19 +30,21 @@ class Batch(NamedTuple):
     axes: dict[int, int]  # by slot. A tensor that is not here is shared by all rows
 
 
-ONE_SEQUENCE = Batch(1, {})
-
-
 class Guesses(NamedTuple):
     batches: list[Batch]  # the likeliest first
     has_statistics: bool  # whether the step reduces over the first axis of a matrix, which is likely to be its batch
 
 
 def guess_batches(
-    tape: Tape, arguments: Sequence[int], results: Sequence[int], states: int, outside: Sequence[int]
+    tape: Tape,
+    calls: Sequence[TapeCall],
+    arguments: Sequence[int],
+    results: Sequence[int],
+    states: int,
+    outside: Sequence[int],
 ) -> Guesses:
-    """All are slots. `arguments` and `results` each end with so many states."""
-    calls, found = [call for call in decode(tape) if type(call) is TapeCall], list[Batch]()
+    """The sequences after `calls` hold slots. `arguments` and `results` each end with so many states."""
+    found: list[Batch] = []
     for joins_minor in (False, True):
         axes = _Axes(tape, joins_minor)
         for call in calls:

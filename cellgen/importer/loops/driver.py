@@ -15,8 +15,8 @@ from ..capture.step_trace import StepFailed
 from ..internals import is_transformed
 from .leftovers import leave, needs_real_step
 from .numbers import AS_PYTHON, Guard, Varying
-from .rehearsal import Body, Rehearsal
-from .roles import Learned, Roles
+from .rehearsal import Body, Learned, Rehearsal
+from .roles import Roles
 from .stretch import STATE, Flags, Results, Stretch
 
 MOST_ODD_STEPS = 3  # in a row: the first may make the state, and the second give it a gradient

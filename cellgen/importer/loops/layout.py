@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     results: tuple[int | None, ...]  # the outputs and the new states
     statics: tuple[int, ...]  # the places of the statics among the tensors from outside
     size: int  # of the batch
+    has_totals: bool = False  # whether these are for the part of the step that is left without its `Totals`
 
 
 def with_rows(tensor: Tensor, axis: int | None, size: int, leading: int = 0) -> Tensor:

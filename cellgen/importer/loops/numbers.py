@@ -23,7 +23,7 @@ from ..capture.purity import Disguised
 
 BRANCHES = "the step branches on its index or on a counter, and the branch changes too often. Use torch.where"
 AS_PYTHON = (
-    "the step needs its index or a counter as a plain Python value, as for math, a list, a size or an open slice, so "
+    "the step needs its index or a counter as a plain Python value, as for a list, a size or an open slice, so "
     "each step is another. Use it in arithmetic, or to index tensors from outside the loop"
 )
 
@@ -77,7 +77,7 @@ class Clock:
             present = {id(number): column[-1] for (number, _), column in zip(rest, columns)}
             try:
                 row = [new.at(step, present) if type(new) is Varying else new for _, new in rest]
-            except (ArithmeticError, IndexError):
+            except (ArithmeticError, IndexError, ValueError):
                 break
             if any(type(value) is not type(column[0]) for value, column in zip(row, columns)):
                 break
@@ -121,7 +121,9 @@ class Varying(Disguised):
         if self.known is None:
             assert self.function is not None
             columns = [one.values() if type(one) is Varying else itertools.repeat(one) for one in self.operands]
-            self.known = _until_error(map(self.function, *columns), self.now if self.function is pow else None)
+            self.known = _until_error(
+                map(self.function, *columns), self.now if self.function in (pow, min, max) else None
+            )
         return self.known
 
     def at(self, step: int, present: dict[int, Any]) -> Any:

@@ -7,10 +7,13 @@ number, a `GrowingList` for a list that it adds to. Which these are is learned f
 from __future__ import annotations
 
 import dataclasses
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType
+from types import BuiltinFunctionType, CellType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -25,11 +28,15 @@ from ..capture.steadiness import Unsteady
 from ..capture.step_trace import check_recording, named, run_recorded
 from ..capture.structures import LEAF, Structure, containers_in, flatten, parts_of, unflatten
 from .lists import GrowingList
-from .numbers import Clock, Varying, has_varying
+from .numbers import Clock, Varying, computed, has_varying
 from .steps import Column, Steps, are_alike
 from .windows import Call, Windows, off_tape
 
 LEAVES = "leaves"  # what a body returns where the loop has `break` or `return`
+
+
+class Learned(Exception):
+    """The rehearsal has shown what else needs a stand-in, and has to be repeated with that."""
 
 
 @dataclasses.dataclass
@@ -139,6 +146,11 @@ class Rehearsal(Unwatched):
             check_recording(recording, lambda: body.where)
             recording.end_forward()
         except CellError as refusal:
+            thing = getattr(refusal, "thing", None)  # a tensor that the step changes in place may be a state
+            name = watch.name_of(lambda value: any(leaf is thing for leaf in flatten(value)[0]))
+            if type(thing) is Tensor and name is not None and name not in self.names.carried and self._given is None:
+                body.names.carried |= {name}
+                raise Learned from None
             raise named(refusal, watch) from None
         if result == LEAVES:
             raise Unsteady("the step leaves the loop", *body.where)
@@ -153,9 +165,22 @@ class Rehearsal(Unwatched):
         """For `container[index]`, since a list cannot tell a `Varying` from a plain number."""
         if type(index) is not Varying or isinstance(container, Tensor) or type(container) is GrowingList:
             return container[index]
+        is_table = type(container) in (list, tuple) or (type(container) is numpy.ndarray and container.ndim == 1)
+        if is_table and len(container) and set(map(type, container)) in ({float}, {numpy.float64}):
+            return computed(operator.getitem, tuple(container), index)
         with off_tape(self.recording):
             is_sequence = are_alike(container) and not any(map(self._is_on_tape, container))
         return self._piece(container, index) if is_sequence else container[index.picked()]
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For `math.sin(t)` and its like, which would otherwise ask for the plain number."""
+        is_pure = any(function is one for one in (float, int, min, max)) or (
+            type(function) is BuiltinFunctionType and function.__self__ is math
+        )
+        if is_pure and Varying in map(type, args) and all(type(arg) in (int, float, Varying) for arg in args):
+            result = computed(function, *args)
+            return result if type(result.now) in (int, float) else result.fixed()
+        return function(*args)
 
     def inner(self, iterable: Any) -> Any:
         """For what a loop within the step runs over."""

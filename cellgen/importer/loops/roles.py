@@ -14,23 +14,19 @@ from ..capture import steadiness
 from ..capture.purity import ATOMS
 from ..capture.replay import TapeCall, decode
 from ..capture.snapshots import Change, same
-from ..capture.steadiness import Unsteady, hidden_state
+from ..capture.steadiness import Unsteady
 from ..capture.structures import containers_in, flatten
 from ..internals import storage_of
 from ..scan.results import overlaps
 from .lists import GrowingList
 from .numbers import Varying
-from .rehearsal import Rehearsal
+from .rehearsal import Learned, Rehearsal
 from .windows import NumberInput, Window
 
 _OVERLAP = (
     "the step writes a tensor at its index, and also uses it in another way than to read the last steps' places. "
     "Carry what it needs in a variable"
 )
-
-
-class Learned(Exception):
-    """The rehearsal has shown what else needs a stand-in, and has to be repeated with that."""
 
 
 class State(NamedTuple):
@@ -131,6 +127,11 @@ class Roles:
             raise Learned
         for change in unexplained:
             raise self._hidden(change.name)
+        changed = {id(rehearsal.reals[key]) for key in self.mutated} | {
+            key for key, one in rehearsal.lists.items() if one.added
+        }
+        if any(id(values) in changed for values, _ in rehearsal.body.steps.lists):
+            raise self._refusal("the loop changes the list that it goes over")
         # The step must not have had a second way to a container that it changes.
         copies = collections.Counter(id(rehearsal.reals[key]) for key in containers)
         for place in rehearsal.places:
@@ -233,6 +234,8 @@ class Roles:
             raise self._refusal(
                 "the step writes to a tensor whose steps share their memory, or that is a leaf with a gradient"
             )
+        if source.requires_grad and any(one is source for one in self.rehearsal.windows.written_without_gradient):
+            raise self._refusal("the step writes under no_grad to a tensor that has a gradient. Write a detached value")
         when = {place: step for one in written for step, place in enumerate(places[id(one)])}
         sources, waiting = list(written), []
         for window in windows:
@@ -329,8 +332,11 @@ class Roles:
         return self.rehearsal.watch.line_with(name) or self._where
 
     def _hidden(self, name: str) -> Unsteady:
-        message, where = hidden_state(name, self.rehearsal.watch)
-        return Unsteady(message, *(where or self._where))
+        return Unsteady(
+            f"the step changes {name} in a way that a fused loop cannot carry. It carries tensors of a fixed shape, "
+            "numbers, nests of those, and lists that only grow",
+            *self._line_with(name),
+        )
 
     def _refusal(self, reason: str, where: Any = None) -> CellError:
         return CellError(reason, *(where or self._where))

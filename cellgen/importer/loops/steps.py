@@ -1,15 +1,14 @@
-"""What a loop runs over: a range, a tensor, the pieces of one, and `reversed`, `zip` and `enumerate` of those."""
+"""What a loop runs over: a range, a tensor, a list of like tensors, and `reversed`, `zip` and `enumerate` of those."""
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from ..internals import storage_of
 
 # Gives a rehearsal the item of a column, from the column and its positions from the present step on.
 Picker = Callable[["Column", range], Any]
@@ -20,6 +19,11 @@ class Column(NamedTuple):
 
     values: Any  # a range, a tensor with time as its first axis, or a list or a tuple of like tensors
     positions: range
+
+    def item(self, step: int) -> Any:
+        values, place = self.values, self.positions[step]
+        # Torch's rules for a write in place are those for a result of `unbind`.
+        return values[place : place + 1].unbind(0)[0] if isinstance(values, Tensor) else values[place]
 
     def items(self, start: int) -> Iterator[Any]:
         values = self.values.unbind(0) if isinstance(self.values, Tensor) else self.values
@@ -32,6 +36,9 @@ class Steps(NamedTuple):
     columns: tuple[Column, ...]
     build: Callable[[Sequence[Any]], Any]
     length: int
+    # If it goes over a list, which its steps may change: the loop's own iterator, and each list with a copy of it.
+    iterator: Iterator[Any] | None = None
+    lists: tuple[tuple[list[Any], tuple[Any, ...]], ...] = ()
 
     @staticmethod
     def of(values: Any) -> Steps | None:
@@ -39,8 +46,13 @@ class Steps(NamedTuple):
         if type(values) is Steps:
             return values
         is_tensor = isinstance(values, Tensor) and values.dim() > 0 and values.layout == torch.strided
-        if (type(values) is range and abs(values.stop - values.start) < 1 << 31) or is_tensor or _are_pieces(values):
-            return Steps((Column(values, range(len(values))),), lambda row: row[0], len(values))
+        if (type(values) is range and abs(values.stop - values.start) < 1 << 31) or is_tensor or are_alike(values):
+            steps = Steps((Column(values, range(len(values))),), lambda row: row[0], len(values))
+            return (
+                steps._replace(iterator=iter(values), lists=((values, tuple(values)),))
+                if type(values) is list
+                else steps
+            )
         return None
 
     @staticmethod
@@ -51,16 +63,25 @@ class Steps(NamedTuple):
         def build(row: Sequence[Any]) -> tuple[Any, ...]:
             return tuple([part.build(row[start:end]) for part, start, end in zip(parts, ends, ends[1:])])
 
-        return Steps(tuple(columns), build, length)
+        return Steps(tuple(columns), build, length, None, tuple([pair for part in parts for pair in part.lists]))
 
     def reversed(self) -> Steps:
         return self._replace(columns=tuple([Column(values, positions[::-1]) for values, positions in self.columns]))
 
     def item(self, step: int) -> Any:
-        return self.build([values[positions[step]] for values, positions in self.columns])
+        return self.build([column.item(step) for column in self.columns])
+
+    def is_unchanged(self) -> bool:
+        return all(len(now) == len(old) and all(map(operator.is_, now, old)) for now, old in self.lists)
+
+    def skip(self, count: int) -> None:
+        """Takes the items of fused steps from the iterator, if there is one."""
+        for _ in itertools.islice(self.iterator or (), count):
+            pass
 
     def items(self, start: int) -> Iterator[Any]:
-        return map(self.build, zip(*[column.items(start) for column in self.columns]))
+        """Those from this step on. The earlier ones must have been taken or skipped."""
+        return self.iterator or map(self.build, zip(*[column.items(start) for column in self.columns]))
 
     def picked(self, step: int, pick: Picker) -> Any:
         return self.build([pick(column, column.positions[step:]) for column in self.columns])
@@ -70,14 +91,7 @@ def are_alike(values: Any) -> bool:
     """Whether it is a list or a tuple of plain tensors that `stack` joins without changing any."""
     if type(values) not in (list, tuple) or not values or any(type(value) is not Tensor for value in values):
         return False
-    return len({(one.shape, one.dtype, one.device, one.layout, one.requires_grad) for one in values}) == 1
-
-
-def _are_pieces(values: Any) -> bool:
-    """Whether they came from `unbind` or `split`. Other lists of tensors hold weights, or the states of layers."""
     return (
-        type(values) is tuple
-        and are_alike(values)
+        len({(one.shape, one.dtype, one.device, one.layout, one.requires_grad) for one in values}) == 1
         and values[0].layout == torch.strided
-        and storage_of(values[0]) == storage_of(values[-1])
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...errors import CellError
 from ..capture.isolation import isolated
+from ..capture.replay import TapeCall, decode
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import BackwardTraces, Convention, Role, StepTrace, as_argument
 from ..capture.structures import flatten
@@ -19,15 +20,17 @@ from ..scan.kernels import check_usable, run_fused
 from ..scan.loop import ScanLoop
 from ..specialize.fused import StepPlan
 from ..specialize.plan_cache import find_plan
-from .batch_axes import ONE_SEQUENCE, guess_batches
+from .batch_axes import Guesses, guess_batches
 from .layout import Layout, as_written, rearranged, with_rows
 from .numbers import as_range
-from .rehearsal import Given, Rehearsal
-from .roles import Learned, Roles
+from .rehearsal import Given, Learned, Rehearsal
+from .roles import Roles
+from .totals import Totals
 from .windows import Window
 
 STATE = "the state"  # the name under which a `scan` holds it
 _MOST_LAYOUTS = 256
+_MOST_COPIES = 16  # each row gets a copy of what all share, which may multiply the step's numbers by this at most
 _layouts: collections.OrderedDict[Hashable, list[Layout]] = collections.OrderedDict()  # to try, by tape
 
 
@@ -53,13 +56,12 @@ class Stretch:
     def __init__(self, roles: Roles, settings: dict[str, Any], joins_rows: bool, flags: Flags | None = None) -> None:
         self.roles, self._settings, self._flags = roles, settings, flags
         rehearsal = roles.rehearsal
-        self._slots = _result_slots(roles)
-        self._outside = _outside_tensors(roles)
+        slots = tuple(_result_slots(roles))
         tape, refusal = rehearsal.recording.tape, None
         shapes = tuple([tensor.shape for tensor in _stand_ins(roles)])
-        key = tape.key(), tuple(tape.sizes), shapes, tuple(self._slots), joins_rows, flags and flags.batch
+        key = tape.key(), tuple(tape.sizes), shapes, slots, joins_rows, flags and flags.batch
         if (layouts := _layouts.get(key)) is None:
-            layouts = _layouts[key] = list(self._likely_layouts(joins_rows))
+            layouts = _layouts[key] = self._likely_layouts(joins_rows)
             if len(_layouts) > _MOST_LAYOUTS:
                 _layouts.popitem(last=False)
         functions = rehearsal.recording.functions
@@ -80,17 +82,17 @@ class Stretch:
 
     def run(self, count: int) -> Results:
         """Computes so many steps, and changes nothing."""
-        roles, layout, flags = self.roles, self.layout, self._flags
+        roles, layout, flags = self._inner, self.layout, self._flags
         first = next((one for one in roles.inputs if type(one) is Window), None)
         evenly = first and as_range(first.positions.values()[:count])
         reverse = bool(evenly and evenly.step < 0) and (flags is None or flags.reset is None)
-        targets = {storage_of(window.source) for window in roles.written}
+        targets = {storage_of(window.source) for window in self.roles.written}
         xs = []
         for one, axis in zip(roles.inputs, layout.arguments):
             values = (one.positions if isinstance(one, Window) else one.number).values()[:count]
             x = one.sequence(values[::-1] if reverse else values)
             xs.append(with_rows(x.clone() if storage_of(x) in targets else x, axis, layout.size, 1))
-        statics = [self._outside[place] for place in layout.statics]
+        statics = self._statics
         states = [
             s.real.clone() if roles.is_changed(s.before) or storage_of(s.real) in targets else s.real
             for s in roles.states
@@ -120,7 +122,10 @@ class Stretch:
                 finals[id(state.after if flags is None else state.before)] = value
         states = [finals[id(state.after if flags is None else state.before)] for state in roles.states]
         outputs = [output.flip(0) if reverse else output for output in outputs]
-        return Results(count, outputs, states, self._constant_steps([*xs, *others], outputs))
+        constant_steps = dict(zip(map(id, roles.outputs), self._constant_steps([*xs, *others], outputs)))
+        if self._totals is not None:
+            outputs, states = self._totals.finish(outputs, states, constant_steps)
+        return Results(count, outputs, states, [constant_steps[id(one)] for one in self.roles.outputs])
 
     def _constant_steps(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[list[int]]:
         """Follows which states require a gradient, until that stays as it is."""
@@ -146,32 +151,30 @@ class Stretch:
             torch.as_tensor(inits[id(old)], dtype=real.dtype, device=real.device) for real, old, _ in self.roles.states
         ]
 
-    def _likely_layouts(self, joins_rows: bool) -> Iterator[Layout]:
-        roles = self.roles
-        tape, slot = roles.rehearsal.recording.tape, roles.rehearsal.recording.slot
-        arguments = list(map(slot, _stand_ins(roles)))
-        carried = list(zip(arguments[len(roles.inputs) :], self._slots[len(roles.outputs) :]))
-        outside = [slot(one) for one in _outside_tensors(roles, as_seen=True)]
-        guesses = guess_batches(tape, arguments, self._slots, len(roles.states), outside)
-        batches = [*guesses.batches, *[ONE_SEQUENCE] * (joins_rows or not (guesses.batches or guesses.has_statistics))]
-        for size, axes in batches:
-            statics = tuple([place for place, one in enumerate(outside) if one in axes and one not in tape.literals])
-            order = [*arguments[: len(roles.inputs)], *[outside[at] for at in statics], *arguments[len(roles.inputs) :]]
-            results = [axes.get(one) for one in self._slots[: len(roles.outputs)]] + [
-                axes.get(old) for old, _ in carried
-            ]
-            if self._flags is None or (size == self._flags.batch and set(results) <= {0 if size > 1 else None}):
-                yield Layout(tuple(map(axes.get, order)), tuple(results), statics, size)
+    def _likely_layouts(self, joins_rows: bool) -> list[Layout]:
+        roles, tape = self.roles, self.roles.rehearsal.recording.tape
+        layouts, guesses = _layouts_of(roles, [call for call in decode(tape) if type(call) is TapeCall])
+        if guesses.has_statistics and self._flags is None and (totals := Totals(roles)).inner is not None:
+            layouts += [one._replace(has_totals=True) for one in _layouts_of(totals.inner, totals.others)[0]]
+        if joins_rows or not (guesses.batches or guesses.has_statistics):
+            shared = (None,) * len(_stand_ins(roles)), (None,) * (len(roles.outputs) + len(roles.states))
+            layouts.append(Layout(*shared, (), 1))
+        if (flags := self._flags) is not None:
+            first = {0 if flags.batch > 1 else None}
+            layouts = [layout for layout in layouts if layout.size == flags.batch and set(layout.results) <= first]
+        return layouts
 
     def _compile(self, layout: Layout) -> None:
-        roles, body = self.roles, self.roles.rehearsal.body
+        self._totals = Totals(self.roles) if layout.has_totals else None
+        roles = self._inner = (self._totals and self._totals.inner) or self.roles
+        body, outside = roles.rehearsal.body, _outside_tensors(roles) if layout.statics else []
         counts: tuple[tuple[Role, int], ...]
         counts = ("input", len(roles.inputs)), ("static", len(layout.statics)), ("state", len(roles.states))
         arguments = tuple([(f"{role}{place}", role) for role, count in counts for place in range(count)])
         shared = frozenset(place for place, axis in enumerate(layout.arguments) if axis is None)
         convention = Convention("scan", arguments, _unused, _unused, body.roots, True, shared=shared, where=body.where)
         convention = convention._replace(told=roles.rehearsal.recording.tape.asked)
-        statics = [self._outside[place] for place in layout.statics]
+        statics = self._statics = [outside[place] for place in layout.statics]
 
         def rehearser(examples: Sequence[Tensor], detailed: bool, keep: bool) -> StepTrace:
             tensors = [one.clone() if keep else as_argument(one, convention) for one in examples]
@@ -186,13 +189,29 @@ class Stretch:
 
 
 _MIXES_ROWS = (
-    "the step mixes rows of the batch, and a fused loop sees one sequence at a time. Collect a value for each row, and "
-    "sum or average those after the loop"
+    "the step mixes rows of the batch, or they share a large value that changes, and a fused loop sees one sequence at "
+    "a time. Work along the features (dim=-1), and do the rest before or after the loop"
 )
 
 
 def _unused(*_: Any) -> Any:
     raise AssertionError("the convention of a loop's body has a rehearser")
+
+
+def _layouts_of(roles: Roles, calls: Sequence[TapeCall]) -> tuple[list[Layout], Guesses]:
+    """Those with a batch."""
+    tape, slot, count = roles.rehearsal.recording.tape, roles.rehearsal.recording.slot, len(roles.inputs)
+    arguments, results = list(map(slot, _stand_ins(roles))), _result_slots(roles)
+    outside = list(map(slot, _outside_tensors(roles, as_seen=True)))
+    guesses, layouts = guess_batches(tape, calls, arguments, results, len(roles.states), outside), []
+    for size, axes in guesses.batches:
+        statics = tuple([place for place, one in enumerate(outside) if one in axes and one not in tape.literals])
+        order = [*arguments[:count], *[outside[place] for place in statics], *arguments[count:]]
+        ends = [*results[: len(roles.outputs)], *arguments[count:]]
+        shared = sum(tape.tensors[one].numel() for one in arguments if one not in axes)
+        if size * shared <= _MOST_COPIES * sum(tape.tensors[one].numel() for one in arguments) + 1024:
+            layouts.append(Layout(tuple(map(axes.get, order)), tuple(map(axes.get, ends)), statics, size))
+    return layouts, guesses
 
 
 def _stand_ins(roles: Roles) -> list[Tensor]:
@@ -245,7 +264,7 @@ def _repeated(
     rehearsal = Rehearsal(earlier.body, earlier.step, earlier.clock.steps, earlier.is_exact, given, detailed)
     rehearsal.run()
     try:
-        again = Roles(rehearsal)
+        again = Totals(Roles(rehearsal)).inner if layout.has_totals else Roles(rehearsal)
     except Learned:
         again = None
     if (

@@ -87,6 +87,7 @@ class Windows:
         self._recording, self._lend, self._earlier = recording, lend, earlier
         self.windows: list[Window] = []
         self.numbers: list[NumberInput] = []
+        self.written_without_gradient: list[Tensor] = []  # sources
         self.copies: list[Tensor] = []  # of several windows together, where the loop has a view
 
     def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
@@ -141,6 +142,8 @@ class Windows:
         width = _width_of(item)
         if axis is None or width is None or (value and width > 1) or self._varies(source):
             return None
+        if value and self._recording.tape.grad and not torch.is_grad_enabled():
+            self.written_without_gradient.append(source)
         if width:
             items[place] = _ALL
             ends = (item.start, item.stop)

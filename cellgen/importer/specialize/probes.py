@@ -107,6 +107,9 @@ def _resized(place: int, example: Tensor, lengths: Sequence[Axes], primes: Seque
 
 def _explained(failure: CellError, real: StepTrace, convention: Convention, batch: int) -> CellError:
     own, where = real.shapes[0][0], failure.args[1:] if failure.file else convention.definition()
+    if convention.rehearser is not None:  # which has found the tensors with rows itself
+        remedy = "Take the batch size from a tensor that the step computes with, as h.size(0)"
+        return CellError(f"the step works on a batch of {own} only. {remedy}", *where)
     used = failure.tape.captured_tensors() if isinstance(failure, StepFailed) else []
     for change in real.writes:
         if any(captured is tensor for captured in used for tensor in flatten(change.new)[0]):
