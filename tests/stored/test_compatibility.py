@@ -84,6 +84,7 @@ SIGNATURES = {
     f"dropout=0.0, {SETTINGS}, chunked=None",
     "scan": "step, init, xs, *, static=None, dim=0, length=None, reverse=False, lengths=None, mask=None, reset=None, "
     + f"{SETTINGS}, chunked=None",
+    "fuse": f"target=Ellipsis, *, {SETTINGS}, chunked=None",
     "from_rnn": f"rnn, {SETTINGS}",
     "from_tree_module": f"module, x, children, *, call=None, leaves='zeros', {SETTINGS}",
     "explain": "layer, *, kernels=False",

@@ -234,7 +234,7 @@ class Watch(Reachable):
                         self._entry(cell, name)
         if line.reflects:
             self._reflect(line, frame)
-        if "type" in line.globals and self._replace is not None:
+        if "type" in line.globals and self.replace is not None:
             named = [change.present() for change in self.replaced if change.name in (*line.attributes, *line.globals)]
             self._check_disguises([*named, *map(frame.f_locals.get, line.variables)])
         return self._on_line

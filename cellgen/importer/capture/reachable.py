@@ -61,7 +61,7 @@ class Reachable:
         self.replaced: list[Change] = []
         self.opaque: Any = None  # set by `refuse`
         self.is_halted = False  # once a real step has used something opaque, nothing more is copied
-        self._replace = replace
+        self.replace = replace
         self._mutates = False  # whether anything that the step has run or reached could change a container
         self._scopes: list[dict[str, Any]] = []  # the copies of tables of attributes
         self._namespaces: list[dict[str, Any]] = []  # the tables of Python modules, whose entries are copied one by one
@@ -115,14 +115,14 @@ class Reachable:
         """Copies one variable."""
         if (key := (id(holder), name)) not in self._entries:
             self._entries.add(key)
-            value = read(holder, name) if self._replace is None else self._replaced(holder, name, read(holder, name))
+            value = read(holder, name) if self.replace is None else self._replaced(holder, name, read(holder, name))
             self.snapshot.entries.append((holder, name, value))
             if value is not MISSING and type(value) not in ATOMS:
                 self._reach(value, label or name)
 
     def _replaced(self, holder: Any, name: Any, value: Any) -> Any:
-        assert self._replace is not None
-        function, names = self._replace
+        assert self.replace is not None
+        function, names = self.replace
         if names is not None and name not in names:
             return value
         if (new := function(holder, name, value)) is not value:
@@ -133,8 +133,8 @@ class Reachable:
     def _table(self, owner: Any, label: str, table: Any) -> dict[Any, Any]:
         """Copies a dict, and follows none of its values."""
         copy = table.copy() if type(table) is dict else copy_of(table)
-        if self._replace is not None and copy and isinstance(table, dict):
-            names = self._replace.names
+        if self.replace is not None and copy and isinstance(table, dict):
+            names = self.replace.names
             if names is None or not names.isdisjoint(copy):
                 for name in [name for name in copy if names is None or name in names]:
                     copy[name] = self._replaced(table, name, copy[name])

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from ...errors import CellError
 from ...frontend.context import location_of
+from ...runtime.export.mode import is_exporting
 from ...runtime.internals import is_compiling
 from ..capture.effects import running_watch
 from ..capture.isolation import has_saving_hooks

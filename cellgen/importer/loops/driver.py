@@ -75,7 +75,7 @@ class Driver:
             self._odd_steps += 1
             if self._odd_steps > MOST_ODD_STEPS:
                 raise
-            self.doubt = doubt.with_traceback(None)
+            self.doubt = type(doubt)(*doubt.args)  # without the frames of its traceback
             return 0
         self._odd_steps, self.doubt, is_cut = 0, None, needs_real_step(roles) and self._policy.flags is None
         if self._policy.must_gain:

@@ -25,7 +25,7 @@ class GrowingList(Disguised):
     def __init__(
         self, real: list[Any], clock: Clock, stand_in: Callable[[Any], Any], refuse: Callable[[str], Exception]
     ) -> None:
-        self.real, self._stand_in, self._refuse = real, stand_in, refuse
+        self.real, self.stand_in, self.refuse = real, stand_in, refuse
         self.length = Varying(clock, len(real))  # at the start of the step
         self.added: list[Any] = []
         self.recalled: dict[int, Any] = {}  # stand-ins for items of earlier steps, by their distance from the end
@@ -63,7 +63,7 @@ class GrowingList(Disguised):
 
     def recall(self, distance: int) -> Any:
         if distance not in self.recalled:
-            self.recalled[distance] = self._stand_in(self.real[-distance])
+            self.recalled[distance] = self.stand_in(self.real[-distance])
         return self.recalled[distance]
 
     def __bool__(self) -> bool:
@@ -77,7 +77,7 @@ class GrowingList(Disguised):
         return list
 
     def _read(self, *_: Any) -> NoReturn:
-        raise self._refuse(_READS)
+        raise self.refuse(_READS)
 
     pop = remove = clear = sort = reverse = copy = index = count = _read
     __iter__ = __reversed__ = __contains__ = __setitem__ = __delitem__ = __repr__ = _read

@@ -135,7 +135,7 @@ class Rehearsal(Unwatched):
             if self.clock.stopped_by is None:
                 raise
         finally:
-            self.clock.is_running, recording.intercept, watch.on_loop = False, None, None
+            self._end()
             self.changes = watch.changes()
             for change, before in zip(watch.replaced, self._before):
                 self.places.append(Place(change, before, _contents(change.present())))
@@ -154,6 +154,14 @@ class Rehearsal(Unwatched):
             raise named(refusal, watch) from None
         if result == LEAVES:
             raise Unsteady("the step leaves the loop", *body.where)
+
+    def _end(self) -> None:
+        """Also undoes the cycles of references, which would keep the loop's tensors alive until a collection."""
+        self.clock.is_running, self.recording.intercept = False, None
+        self.watch.on_loop = self.watch.replace = None
+        del self.windows.lend
+        for growing in self.lists.values():
+            del growing.stand_in, growing.refuse
 
     def stops(self, function: Callable[..., Any], *values: Any) -> bool:
         """For `if condition: break`. The rehearsal goes on, and the condition is worked out later for every step."""
@@ -265,7 +273,8 @@ class Rehearsal(Unwatched):
             tensor = given.stand_ins[place] if place in given.stand_ins else given.outside[id(real)]
         else:
             with off_tape(recording), torch.set_grad_enabled(recording.tape.grad):
-                wants = real.requires_grad if self.is_exact else recording.tape.grad and real.is_floating_point()
+                is_inexact = real.is_floating_point() or real.is_complex()
+                wants = real.requires_grad if self.is_exact else recording.tape.grad and is_inexact
                 tensor = (real.clone() if real.is_inference() else real.detach()).requires_grad_(wants).clone()
         with off_tape(recording):
             recording.lend(tensor)

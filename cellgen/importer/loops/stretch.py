@@ -69,12 +69,12 @@ class Stretch:
             try:
                 self._compile(layout)
             except CellError as cause:
-                refusal = refusal or cause
+                refusal = refusal or cause.args
                 rehearsal.recording.tape, rehearsal.recording.functions = tape, functions
             else:
                 _layouts[key] = [layout, *[other for other in layouts if other is not layout]]
                 return
-        raise refusal or CellError(_MIXES_ROWS, *rehearsal.body.where)
+        raise CellError(*refusal or (_MIXES_ROWS, *rehearsal.body.where))
 
     @property
     def draws(self) -> bool:

@@ -84,7 +84,7 @@ class Windows:
     """Takes over the torch calls that are given a varying number. `lend` makes the step's stand-in for a tensor."""
 
     def __init__(self, recording: Recording, lend: Callable[[Tensor], Tensor], earlier: Windows | None) -> None:
-        self._recording, self._lend, self._earlier = recording, lend, earlier
+        self._recording, self.lend, self._earlier = recording, lend, earlier
         self.windows: list[Window] = []
         self.numbers: list[NumberInput] = []
         self.written_without_gradient: list[Tensor] = []  # sources
@@ -126,7 +126,7 @@ class Windows:
             is_given = value is None or (value.shape, value.device) != (view.shape, view.device)
             if self._earlier is not None:  # the sizes are made up
                 is_given = self._earlier.windows[len(self.windows)].is_given
-            tensor = self._lend(view) if is_given else None
+            tensor = self.lend(view) if is_given else None
         if tensor is None:
             tensor = torch.empty_like(value, dtype=source.dtype, memory_format=torch.contiguous_format)  # type: ignore[arg-type]
         self.windows.append(Window(source, axis, positions, tensor, is_given))
@@ -219,7 +219,7 @@ class Windows:
             limits = torch.iinfo(dtype)
             number.clock.guard(computed(lambda value: limits.min <= value <= limits.max, number), AS_PYTHON)
         with self._off_tape():
-            tensor = self._lend(torch.full((), number.now, dtype=dtype, device=device))
+            tensor = self.lend(torch.full((), number.now, dtype=dtype, device=device))
             self.numbers.append(NumberInput(number, tensor))
         return tensor
 

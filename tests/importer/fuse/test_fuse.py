@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import linecache
 import pickle
 import runpy
@@ -11,12 +12,15 @@ import textwrap
 import traceback
 import types
 import warnings
+import weakref
 
 import pytest
 import random_loops
 import torch
 from fusing import assert_fused, differences, run_with_reports
+from loop_styles import STYLES
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import cellgen
@@ -293,6 +297,21 @@ def test_a_stopped_rehearsal_undoes_its_finally_blocks(capsys):
     with warned(1):
         fuse(loop)(torch.zeros(B), log := types.SimpleNamespace(count=0))
     assert log.count == T and capsys.readouterr().out == "." * T and sys.gettrace() is before
+
+
+@pytest.mark.parametrize("name", ["appending", "spiking", "catchment", "greedy", "summed_loss"])
+def test_a_call_keeps_no_tensor_alive(name):
+    function, arguments = STYLES[name]
+    fused = fuse(function, backend="torch")
+    fused(*arguments())
+    gc.disable()
+    try:
+        given = arguments()
+        references = [weakref.ref(one) for one in tree_leaves((given, fused(*given))) if torch.is_tensor(one)]
+        del given
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
 
 
 def test_explain_check_and_bench(capsys, monkeypatch):
