@@ -34,6 +34,27 @@ def test_channels_are_split_though_a_gradient_sums_across_them(gpu):
     assert split_extents(selective, gpu) == [["channels"]] * 2
 
 
+def test_the_longer_side_is_split_whichever_comes_first():
+    @cell
+    def modes_first(u: Annotated[Input, 96], b: Annotated[Input, (4, 1)], h: Annotated[State, (4, 96)]):
+        h = sigmoid(u) * h + u * b
+        return (h * b).sum(-2), (h,)
+
+    assert split_extents(modes_first, gpu=True) == split_extents(modes_first, gpu=False) == [["96"]] * 2
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_one_sequence_of_mamba_fills_a_card_and_spills_nothing():
+    from cellgen.proofs import kernel_resources
+
+    layer = specs.mamba(8, 1536, chunked=False)
+    kernels = kernel_resources(layer, torch.zeros(4, 1, 8), targets=[90], schedule="persistent")
+    assert [kernel.name for kernel in kernels if kernel.spills or not kernel.fits] == []
+    loops = [kernel for kernel in kernels if "persistent" in kernel.name]
+    programs = [max(n for name, n in kernel.constants.items() if name.startswith("TILES")) for kernel in loops]
+    assert programs == [192, 192] and not any(kernel.cooperative for kernel in loops)
+
+
 def test_a_gpu_splits_the_columns_of_a_delta_rule_as_well_as_its_heads():
     assert split_extents(specs.gated_delta, gpu=True) == [["heads", "(hidden_size // heads)"]] * 2
     assert split_extents(specs.gated_delta, gpu=False) == [["heads"]] * 2

@@ -83,9 +83,12 @@ class _Choice:
         self.summed: Axis | None = None
 
     def candidates(self) -> list[Axis]:
-        """Those with no sum across them come first."""
-        own = [axis for axis in self.axes.of(self.largest).values() if axis not in self.mixed]
-        return sorted(own, key=lambda axis: axis in self.folds) if _bulk(self.largest)[0] > 1 else []
+        """Those with no sum across them come first, and then leading ones, or of a matrix the longer side."""
+        own = list(self.axes.of(self.largest).values())
+        if len(own) == 2:  # splitting the shorter would leave partial sums as large as the matrix
+            own.sort(key=lambda axis: -(self.extents[axis].number or _TYPICAL_EXTENT) * (axis in self.folds))
+        unmixed = [axis for axis in own if axis not in self.mixed] * (len(own) > 1)
+        return sorted(unmixed, key=lambda axis: axis in self.folds)
 
     def group_of(self, axis: Axis) -> set[Axis]:
         """`axis`, and axes of its extent in work that has nothing to do with it, which can share its tiles."""
