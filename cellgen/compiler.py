@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from .backends import c, signature, torch, triton
 from .ir.algebra import Equalities
-from .ir.buffers import Buffer
+from .ir.buffers import Buffer, Owner
 from .ir.cell import TracedCell
 from .ir.checks import verify_graph, verify_program, verify_work
-from .ir.program import Program, Programs
+from .ir.graph import ancestors
+from .ir.program import Program, Programs, Rows
 from .ir.step import Step, Work
 from .ir.width import length_dim
 from .passes.graph.autodiff import differentiate
@@ -24,20 +25,20 @@ from .passes.kernel.views import settle_views
 from .passes.program.allocate import allocate
 from .passes.program.batched import batch_products
 from .passes.program.place import place
-from .passes.program.residuals import split_work
+from .passes.program.residuals import is_costly, split_work
 from .passes.program.stage import stage
 
 
 class Derived(NamedTuple):
-    """What all targets share."""
+    """A step's work, parted by what is saved."""
 
-    step: Step
     forward: Work
     backward: Work
     saved: tuple[Buffer, ...]
 
 
-def derive(cell: TracedCell) -> Derived:
+def derive(cell: TracedCell) -> tuple[Step, Derived, Derived]:
+    """The cell's step, and its work for a CPU and for a GPU."""
     equalities = Equalities(cell.conditions)
     verify_graph(cell.roots, equalities)
     # Cell to cell: products are split, merged and marked.
@@ -49,8 +50,15 @@ def derive(cell: TracedCell) -> Derived:
     # Step to backward work, in the same graph.
     gradients = differentiate(step)
     verify_graph(gradients.roots, equalities)
+    # A CPU does better to save a large state's costly values, which stay in its cache, than to compute them again.
+    for_gpu = _parted(step, gradients, equalities, saves_costly=False)
+    has_costly = any(is_costly(node, step) for node in ancestors(step.new_states))
+    return step, _parted(step, gradients, equalities, saves_costly=True) if has_costly else for_gpu, for_gpu
+
+
+def _parted(step: Step, gradients: Work, equalities: Equalities, saves_costly: bool) -> Derived:
     # A minimum cut parts the two, and is what gets saved.
-    forward, backward, saved = split_work(step, gradients)
+    forward, backward, saved = split_work(step, gradients, saves_costly)
     for work in (forward, backward):
         verify_work(work, equalities)
     # Reshapes move to the loads and stores. What is left of them goes through memory, as do values whose segments
@@ -59,7 +67,7 @@ def derive(cell: TracedCell) -> Derived:
         forward, backward = rewrite(forward), rewrite(backward)
         for work in (forward, backward):
             verify_work(work, equalities)
-    return Derived(step, forward, backward, saved)
+    return Derived(forward, backward, saved)
 
 
 def schedule(work: Work, name: str, lean_loop: bool, tiled: bool = False) -> Program:
@@ -85,16 +93,20 @@ def schedule(work: Work, name: str, lean_loop: bool, tiled: bool = False) -> Pro
 
 
 def programs_for(derived: Derived, lean_loop: bool, tiled: bool = False) -> Programs:
-    forward, backward = (
-        schedule(*named, lean_loop, tiled) for named in ((derived.forward, "F"), (derived.backward, "B"))
-    )
-    return Programs(forward, backward, derived.saved)
+    forward = schedule(derived.forward, "F", lean_loop, tiled)
+    backward = schedule(derived.backward, "B", lean_loop, tiled)
+    # A large state is replayed, which needs no outputs. Only the C driver has a program for that.
+    is_large = any(isinstance(phase, Rows) and phase.splits for phase in forward.loop)
+    if lean_loop or not is_large or forward.multiplies_values or not forward.slotted:
+        return Programs(forward, backward, derived.saved)
+    kept = tuple(write for write in derived.forward.writes if write.buffer.owner is not Owner.OUTPUT)
+    return Programs(forward, backward, derived.saved, schedule(derived.forward._replace(writes=kept), "R", lean_loop))
 
 
 def lower_cell(cell: TracedCell) -> tuple[Step, Programs, Programs]:
     """The cell's step, and its programs for a CPU and for a GPU."""
-    derived = derive(cell)
-    return derived.step, programs_for(derived, c.LEAN_LOOP), programs_for(derived, triton.LEAN_LOOP, triton.TILED)
+    step, for_cpu, for_gpu = derive(cell)
+    return step, programs_for(for_cpu, c.LEAN_LOOP), programs_for(for_gpu, triton.LEAN_LOOP, triton.TILED)
 
 
 def generate(cell: TracedCell) -> dict[str, str]:

@@ -333,7 +333,7 @@ class MatrixWriter(AxesWriter):
     def __init__(self, rng, small):
         super().__init__(rng, small)
         self.lead = (N,) if not self.is_tree and self.chance(0.5) else ()
-        sizes = [1, 2, 3, 4, 6, 9, 16, 17] + ([] if small else [12, 24, 33, 48])
+        sizes = [1, 2, 3, 4, 6, 9, 16, 17] + ([] if small else [12, 24, 33, 40])
         heads, keys, self.extra = rng.choice([1, 2, 3, 4]), rng.choice(sizes), rng.choice(sizes)
         self.values |= {N: heads, K: keys, H: heads * keys, P: self.extra}
         self.settings["hidden_size"] = heads * keys

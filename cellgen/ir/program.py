@@ -198,3 +198,4 @@ class Programs:
     forward: Program
     backward: Program
     saved: tuple[Buffer, ...]  # shared by the two; `index` is the position here
+    replay: Program | None = None  # `forward` without the outputs, if that is worth a program of its own

@@ -25,12 +25,15 @@ def render(programs: Programs, step: Step, dims: tuple[str, ...]) -> dict[str, s
     identifiers = tuple(map(dim_identifier, dims[: len(dims) - len(lengths)]))
     forward, backward = choose_flushing(programs)
     tables = [_Tables("forward", programs.forward, forward), _Tables("backward", programs.backward, backward)]
+    if programs.replay:
+        # Its own statements do not show which products reach a comparison in an output, and so must be rounded.
+        tables.append(_Tables("replay", programs.replay, forward, rounds_all=bool(tables[0].rounded)))
     gradients = (buffer for buffer in programs.backward.buffers if buffer.gradient)
     written = {(buffer.owner, buffer.index) for buffer in gradients if buffer.adds or not buffer.width.lengths}
     operands = [(Owner.WEIGHT, i) for i in range(len(step.weights))]
     operands += [(Owner.INPUT, i) for i in range(len(step.inputs))]
     partial = tuple(place for place, operand in enumerate(operands) if operand not in written)
-    tilings = [(*tiling.splits, tiling.rest) for tiling in (*programs.forward.tilings, *programs.backward.tilings)]
+    tilings = [(*tiling.splits, tiling.rest) for one in tables for tiling in one.program.tilings]
     return {
         "kernels.c": render_template(
             "kernels.c.j2",
@@ -57,7 +60,7 @@ def _entry(buffer: Buffer, side: str = "", only_for: str | None = None) -> str:
 class _Tables:
     """The tables of one program's buffers and phases, as the template prints them."""
 
-    def __init__(self, name: str, program: Program, flushing: Flushing) -> None:
+    def __init__(self, name: str, program: Program, flushing: Flushing, rounds_all: bool = False) -> None:
         self.name, self.program, self.flushing = name, program, flushing
         self.buffers: dict[str, str] = {}
         for buffer in program.buffers:  # the carries come first, as the driver expects
@@ -67,7 +70,7 @@ class _Tables:
             else:
                 only_for = self._view(buffer.only_for) if buffer.only_for else None
                 self.buffers[self._view(buffer)] = _entry(buffer, only_for=only_for)
-        self.rounded = rounded_products(program)
+        self.rounded = rounded_products(program, rounds_all)
         self.across = AcrossPrinter(program, self._view, self.rounded)
         self.phases = [
             self._phase(f"{name}_{title}_{number}", phase, _needs_barrier(stage, number))

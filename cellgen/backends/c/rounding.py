@@ -16,7 +16,7 @@ from ...ir.pointwise import POINTWISE
 from ...ir.program import Program, Rows
 
 
-def rounded_products(program: Program) -> frozenset[Variable]:
+def rounded_products(program: Program, every_one: bool = False) -> frozenset[Variable]:
     """The products to round as torch does: all that reach an `abrupt` argument, or a subtraction that may cancel."""
     body = [s for phase in program.phases if isinstance(phase, Rows) for s in walk(phase.body)]
     constants = {s.target for s in body if isinstance(s, Constant)}
@@ -36,7 +36,8 @@ def rounded_products(program: Program) -> frozenset[Variable]:
         if (item := pending.pop()) not in exact:
             exact.add(item)
             pending += sources[item]
-    return frozenset(s.target for s in body if isinstance(s, Compute) and s.op == "mul" and s.target in exact)
+    products = (s.target for s in body if isinstance(s, Compute) and s.op == "mul")
+    return frozenset(product for product in products if every_one or product in exact)
 
 
 def _may_cancel(s: Compute) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import networkx
 
@@ -11,6 +12,7 @@ from ...ir.graph import Graph, Node, ancestors
 from ...ir.indices import arithmetic_of
 from ...ir.names import Namer
 from ...ir.ops import Kind
+from ...ir.pointwise import POINTWISE
 from ...ir.step import Step, Work, Write, is_carry, read, reads_in_place
 from ...ir.types import Outer
 from ...ir.width import ONE, Floor
@@ -28,7 +30,7 @@ def _typical_sizes(nodes: list[Node]) -> dict[str, int]:
     return defaultdict(lambda: 128, {name: 4 for name in divisors if isinstance(name, str)})
 
 
-def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ...]]:
+def split_work(step: Step, backward: Work, saves_costly: bool) -> tuple[Work, Work, tuple[Buffer, ...]]:
     """Forward work, backward work, and the buffers between them. All leaves of both are constants and buffers."""
     states = [step.state_buffer(index) for index in range(len(step.states))]
     inputs = [step.input_buffer(index) for index in range(len(step.inputs))]
@@ -69,7 +71,8 @@ def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ..
         node for node in ancestors(backward.roots) if node.op == "buffer" and node.attrs["buffer"] in states
     )
     used = [node for node in ancestors(backward.roots, stop=in_forward.__contains__) if node in in_forward]
-    name = Namer()
+    updates = ancestors(write.value for write in forward.writes if write.buffer.carried) if saves_costly else []
+    costly, name = {node for node in updates if is_costly(node, step)}, Namer()
     saved = {
         node: Buffer(
             name(f"saved_{node.hint}"),
@@ -81,13 +84,20 @@ def split_work(step: Step, backward: Work) -> tuple[Work, Work, tuple[Buffer, ..
             exact=node.width == ONE or node.type.indices,
             of_products=is_product(node),
         )
-        for index, node in enumerate(_cheapest_cut(used))
+        for index, node in enumerate(_cheapest_cut(used, lambda node: node in costly or _cannot_recompute(node)))
     }
     forward = forward._replace(writes=forward.writes + tuple(Write(buffer, node) for node, buffer in saved.items()))
     backward = backward.rewritten(
         lambda graph, node, args: read(graph, saved[node], node.type) if node in saved else None
     )
     return forward, backward, tuple(saved.values())
+
+
+def is_costly(node: Node, step: Step) -> bool:
+    """Whether it is a costly function of a matrix as large as a state, such as Mamba's decay."""
+    is_large = node.is_block and not node.type.lengths and not node.type.ragged and node.outer is Outer.STEP
+    is_slow = node.kind is Kind.POINTWISE and not POINTWISE[node.op].cheap and node.op != "div"
+    return is_slow and is_large and any(node.type.size == state.width for state in step.states)
 
 
 def _cannot_recompute(node: Node) -> bool:
@@ -99,13 +109,13 @@ def _cannot_recompute(node: Node) -> bool:
     return node.kind in (Kind.PRODUCT, Kind.FOLD) or is_carry(node) or reads_in_place(node)
 
 
-def _cheapest_cut(used: list[Node]) -> list[Node]:
-    nodes = [node for node in ancestors(used, stop=_cannot_recompute) if node.outer is Outer.STEP]
+def _cheapest_cut(used: list[Node], is_source: Callable[[Node], bool]) -> list[Node]:
+    nodes = [node for node in ancestors(used, stop=is_source) if node.outer is Outer.STEP]
     network, sizes = networkx.DiGraph(), _typical_sizes(nodes)
     network.add_nodes_from(("source", "sink"))
     for node in nodes:  # an edge without a capacity cannot be cut
         network.add_edge((node.number, "in"), (node.number, "out"), capacity=max(node.type.size.evaluate(sizes), 1))
-        if _cannot_recompute(node):
+        if is_source(node):
             network.add_edge("source", (node.number, "in"))
         else:
             network.add_edges_from(((arg.number, "out"), (node.number, "in")) for arg in node.args)

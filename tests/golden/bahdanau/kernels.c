@@ -748,7 +748,7 @@ typedef struct {
 
 EXPORT const int64_t tables_bytes = sizeof(Tables);
 
-// Describes both programs at these lengths, and gives their addresses.
+// Describes the programs at these lengths, and gives the addresses of forward and backward.
 EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs) {
     const int64_t LENGTH_source __attribute__((unused)) = lengths[0];
     t->lengths[0] = LENGTH_source;
@@ -866,7 +866,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[0] = &t->programs[0];
     t->programs[0] = (Program){
-        .backward = 0, .forward = t->programs, .subnormals = KEEP_ALL, .lengths = t->lengths,
+        .backward = 0, .replay = t->programs, .subnormals = KEEP_ALL, .lengths = t->lengths,
         .weights = 6, .inputs = 8, .states = 1, .outputs = 3,
         .buffers = t->forward_buffers, .buffer_count = 32,
         .saved = t->saved, .saved_count = 8,
@@ -1091,7 +1091,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[1] = &t->programs[1];
     t->programs[1] = (Program){
-        .backward = 1, .forward = t->programs, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
+        .backward = 1, .replay = t->programs, .subnormals = FLUSH_RESULTS, .lengths = t->lengths,
         .weights = 6, .inputs = 8, .states = 1, .outputs = 3,
         .buffers = t->backward_buffers, .buffer_count = 51,
         .saved = t->saved, .saved_count = 8,

@@ -314,7 +314,7 @@ typedef struct {
 
 EXPORT const int64_t tables_bytes = sizeof(Tables);
 
-// Describes both programs at these lengths, and gives their addresses.
+// Describes the programs at these lengths, and gives the addresses of forward and backward.
 EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs) {
     t->saved[0] = (Buffer){SAVED, 0, 0, 0, 0, H, 0};
     t->saved[1] = (Buffer){SAVED, 0, 0, 0, 1, H, 0};
@@ -354,7 +354,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[0] = &t->programs[0];
     t->programs[0] = (Program){
-        .backward = 0, .forward = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
+        .backward = 0, .replay = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
         .weights = 3, .inputs = 3, .states = 1, .outputs = 1,
         .buffers = t->forward_buffers, .buffer_count = 12,
         .saved = t->saved, .saved_count = 2,
@@ -433,7 +433,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[1] = &t->programs[1];
     t->programs[1] = (Program){
-        .backward = 1, .forward = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
+        .backward = 1, .replay = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
         .weights = 3, .inputs = 3, .states = 1, .outputs = 1,
         .buffers = t->backward_buffers, .buffer_count = 16,
         .saved = t->saved, .saved_count = 2,

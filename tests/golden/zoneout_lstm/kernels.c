@@ -750,7 +750,7 @@ typedef struct {
 
 EXPORT const int64_t tables_bytes = sizeof(Tables);
 
-// Describes both programs at these lengths, and gives their addresses.
+// Describes the programs at these lengths, and gives the addresses of forward and backward.
 EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs) {
     t->saved[0] = (Buffer){SAVED, 0, 0, 0, 0, H, 0};
     t->saved[1] = (Buffer){SAVED, 0, 0, 0, 1, H, 0};
@@ -818,7 +818,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[0] = &t->programs[0];
     t->programs[0] = (Program){
-        .backward = 0, .forward = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
+        .backward = 0, .replay = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
         .weights = 5, .inputs = 6, .states = 2, .outputs = 2,
         .buffers = t->forward_buffers, .buffer_count = 24,
         .saved = t->saved, .saved_count = 6,
@@ -951,7 +951,7 @@ EXPORT void describe(Tables *t, const int64_t *lengths, const Program **programs
 #endif
     programs[1] = &t->programs[1];
     t->programs[1] = (Program){
-        .backward = 1, .forward = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
+        .backward = 1, .replay = t->programs, .subnormals = FLUSH_ALL, .lengths = t->lengths,
         .weights = 5, .inputs = 6, .states = 2, .outputs = 2,
         .buffers = t->backward_buffers, .buffer_count = 31,
         .saved = t->saved, .saved_count = 6,

@@ -322,7 +322,7 @@ static int64_t run_on(Run *run, int64_t available) {
     if (!make_teams(program, call, &run->plan)) return OUT_OF_MEMORY;
     Run replay = *run;
     Team teams[program->backward && call->blocks > 1 ? call->directions * run->plan.shards : 1];
-    replay.program = program->forward, replay.replay = 0, replay.plan.teams = teams;
+    replay.program = program->replay, replay.replay = 0, replay.plan.teams = teams;
     run->replay = program->backward && call->blocks > 1 ? &replay : 0;
     int64_t status = lay_out(run, 0, 0), started = 1;
     if (status <= call->workspace_bytes) {

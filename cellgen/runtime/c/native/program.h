@@ -120,7 +120,7 @@ typedef void (*Across)(const Frame *frame, int64_t slot, int count, int64_t step
 
 typedef struct Program {
     int backward;
-    const struct Program *forward;  // of the same cell
+    const struct Program *replay;  // the forward program, or a form of it that only saves
     Subnormals subnormals;          // in products
     const int64_t *lengths;
     int weights, inputs, states, outputs;  // the tensors of a call
