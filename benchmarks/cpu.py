@@ -97,6 +97,16 @@ class Groups:
             if self._chosen([name]):
                 measure(self._report, self._best, self._options.backend, self._options.tiny)
 
+    def mamba(self) -> None:
+        """One sequence of Mamba's selective scan, whose channels the threads share."""
+        import linear_steps
+
+        steps, channels = (16, 8) if self._options.tiny else (512, 1536)
+        tasks = linear_steps.mamba_tasks(1, steps, channels, "cpu", self._options.backend)
+        linear_steps.check_agreement(tasks, 1e-4)
+        ms = self._best({name: task.training() for name, task in tasks.items()})
+        self._report.speed_up("mamba B=1 T=512 1536x16", ms, "eager", None)
+
     def headline(self) -> None:
         """LayerNorm LSTM against the eager loop, plain nn.LSTM and the floor of its products."""
         self._ln_lstm(HEADLINE)

@@ -62,6 +62,7 @@ ON_REQUEST = (
     "warp_scan:float32",
     "chunks:bfloat16",
     "time_as_rows:float32",
+    "mamba:float32",
     "more-tests",
 )
 # Each group's parts that can be compiled side by side.

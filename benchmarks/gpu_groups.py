@@ -161,6 +161,15 @@ class Groups:
             self.report.add(work, "ms", ms["cellgen"])
             self.report.speed_up(work, ms, "fla", case.target)
 
+    def mamba(self) -> None:
+        """Mamba's selective scan in float32, with a program for each tile of channels."""
+        for batch in self.own((1, 8)):
+            sizes = (1, 4, 8) if self.tiny else (batch, 2048, 1536)
+            tasks = linear_steps.mamba_tasks(*sizes, self.device, self.backend)
+            linear_steps.check_agreement(tasks, 1e-3)
+            ms = self.best(None, {"cellgen": tasks["cellgen"].training()}).ms
+            self.report.add(f"mamba B={batch} T=2048 1536x16", "ms", ms["cellgen"])
+
     def time_as_rows(self) -> None:
         """Around the sizes from which the default takes that form."""
         for shape in self.own(((1024, 1, 512), (4096, 1, 512), (4096, 8, 512), (32768, 1, 512))):

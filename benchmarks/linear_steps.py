@@ -44,6 +44,30 @@ def mamba2_step(A: Tensor, S: Tensor, x: Given) -> tuple[Tensor, Tensor]:
     return S, (S @ c[..., None])[..., 0]
 
 
+def mamba_step(A: Tensor, S: Tensor, x: Given) -> tuple[Tensor, Tensor]:
+    u, dt, b, c = x
+    S = torch.exp(A * dt[..., None]) * S + (dt * u)[..., None] * b[:, None]
+    return S, (S @ c[..., None])[..., 0]
+
+
+def mamba_tasks(batch: int, steps: int, channels: int, device: str, backend: str) -> dict[str, Task]:
+    """Mamba has a decay for each entry of its state, so it has no chunked form, and runs as tiles of channels."""
+    u, b, c = (torch.randn(steps, batch, width, device=device) for width in (channels, 16, 16))
+    rates = -torch.arange(1.0, 17, device=device).repeat(channels, 1)
+    *xs, A = given = [x.requires_grad_() for x in (u, 0.1 * torch.rand_like(u), b, c, rates)]
+    step, init = functools.partial(mamba_step, A), u.new_zeros(batch, channels, 16)
+
+    def loop() -> Tensor:
+        state, ys = init, []
+        for x in zip(*xs):
+            state, y = step(state, x)
+            ys.append(y)
+        return torch.stack(ys)
+
+    fused = Task(lambda: cellgen.scan(step, init, tuple(xs), backend=backend)[1], given)
+    return {"cellgen": fused, "eager": Task(loop, given)}
+
+
 def mlstm_step(state: Given, x: Given) -> tuple[Given, Tensor]:
     """transformers' own."""
     q, k, v, i, f = x
