@@ -93,6 +93,14 @@ def feedback(given: Annotated[Input, Index], forced: Annotated[Input, 1], h: Sta
     return h, cellgen.argmax(cellgen.linear(h, 5, "predict"))
 
 
+@cell
+def ringing(x: Input, at: Annotated[State, Index], line: Annotated[State, 6]):
+    v = cellgen.conv2d(x.view(1, 2, -1), 1, 3, "near").flatten() * 3
+    places = cellgen.round(v).long() % 6
+    y = v % 0.7 + cellgen.gather(line, -1, places) + line[..., at] + cellgen.param("table", (6, 6))[at, (at * 5) % 6]
+    return y, ((at + 1) % 6, cellgen.scatter_add(cellgen.scatter(line, -1, at, y.mean()), -1, places, v))
+
+
 def small(load_cell, **settings):
     return Workload(load_cell, 4, 3, 8, {"backend": "torch", **settings}, dtype=torch.float64, positions={"source": 5})
 
@@ -141,6 +149,10 @@ def test_rivals_take_indices():
     workload = small(lambda: feedback)
     assert_rivals_agree(workload, ["eager", "hoisted", *["script"] * HAS_TORCHSCRIPT])
     assert workload.batch_for(workload.layer()).x.unique().tolist() == [0, 1, 2]
+
+
+def test_rivals_take_computed_indices_and_stencils():
+    assert_rivals_agree(small(lambda: ringing), ["eager", "hoisted"])
 
 
 @pytest.mark.parametrize("name", ["luong", "bahdanau", "location_attention"])

@@ -51,6 +51,7 @@ class Recorded(nn.Module):
         options = {name: value for name, value in workload.settings.items() if name in compiled.options}
         new = run.step(cell.function, arguments, values, options)
         states = [state.name for state in self.signature.states]
+        new |= {one.name: new[one.name].long() for one in arguments if one.indices and one.name in states}
         results = [positions.filled(new[name]) if name in (None, *zeroed) else new[name] for name in (None, *states)]
 
         def of_kind(kind: ArgumentKind) -> list[Tensor]:

@@ -10,6 +10,7 @@ from conftest import SMALL, WIDEST
 
 pytest.importorskip("triton")
 
+from stored.every_operation import every_index
 from test_triton import assert_passed, normalised_leak
 
 import cellgen.backends.triton
@@ -241,6 +242,12 @@ def test_trips_are_counted_by_what_waits_for_what():
     in_turn = code("LDG.E R4, [R2.64]", "STG.E [R2.64], R4", "LDG.E.64 R6, [R2.64]", "LDG.E R4, [R6.64]", "MOV R1, R4")
     to_shared = code("LDGSTS.E.128 [R3], [R4.64]", "LDGSTS.E.128 [R3+0x800], [R6.64]", "DEPBAR.LE SB0, 0x0")
     assert (_serial_trips(together), _serial_trips(in_turn), _serial_trips(to_shared)) == (1, 3, 1)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("schedule", ["step", "persistent"])
+def test_computed_indices_and_stencils_compile(schedule):
+    assert all(kernel.fits for kernel in resources(every_index, schedule, [90], input_size=64, hidden_size=64))
 
 
 @pytest.mark.large
