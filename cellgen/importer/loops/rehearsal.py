@@ -112,7 +112,7 @@ class Rehearsal(Unwatched):
         self.windows: Windows = Windows(self.recording, self._lend, given.earlier.windows if given else None)
         self.watch = Watch(*body.roots, replace=Replace(self._replaced, self.names.all()))
         self.recording.watch, self.recording.intercept = self.watch, self._intercept
-        self.watch.on_loop = self.inner
+        self.recording.takes_sparse, self.watch.on_loop = True, self.inner
         self.reals: dict[int, Any] = {}  # what each stand-in tensor or container is for, by its id
         self.places: list[Place] = []
         self.lists: dict[int, GrowingList] = {}  # by the id of the real one

@@ -63,6 +63,7 @@ class Roles:
         self.inputs += rehearsal.windows.numbers
         for condition in rehearsal.conditions:
             self._read_condition(condition.values)
+        self._check_picked()
 
     def is_made(self, value: Any) -> bool:
         """Whether it is a tensor that the step made, or a stand-in that changes from step to step."""
@@ -319,6 +320,25 @@ class Roles:
         copies = {storage_of(one) for one in self.rehearsal.windows.copies}
         calls = [call for call in decode(self._tape) if type(call) is TapeCall] if copies else []
         return any(c.operator.written and storage_of(self._tape.tensors[c.reads()[0]]) in copies for c in calls)
+
+    def _check_picked(self) -> None:
+        """A copy can stand for a view only if neither it nor its source changes while it is in use."""
+        sources = {storage_of(copy): storage_of(source) for source, copy in self.rehearsal.windows.picked}
+        unsafe = {storage_of(one) for one in (*self.outputs, *[state.after for state in self.states])} & sources.keys()
+        made, stale, tensors = set[int](), set[int](), self._tape.tensors
+        for call in decode(self._tape) if sources else ():
+            if type(call) is TapeCall:
+                reads = [storage_of(tensors[slot]) for slot in call.reads()]
+                unsafe |= stale.intersection(reads)
+                made |= {storage_of(tensors[slot]) for slot in call.results if slot is not None} & sources.keys()
+                if call.operator.written:
+                    unsafe |= made & {reads[0]}
+                    stale |= {copy for copy in made if sources[copy] == reads[0]}
+        if unsafe:
+            raise self._refusal(
+                "the step keeps or changes a view of its own tensor at an index that moves. Write v[:, i].clone(), "
+                "and v[:, i] = v[:, i] + y in place of +="
+            )
 
     def _output(self, tensor: Tensor) -> None:
         if not any(tensor is known for known in self.outputs):

@@ -89,6 +89,7 @@ class Windows:
         self.numbers: list[NumberInput] = []
         self.written_without_gradient: list[Tensor] = []  # sources
         self.copies: list[Tensor] = []  # of several windows together, where the loop has a view
+        self.picked: list[tuple[Tensor, Tensor]] = []  # the step's own tensors, and copies where the loop has a view
 
     def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         if not has_varying(args) and not (kwargs and has_varying(kwargs.values())):
@@ -140,6 +141,8 @@ class Windows:
             return function, (source, index, *value), {}
         item, axis = items[place], _axis_of(items, place, source.dim())
         width = _width_of(item)
+        if axis is not None and width == 0 and source.layout == torch.strided and self._varies(source):
+            return self._in_own(source, items, place, axis, *value)
         if axis is None or width is None or (value and width > 1) or self._varies(source):
             return None
         if value and self._recording.tape.grad and not torch.is_grad_enabled():
@@ -167,6 +170,24 @@ class Windows:
             tensor = self.window(source, axis, item.start if width else item, whole).tensor
             tensor = tensor.unsqueeze(axis) if width else tensor
         return function, (tensor, tuple(items) or ..., *value), {}
+
+    def _in_own(self, source: Tensor, items: list[Any], place: int, axis: int, *value: Any) -> Call | None:
+        """For a tensor of the step's own, such as a ring buffer, the position becomes a tensor of one index."""
+        others = [*items[:place], _ALL, *items[place + 1 :]]
+        if has_varying(others) or not all(item is None or item is ... or type(item) in (int, slice) for item in others):
+            return None
+        position = computed(operator.getitem, range(source.shape[axis]), items[place])
+        at, view = self._number(position, torch.int64, source.device).view(1), source[tuple(others)]
+        axis += sum((item is None) - (type(item) is int) for item in items[:place])
+        if not value:
+            self.picked.append((view, copy := view.index_select(axis, at)))
+            return Tensor.squeeze, (copy, axis), {}
+        if not isinstance(value[0], Tensor):
+            return Tensor.index_fill_, (view, axis, at, value[0]), {}
+        if value[0].dim() >= view.dim() or value[0].device != view.device:
+            return None
+        new = value[0].to(view.dtype).expand_as(view.select(axis, 0)).unsqueeze(axis).clone()
+        return Tensor.index_copy_, (view, axis, at, new), {}
 
     def _varies(self, source: Tensor) -> bool:
         recording = self._recording

@@ -28,6 +28,29 @@ def over_a_tensor(unit, words):
     return h
 
 
+@style(lambda: (numbers(B, T), numbers(1)))
+def ring_buffer(x, gain):
+    line, outputs = torch.zeros(B, 2, 5), []
+    for t in range(T):
+        y = x[:, t] + gain * line[:, 1, t % 5 - 3] + line[..., None, t % 5].sum((1, 2))
+        line = line.clone()
+        line[:, :, t % 5] = y[:, None]
+        line[:, 0, -t % 5] = 0.5
+        outputs.append(y)
+    return torch.stack(outputs, 1), line
+
+
+SPARSE = torch.tensor([[0, 1.0, 0, 0], [0.5, 0, 0, -1], [0, 0, 0, 0], [0, 0.25, 2, 0]], dtype=torch.float64).to_sparse()
+
+
+@style(lambda: (numbers(T, B, H),))
+def on_a_graph(xs):
+    h = torch.zeros(B, H)
+    for x in xs:
+        h = torch.tanh(torch.sparse.mm(SPARSE, h.T).T + x)
+    return h
+
+
 @style(lambda: (nn.LSTMCell(H, H), numbers(B, T, H)))
 def appending(cell, x):
     h = c = x.new_zeros(len(x), H)

@@ -328,3 +328,36 @@ def test_explain_check_and_bench(capsys, monkeypatch):
 
     monkeypatch.setattr(fused, "interleave", functools.partial(fused.interleave, seconds=0, least_rounds=1))
     assert cellgen.bench(model, x).keys() == {"cellgen", "eager"}
+
+
+def overwritten(x):
+    line = torch.ones(3, 4)
+    for t in range(len(x)):
+        line = line.clone()
+        old = line[:, t % 4]
+        line[:, t % 4] = x[t]
+        line = line + old[:, None]
+    return line
+
+
+def written_through(x):
+    line = torch.ones(3, 4)
+    for t in range(len(x)):
+        line = line.clone()
+        line[:, t % 4].add_(x[t])
+    return line
+
+
+def kept(x):
+    line, outputs = torch.ones(3, 4), []
+    for t in range(len(x)):
+        line = line + 0
+        line[:, t % 4] = x[t]
+        outputs.append(line[:, t % 4])
+    return outputs
+
+
+@pytest.mark.parametrize("function", [overwritten, written_through, kept])
+def test_a_view_at_a_moving_index_is_not_taken_for_a_copy(function):
+    with pytest.raises(CellError, match="an index that moves"):
+        fuse(function, backend="torch")(torch.randn(9, 3))
