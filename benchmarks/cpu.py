@@ -308,13 +308,13 @@ class Groups:
                 ms = self._train(self._checked(self._workload(name, shape, **settings), ["eager"]))
                 self._report.speed_up(f"{name} {shape}", ms, "eager", target)
         if self._chosen(["gated_delta"]):
-            workload = self._workload("gated_delta", (1024, 8, 256), heads=4)
+            workload = self._workload("gated_delta", (1024, 8, 256), heads=4, chunked=False)
             layer = workload.layer()
             saved = saved_bytes(of_layer(layer).bind(workload.batch_for(layer)))
             states = 4 * workload.steps * workload.batch * layer._sized[0].signature.states[0].width
             detail = f"{saved / 2**20:.0f} MiB / {states / 2**20:.0f} MiB"
             self._report.add(
-                "gated_delta (1024, 8, 256)", "bytes, saved / states", saved / states, detail, at_most=1 / 6
+                "gated_delta (1024, 8, 256) by steps", "bytes, saved / states", saved / states, detail, at_most=1 / 6
             )
         for name, width, settings in USUAL:
             if self._chosen([name]):

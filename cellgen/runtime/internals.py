@@ -94,6 +94,15 @@ def _explained(what: str) -> str:
     return f"{own} needs {what}, which torch {torch.__version__} does not have. Upgrade cellgen, or use an older torch"
 
 
+def is_static(size: int) -> bool:
+    """Whether a size is a plain number. To Dynamo a symbol is an `int` too."""
+    if not is_compiling():
+        return type(size) is int
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
 def constant_for_dynamo(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo into every process."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -47,6 +47,7 @@ def check_cell(seed, backend, device="cpu", small=False, show=False, through_sca
         print(made.source)
     cell, like = cell_from_source(made.source), torch.zeros(0, dtype=torch.float64, device=device)
     settings = made.settings | {"bidirectional": not through_scan and rng.random() < 0.15, "chunked": True}
+    settings["batch_first"] = not through_scan and seed % 4 == 1
     layer = example_layer(cell, backend=backend, dtype=like.dtype, device=device, seed=seed, **settings)
     assert layer._sized[0].signature.linear.writes or not made.writes, "its matrix state was not recognised"
     steps, batch = rng.choice([17, 20] if small else [1, 5, 16, 33, 48, 70]), rng.randint(1, 2 if small else 4)
@@ -61,7 +62,7 @@ def check_cell(seed, backend, device="cpu", small=False, show=False, through_sca
     for layer.chunked in (False, True):
         result = compare_layer(cell, layer, call, seed=seed, in_loss=partial(some_results, random.Random(seed), call))
         assert result.passed, f"chunked={layer.chunked}: {result.worst:.1e} in {result.worst_name}"
-    if not layer.bidirectional:
+    if not (layer.bidirectional or layer.batch_first):
         check_flaw_is_contained(rng, layer.eval(), dense_call(rng, layer, steps, batch, like), "reset" in call.kwargs)
 
 

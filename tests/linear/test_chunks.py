@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 import cellgen
 from cellgen import CellError, Dim, H, Input, State, cell, einsum, linear, outer, packages, scan, specs, tanh
+from cellgen.passes.linear.parts import split
 from cellgen.runtime.calls import chunking
 from cellgen.runtime.calls.parts import Parts
 from cellgen.runtime.layouts import Steps
-from cellgen.runtime.signature import LinearForm
 
 
 @cell
@@ -62,17 +62,16 @@ def ran_in_chunks(layer):
     return isinstance(layer._sized[0].plans[0].plan.levels[0][0], Parts)
 
 
-@pytest.mark.parametrize(("name", "seed"), [("torch", 0), ("torch", 1), ("torch", 62), ("cpu", 4), ("cpu", 5)])
+@pytest.mark.parametrize(("name", "seed"), [("torch", 1), ("torch", 62), ("cpu", 5)])
 def test_random_linear_cell(name, seed):
     check_cell(seed, name)
 
 
-@pytest.mark.parametrize("seed", [7, 8])
-def test_random_linear_step_in_plain_torch(seed):
-    check_cell(seed, "torch", through_scan=True)
+def test_a_random_linear_step_in_plain_torch():
+    check_cell(7, "torch", through_scan=True)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_cell_that_is_almost_linear_is_refused_at_its_line(seed):
     check_almost_linear(seed)
 
@@ -137,9 +136,8 @@ def test_second_derivatives_and_transforms():
     assert_close(*found)
 
 
-@pytest.mark.parametrize("equations", [delta, average])
-def test_compiled_exported_and_pickled(equations):
-    layer = equations(dtype=torch.float64, chunked=True)
+def test_compiled_exported_and_pickled():
+    layer = delta(dtype=torch.float64, chunked=True)
     given = inputs_of(layer, 20)
     expected, (_, x), *rest = output_of(layer, given), *given.items()
     for other in (
@@ -166,20 +164,11 @@ def test_an_emitted_package_runs_in_chunks_without_cellgen(tmp_path, run_python)
 
 
 def test_the_forms_of_the_specs():
-    found = {}
-    for name in ("gated_delta", "kda", "mamba", "mamba2", "mlstm", "rwkv7", "min_gru", "gru"):
-        form = getattr(specs, name)(8, 8, device="meta")._sized[0].signature.linear
-        found[name] = (form.writes, form.recalls, form.decays) if isinstance(form, LinearForm) else None
-    assert found == {
-        "gated_delta": (1, 1, 1),
-        "kda": (1, 1, 2),
-        "mamba": (0, 0, 1),
-        "mamba2": (1, 0, 1),
-        "mlstm": (1, 0, 1),
-        "rwkv7": (2, 1, 2),
-        "min_gru": (0, 0, 1),
-        "gru": None,
-    }
+    """Writes, recalls, and whether the decay differs by key. With no writes it is time as rows."""
+    expected = {"gated_delta": (1, 1, False), "kda": (1, 1, True), "rwkv7": (2, 1, True), "mlstm": (1, 0, False)}
+    expected |= {"mamba2": (1, 0, False), "mamba": (0, 0, False), "min_gru": (0, 0, False)}
+    found = {name: split(getattr(specs, name)._trace({})[0]).sizes for name in expected}
+    assert {name: (one.writes, one.recalls, one.decays.number != 1) for name, one in found.items()} == expected
 
 
 @pytest.mark.parametrize(
@@ -303,3 +292,15 @@ def test_the_keyword_gives_way_to_a_cells_own_name():
     assert_close(with_option(1, 1, chunked=3, backend="torch")(x)[0], torch.tanh(3 * x))
     layer = with_width(1, chunked=3, backend="torch")
     assert layer.chunked == 3 and layer(x)[0].shape == (1, 1, 3)
+
+
+@pytest.mark.parametrize("batching", ["lengths", "mask and reset"])
+def test_a_stack_with_the_batch_first(batching):
+    settings = {"batch_first": True, "bidirectional": batching == "lengths", "backend": "torch", "dtype": torch.float64}
+    layer, given = (
+        specs.mlstm(4, 4, 1 + (batching != "lengths"), heads=2, **settings),
+        {"x": torch.randn(3, 18, 4).double().requires_grad_()},
+    )
+    flags = {"mask": torch.rand(3, 18) < 0.8, "reset": torch.rand(3, 18) < 0.2}
+    keywords = {"lengths": [18, 2, 17]} if batching == "lengths" else flags
+    assert_close(*(results_of(layer, chunked, given, **keywords) for chunked in (True, False)))

@@ -111,6 +111,8 @@ class OneStep(Batching):
 class Padded(Batching):
     """`[T, B, ...]`, `[B, T, ...]`, or `[T, ...]` without a batch."""
 
+    rows_by_sequence = False  # the rows keep the order of `[B, T]`, which only chunks can take
+
     def __init__(self, x: Any, batch_first: bool, shape: tuple[int, ...]) -> None:
         sizes = checks.leading_sizes("x", x, shape, "B, T" if batch_first else "T, B", "T")
         if len(sizes) not in (1, 2):
@@ -127,11 +129,13 @@ class Padded(Batching):
         return value.transpose(0, 1) if self._is_swapped else value if self._is_batched else value.unsqueeze(1)
 
     def to_rows(self, value: Tensor) -> Tensor:
-        return self.by_step(value).reshape(self.rows, value.shape[-1])
+        return (value if self.rows_by_sequence else self.by_step(value)).reshape(self.rows, value.shape[-1])
 
     def from_rows(self, rows: Tensor) -> Any:
         if not self._is_batched:
             return rows
+        if self.rows_by_sequence:
+            return rows.view(self.sequences, self._steps, *rows.shape[1:])
         padded = rows.view(self._steps, self.sequences, *rows.shape[1:])
         return padded.transpose(0, 1) if self._is_swapped else padded
 

@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 
 from ..errors import CellError
+from ..internals import is_static
 from ..layouts import Steps
 from ..signature import LinearForm, SizedCell
 
 CHUNK_STEPS = (16, 32, 64)  # of a matrix state. A smaller product has no use for tensor cores
+_MANY_STEPS = 1024  # what a symbolic number of steps counts as
 
 
 def check_setting(chunked: object) -> None:
@@ -33,8 +35,10 @@ def steps_of_chunk(cell: SizedCell, chunked: bool | None, layout: Steps, backend
         if chunked:
             raise CellError(f"chunked=True cannot collect {missing[0]!r}, which chunks compute only at their ends")
         return 0
-    if type(layout.steps) is not int or type(layout.batch) is not int:  # comparing them would make torch compile again
-        return CHUNK_STEPS[1] if chunked else 0
+    if not (is_static(layout.steps) and is_static(layout.batch)):  # comparing them would make torch compile again
+        if not form.writes:
+            return CHUNK_STEPS[-1] if chunked else 0
+        layout = Steps(_MANY_STEPS, 1)
     if not layout.batch or not (chunked or _pays(form, layout, backend)):
         return 0
     return _matrix_chunk(form, layout.steps, backend) if form.writes else _row_chunk(layout.steps)

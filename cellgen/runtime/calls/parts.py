@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments.batching import Batching, Rows
+from ..arguments.batching import Batching, Padded, Rows
+from ..internals import is_static
 from ..layouts import Steps
 from ..precision import Precision
 from ..request import Stack
@@ -34,6 +35,7 @@ class Parts(NamedTuple):
     form: LinearForm
     steps: int  # of a chunk
     launches: Mapping[str, Launch | Parts]
+    by_sequence: bool = False  # see `Padded.rows_by_sequence`
 
 
 def plan_level(
@@ -53,6 +55,16 @@ def plan_level(
     if not steps:
         return [plan_launch(stack, batch, precision, first, reverse, wanted)]
     return [_plan_parts(stack, batch, launch_on(backend, stack, batch, precision, first, reverse, wanted), steps)]
+
+
+def in_callers_layout(stack: Stack, batch: Batching, levels: list[list[Launch | Parts]]) -> list[list[Launch | Parts]]:
+    """Chunks regroup their rows anyway, so a call with only those saves a copy of each tensor that has the batch first."""
+    draws = stack.dropout or any([cell.compiled.random_spaces for cell in stack.cells])  # which go by the row
+    is_chunked = all([isinstance(one, Parts) and one.form.writes > 0 for level in levels for one in level])
+    if not (isinstance(batch, Padded) and stack.batch_first and is_chunked) or draws or stack.cells[0].converts:
+        return levels
+    batch.rows_by_sequence = True
+    return [[one._replace(by_sequence=True) if isinstance(one, Parts) else one for one in level] for level in levels]
 
 
 def whole_of(planned: Launch | Parts) -> Launch:
@@ -158,6 +170,7 @@ class _Call:
         self.reset_states: Values = dict(zip(names, shared.reset_states[first])) if shared.reset_states else {}
         self.chunks = (self.layout.steps + plan.steps - 1) // plan.steps
         self.padding = self.chunks * plan.steps - self.layout.steps
+        self.pads = not is_static(self.padding) or self.padding > 0
         self.skips = self.layout.lengths is not None or self.layout.mask is not None
         self.running = running_steps(self.layout, job.device).unsqueeze(-1)
         self.positions = None
@@ -166,26 +179,33 @@ class _Call:
 
     def run_steps(self, part: str) -> None:
         """Runs `before` or `after` on the caller's rows."""
-        cell, layout, resets = self._cell(part), self.shared.layout, self.shared.supplied.get("reset")
+        cell, layout, given = self._cell(part), self.shared.layout, self.values
+        reorders = self.plan.by_sequence and not _is_rowwise(cell)
         if _is_rowwise(cell):
-            rows = whole_of(self.plan.launches[part]).job.rows
-            layout = Steps(1, rows, mask=self.running.reshape(1, rows)) if self.skips else None
+            layout = Steps(1, self.plan.whole.job.rows, mask=self._as_rows(self.running).T) if self.skips else None
+        elif reorders:
+            steps = [name for name, kind, _ in cell.signature.arguments if kind == "Input"]
+            given = given | {name: self._by_step(given[name]).flatten(0, 1) for name in steps}
         if _has_no_state(cell):
-            self.values.update(self._launch(part, self.values, None, layout)[0])
-            return
-        outputs, finals = self._launch(part, self.values, self.states, layout, resets, self.reset_states)
-        self.values.update(outputs)
-        self.states.update(finals)
+            outputs = self._launch(part, given, None, layout)[0]
+        else:
+            resets = self.shared.supplied.get("reset")
+            outputs, finals = self._launch(part, given, self.states, layout, resets, self.reset_states)
+            self.states.update(finals)
+        for name, rows in outputs.items():
+            self.values[name] = self._as_rows(torch.unflatten(rows, 0, self.layout[:2])) if reorders else rows
 
     def run_chunks(self) -> None:
         cell, batch, steps = self._cell("chunk"), self.layout.batch, self.plan.steps
         given = {"is running": self._regrouped(self.running.to(self.exact), 1)}
         if "reset" in self.shared.supplied:
-            given["is cut"] = self._regrouped(self._by_step(self.shared.supplied["reset"][0].to(self.exact), True), 1)
+            cuts = self.shared.supplied["reset"][0].view_as(self.running) & self.running
+            given["is cut"] = self._regrouped(cuts.to(self.exact), 1)
             given["reset state"] = self.reset_states[cell.states[0].name]
         for name, _, _ in cell.signature.arguments:
             if name not in given:
-                given[name] = self._regrouped(self._by_step(self.values[name], self.skips), 1)
+                by_step = self._by_step(self.values[name])
+                given[name] = self._regrouped(torch.where(self.running, by_step, 0) if self.skips else by_step, 1)
         layout = None
         if self.device.type == "cpu" and (self.skips or self.positions is not None):  # a GPU would run them anyway
             layout = Steps(self.chunks, batch, mask=given["is running"].any(1).view(self.chunks, batch))
@@ -200,17 +220,17 @@ class _Call:
         given = {
             name: self.values[name].repeat(chunks, 1)
             if kind == "Static"
-            else self._regrouped(self._by_step(self.values[name], False), 0)
+            else self._regrouped(self._by_step(self.values[name]), 0)
             for name, kind, _ in self._cell("rerun").signature.arguments
         }
         layout, resets, reset_states = None, self.shared.supplied.get("reset"), {}
-        if self.padding and self.device.type == "cpu" and not (self.skips or self.positions is not None):
+        if self.pads and self.device.type == "cpu" and not (self.skips or self.positions is not None):
             left = (self.layout.steps - steps * torch.arange(chunks, device="cpu")).clamp(max=steps)
             layout = Steps(steps, chunks * batch, left.repeat_interleave(batch))  # which C runs faster than a mask
-        elif self.skips or self.padding or self.positions is not None:
+        elif self.skips or self.pads or self.positions is not None:
             layout = Steps(steps, chunks * batch, mask=self._regrouped(self.running, 0).view(steps, chunks * batch))
         if resets is not None:
-            resets = [self._regrouped(self._by_step(resets[0], False), 0)]
+            resets = [self._regrouped(resets[0].view_as(self.running), 0)]
             reset_states = {name: state.repeat(chunks, 1) for name, state in self.reset_states.items()}
 
         cell = self._cell("summary")
@@ -263,29 +283,30 @@ class _Call:
             for (_, width, initial), row in zip(cell.states, rows)
         ]
 
-    def _by_step(self, rows: Tensor, zero_skipped: bool) -> Tensor:
+    def _by_step(self, rows: Tensor) -> Tensor:
         """The caller's rows as `[T, B, width]`."""
         steps, batch = self.layout[:2]
         if self.positions is not None:
             rows = rows.new_zeros(steps * batch, rows.shape[1]).index_copy(0, self.positions, rows)
-        by_step = torch.unflatten(rows, 0, (steps, batch))
-        return by_step.masked_fill(~self.running, 0) if zero_skipped else by_step
+        if self.plan.by_sequence:
+            return torch.unflatten(rows, 0, (batch, steps)).transpose(0, 1)
+        return torch.unflatten(rows, 0, (steps, batch))
 
     def _as_rows(self, by_step: Tensor) -> Tensor:
-        rows = by_step.flatten(0, 1).contiguous()
+        rows = (by_step.transpose(0, 1) if self.plan.by_sequence else by_step).flatten(0, 1).contiguous()
         return rows if self.positions is None else rows.index_select(0, self.positions)
 
     def _regrouped(self, by_step: Tensor, axis: int) -> Tensor:
         """Rows in running order. With `axis` 1, a row holds a chunk; with 0, each chunk is a sequence."""
         if self.plan.whole.job.reverse[0]:
             by_step = by_step.flip(0)
-        if self.padding:
+        if self.pads:
             by_step = torch.nn.functional.pad(by_step, (0, 0, 0, 0, 0, self.padding))
         chunks = torch.unflatten(by_step, 0, (self.chunks, self.plan.steps)).transpose(axis, axis + 1)
         return chunks.contiguous().view(-1, by_step.shape[2] * (self.plan.steps if axis else 1))
 
     def _in_callers_order(self, chunks: Tensor) -> Tensor:
         """From `[chunks, steps, B, width]` in running order to `[T, B, width]`."""
-        by_step = chunks.flatten(0, 1)
-        by_step = by_step[: self.layout.steps] if self.padding else by_step
+        by_step = chunks.movedim(2, 0).flatten(1, 2).movedim(0, 1) if self.plan.by_sequence else chunks.flatten(0, 1)
+        by_step = by_step[: self.layout.steps] if self.pads else by_step
         return by_step.flip(0) if self.plan.whole.job.reverse[0] else by_step

@@ -22,7 +22,7 @@ from .autograd import backend_under_transforms
 from .backends import preferred
 from .job import Job
 from .launch import Launch
-from .parts import Parts, plan_level, whole_of
+from .parts import Parts, in_callers_layout, plan_level, whole_of
 
 _MOST_PLANS = 8  # for each cell and set of sizes
 _FEWEST_PLACES = 32  # in a cell's `Tables`. Fewer are as quickly copied
@@ -124,7 +124,7 @@ def _make_plan(stack: Stack, request: Request) -> CallPlan:
         end = first + len(reverse)
         wanted = _wanted(cells[first], request.collect if end == len(cells) else ())
         levels.append(plan_level(stack, batch, precision, first, reverse, wanted))
-    return CallPlan(batch, precision, levels)
+    return CallPlan(batch, precision, in_callers_layout(stack, batch, levels))
 
 
 def _can_stay_in_place(stack: Stack, request: Request, device: torch.device) -> bool:
