@@ -23,14 +23,14 @@ PACKAGE = Path(cellgen.__file__).parent
 # Each part may import itself and these.
 BELOW = {"errors", "ir", "runtime", "frontend"}
 ALLOWED = {
-    "errors": set(),
+    "errors": {"runtime"},  # which holds `CellError`, as an emitted package raises it too
     "runtime": set(),
     "ir": set(),
     "frontend": {"errors", "ir"},
     "passes": {"errors", "ir"},
     "backends": {"errors", "ir", "passes"},
     "compiler": {"ir", "passes", "backends"},
-    "packages": {"errors", "ir", "runtime", "compiler"},
+    "packages": {"errors", "ir", "runtime", "passes", "compiler"},  # on a warm cache, parts need no compiler
     "decorator": BELOW | {"packages"},
     "importer": BELOW | {"packages", "decorator", "specs"},
 }

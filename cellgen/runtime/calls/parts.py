@@ -58,10 +58,10 @@ def plan_level(
 
 
 def in_callers_layout(stack: Stack, batch: Batching, levels: list[list[Launch | Parts]]) -> list[list[Launch | Parts]]:
-    """Chunks regroup their rows anyway, so a call with only those saves a copy of each tensor that has the batch first."""
-    draws = stack.dropout or any([cell.compiled.random_spaces for cell in stack.cells])  # which go by the row
-    is_chunked = all([isinstance(one, Parts) and one.form.writes > 0 for level in levels for one in level])
-    if not (isinstance(batch, Padded) and stack.batch_first and is_chunked) or draws or stack.cells[0].converts:
+    """Chunks regroup their rows anyway. If all levels have them, tensors with the batch first need one copy less."""
+    draws = stack.dropout or [cell for cell in stack.cells if cell.compiled.random_spaces]  # which go by the row
+    others = [one for level in levels for one in level if not (isinstance(one, Parts) and one.form.writes)]
+    if not (isinstance(batch, Padded) and stack.batch_first) or others or draws or stack.cells[0].converts:
         return levels
     batch.rows_by_sequence = True
     return [[one._replace(by_sequence=True) if isinstance(one, Parts) else one for one in level] for level in levels]
