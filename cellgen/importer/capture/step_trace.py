@@ -56,6 +56,7 @@ class Convention(NamedTuple):
     # For a step that does not take its tensors as arguments: what `rehearse` calls, with all but its first argument.
     rehearser: Callable[[Sequence[Tensor], bool, bool], StepTrace] | None = None
     shared: frozenset[int] = frozenset()  # the places of the arguments whose rows are all the same
+    is_one_sequence: bool = False  # the step has no batch, so all arguments are shared and the real batch is 1
     where: Location | None = None  # of the step, if it is not a function
 
     def definition(self) -> Location:

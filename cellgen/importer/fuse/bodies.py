@@ -7,7 +7,7 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from ..loops.rehearsal import LEAVES
+from ..loops.rehearsal import LEAVES, PURE_BUILTINS
 from .variables import assigned, in_scope
 
 NAME, _HOOKS, _ITEM = "__cellgen_step__", "__cellgen__", "__cellgen_item__"
@@ -28,7 +28,6 @@ _METHODS = frozenset(
         *("square", "sqrt", "cpu", "detach", "squeeze"),
     )
 )
-_BUILTINS = ("len", "bool", "int", "float", "abs", "all", "any", "max", "min", "sum")
 _PLAIN = (ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Constant, ast.keyword)
 
 
@@ -87,7 +86,7 @@ class _Body(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> Any:
         exits = (ast.Return, ast.Raise) if self._depth else (ast.Return, ast.Raise, ast.Break)
         if isinstance(node.body[-1], exits) and (test := self._deferred(node.test)) is not None:
-            return ast.If(test, [ast.Pass()], list(map(self.visit, node.orelse)))
+            return ast.If(test, [self.visit_Return(node)], list(map(self.visit, node.orelse)))
         return self.generic_visit(node)
 
     def visit_Assert(self, node: ast.Assert) -> Any:
@@ -122,10 +121,15 @@ class _Body(ast.NodeTransformer):
                 own = node.func
                 if isinstance(own, ast.Attribute) and own.attr in _METHODS:
                     own = own if is_torch(own.value) else ast.Attribute(parameterised(own.value), own.attr, ast.Load())
-                elif not (isinstance(own, ast.Name) and own.id in _BUILTINS):
+                elif isinstance(own, ast.Name) and own.id in PURE_BUILTINS:
+                    own = parameterised(own)  # the name may mean something else here
+                else:
                     raise LookupError
                 return ast.Call(own, list(map(parameterised, node.args)), list(map(parameterised, node.keywords)))
             if isinstance(node, ast.expr) and not isinstance(node, _PLAIN):
+                raise LookupError
+            pairs = zip(node.ops, node.comparators) if isinstance(node, ast.Compare) else ()
+            if any(isinstance(op, ast.Is | ast.IsNot) and not isinstance(other, ast.Constant) for op, other in pairs):
                 raise LookupError
             if not isinstance(node, ast.AST):
                 return list(map(parameterised, node)) if isinstance(node, list) else node

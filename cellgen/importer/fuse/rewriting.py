@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from typing import Any
 
 from . import bodies, variables
 from .sites import LoopFacts
@@ -83,8 +82,7 @@ def _facts(function: ast.FunctionDef, loop: ast.For, lists: set[str], sees_local
     temporaries, growing = variables.temporaries(function, loop), set()
     for node in variables.in_scope(loop.body):
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("append", "extend"):
-            holder: Any = node.func.value  # type: ignore[attr-defined]
-            growing.add(holder.id if isinstance(holder, ast.Name) else getattr(holder, "attr", ""))
+            growing.add(getattr(node.func.value, "id", ""))  # type: ignore[attr-defined]
     subscripts = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
     return LoopFacts(
         loop.lineno,
@@ -100,8 +98,13 @@ def _facts(function: ast.FunctionDef, loop: ast.For, lists: set[str], sees_local
 
 
 def _lazy(iterable: ast.expr, site: str) -> ast.expr:
-    """The iterators of `zip` and its like hide what they go over, so the site makes these calls."""
-    if not isinstance(iterable, ast.Call) or getattr(iterable.func, "id", "") not in ("zip", "enumerate", "reversed"):
+    """`zip` and its like hide what they go over, and `range` fixes an export's free size. So the site calls them."""
+    if not isinstance(iterable, ast.Call) or getattr(iterable.func, "id", "") not in (
+        "range",
+        "zip",
+        "enumerate",
+        "reversed",
+    ):
         return iterable
     arguments = [iterable.func, *[_lazy(argument, site) for argument in iterable.args]]
     return ast.copy_location(ast.Call(_method(site, "call"), arguments, iterable.keywords), iterable)

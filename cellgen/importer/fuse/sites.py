@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...errors import CellError
@@ -17,7 +17,7 @@ from ...frontend.context import location_of
 from ...runtime.export.mode import is_exporting
 from ...runtime.internals import is_compiling
 from ..capture.effects import running_watch
-from ..capture.isolation import has_saving_hooks
+from ..capture.isolation import has_saving_hooks, hint
 from ..capture.purity import Unwatched
 from ..capture.snapshots import MISSING, read
 from ..capture.step_trace import StepFailed
@@ -26,6 +26,7 @@ from ..internals import hidden_from_dynamo, without_dynamo
 from ..loops import driver as driving
 from ..loops import lists
 from ..loops.driver import Driver, NotOverSteps, Policy
+from ..loops.exporting import Examples
 from ..loops.rehearsal import Body, Names
 from ..loops.steps import Steps
 from ..scan import fallback
@@ -47,7 +48,7 @@ class LoopFacts(NamedTuple):
     line: int
     obstacle: tuple[str, int] | None  # why it cannot be fused, and the line
     carried: frozenset[str]  # the variables that a step assigns, and may read first
-    growing: frozenset[str]  # the variables and attributes that it appends to
+    growing: frozenset[str]  # the variables that it appends to
     temporaries: Mapping[str, bool]  # the other variables that it assigns, and whether each is used afterwards
     joined_lists: frozenset[str]  # the function's lists that are only stacked or joined
     indexes: bool  # whether it subscripts anything with its own item
@@ -61,7 +62,7 @@ class Site(Unwatched):
     def __init__(self, file: str, settings: dict[str, Any], facts: Any) -> None:
         self._file, self.settings = file, settings
         self._facts: LoopFacts = facts
-        self._names = Names(facts.carried, growing=facts.growing) if facts else Names()
+        self._names = Names(facts.carried, facts.growing) if facts else Names()
         self._paused: dict[Hashable, tuple[int, float]] = {}
         self._fewest = 1 if must_fuse(settings) else min(_FEW, driving.fewest_steps())
 
@@ -69,8 +70,10 @@ class Site(Unwatched):
         return Site, (self._file, self.settings, self._facts)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For `zip`, `enumerate` and `reversed` in the head of the loop."""
-        if is_exporting() or not any(map(_may_be_steps, args)):
+        """For `range`, `zip`, `enumerate` and `reversed` in the head of the loop."""
+        if function is range and SymInt in map(type, args) and not is_dynamo_compiling() and is_exporting():
+            return _free_range(*args, **kwargs)
+        if function is range or _is_strict_export() or not any(map(_may_be_steps, args)):
             return function(*args, **kwargs)
         return self._call(function, args, kwargs)
 
@@ -79,7 +82,9 @@ class Site(Unwatched):
         steps = _combined(function, args, kwargs)
         if steps is not None and not steps.lists:
             return steps
-        iterator = function(*map(_plain, args), **kwargs)
+        # `reversed` takes a range, but no iterator.
+        is_range = function is reversed and type(args[0]) is Steps and args[0].free_length is not None
+        iterator = function(*map(_as_range if is_range else _plain, args), **kwargs)
         return iterator if steps is None else steps._replace(iterator=iterator)
 
     def join(self, function: Callable[..., Any], is_last_use: bool, items: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +104,7 @@ class Site(Unwatched):
     def loop(self, iterable: Any, step: FunctionType | None) -> Any:
         """What the loop is to go over: the items of the steps that are not fused."""
         is_left = not _may_be_steps(iterable) or (type(iterable) is range and len(iterable[:_FEW]) < self._fewest)
-        if is_exporting() or (is_left and (is_dynamo_compiling() or reports.get() is None)):
+        if _is_strict_export() or (is_left and (is_dynamo_compiling() or reports.get() is None)):
             return iterable
         return self._loop(iterable, step)
 
@@ -107,10 +112,10 @@ class Site(Unwatched):
     def _loop(self, iterable: Any, step: FunctionType | None) -> Any:
         if (watch := running_watch()) is not None:  # it is a part of another loop's step
             return _plain(iterable if watch.on_loop is None else watch.on_loop(iterable))
-        steps = None if is_off.get() or is_compiling() else Steps.of(iterable)
+        steps = None if is_off.get() or (is_compiling() and not is_exporting()) else Steps.of(iterable)
         if steps is None:
             return self._as_written(iterable, "it is not over steps")
-        must_gain = not must_fuse(self.settings)
+        must_gain = not must_fuse(self.settings) and steps.free_length is None
         # A loop that may stop early must not pay for a rehearsal before it has run long enough to afford one.
         first = int(4 * driving.fewest_steps()) if must_gain and self._facts.may_break else 0
         if steps.length - first < (driving.fewest_steps() if must_gain else 1):
@@ -121,7 +126,11 @@ class Site(Unwatched):
                 self._refuse(CellError(reason, *location_of(self._file, line)))
             return self._as_written(iterable, reason)
         values = {name: read(cell, name) for name, cell in zip(step.__code__.co_freevars, step.__closure__ or ())}
-        key = likeness(values.values()) if must_gain and not has_saving_hooks() and reports.get() is None else None
+        key = (
+            likeness(values.values())
+            if must_gain and not (has_saving_hooks() or is_exporting()) and reports.get() is None
+            else None
+        )
         calls, longest = self._paused.get(key, (0, 0))
         if calls and steps.length <= longest:
             self._paused[key] = calls - 1, longest
@@ -134,11 +143,15 @@ class Site(Unwatched):
         joined = frozenset([id(values[name]) for name in facts.joined_lists if name in values])
         where = location_of(self._file, facts.line)
         body = Body(step, (step,), steps, where, self._names, temporaries, joined)
+        if is_exporting():
+            body = body._replace(examples=Examples(steps.length if steps.free_length is None else steps.free_length))
         # A variable that starts as None or 0 usually becomes a tensor in the first step.
         starts = [values.get(name, False) for name in facts.carried]
         is_odd = any(one is None or one is MISSING or (type(one) in (int, float) and not one) for one in starts)
         is_named = must_fuse(self.settings)
-        return Driver(body, Policy(self.settings, not is_named, is_named, first=max(first, is_odd)))
+        return Driver(
+            body, Policy(self.settings, not is_named and steps.free_length is None, is_named, first=max(first, is_odd))
+        )
 
     @hidden_from_dynamo
     def _items(self, driver: Driver, values: Mapping[str, Any], key: Hashable) -> Iterator[Any]:
@@ -156,6 +169,8 @@ class Site(Unwatched):
                             return
                         yield item
                 step += count
+            if not driver.has_ended:
+                steps.fixed()
             if step < steps.length or not steps.is_unchanged():
                 yield from steps.items(step)
             elif driver.doubt is not None and not driver.fused_steps and steps.length > 1:
@@ -221,6 +236,18 @@ class Site(Unwatched):
 _JOINS = (torch.stack, torch.cat, torch.concat, torch.concatenate)
 
 
+def _is_strict_export() -> bool:
+    return is_dynamo_compiling() and is_exporting()
+
+
+def _free_range(*args: Any) -> Any:
+    """`range(T)` or `range(start, T)` for a size that an export leaves free."""
+    start, stop = (0, *args)[-2:]
+    if len(args) > 2 or type(start) is not int or hint(stop) <= start:
+        return range(*args)
+    return Steps.of(range(start, hint(stop)))._replace(free_length=stop - start)  # type: ignore[union-attr]
+
+
 def _combined(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps | None:
     parts: list[Any] = [Steps.of(arg) for arg in args]
     if function is reversed and len(args) == 1 and parts[0] and type(args[0]) in (range, tuple, list) and not kwargs:
@@ -231,7 +258,7 @@ def _combined(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     if function is enumerate and parts and parts[0] and kwargs.keys() <= {"start"}:
         start, *others = (*args[1:], *kwargs.values()) or (0,)
         if type(start) is int and not others and (counts := Steps.of(range(start, start + parts[0].length))):
-            return Steps.zipped([counts, parts[0]])
+            return Steps.zipped([counts._replace(free_length=parts[0].free_length), parts[0]])
     return None
 
 
@@ -239,6 +266,11 @@ def _may_be_steps(iterable: Any) -> bool:
     if type(iterable) in (tuple, list):
         return bool(iterable) and type(iterable[0]) is Tensor
     return isinstance(iterable, (range, Tensor, Steps))
+
+
+def _as_range(steps: Steps) -> Any:
+    is_range = len(steps.columns) == 1 and type(steps.fixed().columns[0].values) is range
+    return steps.columns[0].values if is_range else _plain(steps)
 
 
 def _plain(iterable: Any) -> Any:

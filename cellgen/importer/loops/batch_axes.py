@@ -141,7 +141,7 @@ class _Axes:
                 self._line_up(slot, range(len(own)), result, dims[0] % len(shape))
                 continue
             named = {dim % len(own) for dim in dims} if own else set()
-            if not named and len(shape) < len(own):
+            if not named and (len(shape) < len(own) or name == "roll"):
                 named = set(range(len(own)))
             if name == "slice" and own == shape:
                 named = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 
 from ...errors import CellError
 from ..capture.isolation import isolated
+from ..capture.snapshots import undo
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import StepFailed
 from ..internals import is_transformed
@@ -49,6 +51,7 @@ class Driver:
         self.roles: Roles | None = None  # of the last step that was steady
         self.rehearsal: Rehearsal | None = None  # the last that was tried
         self.fused_steps = 0
+        self.has_ended = False  # whether the last step was a fused one
         self.shortest = fewest_steps() if policy.must_gain else 1  # fewer steps than this run as written
         self.doubt: CellError | None = None  # why the last step that was tried could not be fused
         self.written_until = policy.first  # the steps before this one run as written
@@ -83,11 +86,16 @@ class Driver:
         if count - is_cut < self.shortest and (self._policy.must_gain or self.fused_steps):
             self.written_until = step + count
             return 0
-        stretch = Stretch(roles, self._policy.settings, self._policy.joins_rows, self._policy.flags)
+        with contextlib.ExitStack() as stack:
+            if self.body.examples is not None:  # an import leaves the example's sizes in the variables that it tries
+                stack.enter_context(isolated())
+                stack.callback(undo, roles.rehearsal.watch.replaced)
+            stretch = Stretch(roles, self._policy.settings, self._policy.joins_rows, self._policy.flags)
         results, end = self._until_stop(stretch, count, is_cut) if roles.rehearsal.conditions else (None, count)
         if end > is_cut:
-            leave(roles, results if results and results.steps == end - is_cut else stretch.run(end - is_cut))
+            leave(roles, results if results and results.steps == end - is_cut else stretch.run(end - is_cut, is_cut))
         self.written_until = step + end + (results is not None and end < results.steps)
+        self.has_ended = end - is_cut == remaining
         self.fused_steps += max(end - is_cut, 0)
         return max(end - is_cut, 0)
 

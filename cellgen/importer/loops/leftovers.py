@@ -88,8 +88,7 @@ def leave(roles: Roles, results: Results) -> None:
 
     for growing in rehearsal.lists.values():
         leaves, structure = flatten(growing.added)
-        is_whole = len(growing.added) == 1 and not growing.is_at_front and all(id(leaf) in blocks for leaf in leaves)
-        if is_whole and id(growing.real) in rehearsal.body.joined_lists:
+        if roles.is_block(growing):
             for leaf in leaves:
                 blocks[id(leaf)].is_shared = uses.count(id(leaf)) > 1
             growing.real.append(unflatten([blocks[id(leaf)] for leaf in leaves], structure)[0])

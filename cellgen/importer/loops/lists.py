@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ...runtime.internals import is_compiling
 from ..capture.purity import Disguised
 from ..internals import is_view, unsafe_view, version_of
 from .numbers import BRANCHES, Clock, Varying, computed
@@ -121,6 +122,9 @@ def joined(function: Any, items: Sequence[Any], dim: Any = 0, is_last_use: bool 
         return function(expanded(items), dim)
     dim %= rank
     parts = [part.movedim(0, dim) for part in parts]
+    if is_compiling():  # where a question about strides would fix the sizes
+        result = torch.cat(parts, dim)
+        return result if stacks else result.flatten(dim, dim + 1)
     if len(parts) > 1:
         result = torch.cat(parts, dim).contiguous()
     elif is_last_use and not items[0].is_shared and parts[0].is_contiguous():

@@ -27,12 +27,14 @@ from ..capture.snapshots import Change, undo
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import check_recording, named, run_recorded
 from ..capture.structures import LEAF, Structure, containers_in, flatten, parts_of, unflatten
+from .exporting import Examples
 from .lists import GrowingList
 from .numbers import Clock, Varying, computed, has_varying
 from .steps import Column, Steps, are_alike
 from .windows import Call, Windows, off_tape
 
 LEAVES = "leaves"  # what a body returns where the loop has `break` or `return`
+PURE_BUILTINS = {one.__name__: one for one in (len, bool, int, float, abs, all, any, max, min, sum)}
 
 
 class Learned(Exception):
@@ -44,12 +46,13 @@ class Names:
     """Of the variables and attributes that get stand-ins. A loop keeps them between calls, to save rehearsals."""
 
     variables: frozenset[str] = frozenset()  # of the loop's own function, which no attribute or key is taken for
+    appended: frozenset[str] = frozenset()  # likewise, those that it appends to
     carried: frozenset[str] = frozenset()
     growing: frozenset[str] = frozenset()  # those that hold a list which the step adds to
     nesting: frozenset[str] = frozenset()  # those that hold a nest of such lists
 
     def all(self) -> frozenset[str]:
-        return self.variables | self.carried | self.growing | self.nesting
+        return self.variables | self.appended | self.carried | self.growing | self.nesting
 
 
 class Body(NamedTuple):
@@ -63,6 +66,7 @@ class Body(NamedTuple):
     # The variables that a step assigns before it reads them: by the id of their cell, whether they are used afterwards.
     temporaries: Mapping[int, bool] = {}
     joined_lists: frozenset[int] = frozenset()  # the ids of lists that may hold a `Block`
+    examples: Examples | None = None  # under export
 
 
 class Contents(NamedTuple):
@@ -110,7 +114,7 @@ class Rehearsal(Unwatched):
             [], None, detailed, told=given.earlier.recording.tape.asked if given else ()
         )
         self.windows: Windows = Windows(self.recording, self._lend, given.earlier.windows if given else None)
-        self.watch = Watch(*body.roots, replace=Replace(self._replaced, self.names.all()))
+        self.watch = Watch(*body.roots, replace=Replace(self._replaced, None if body.examples else self.names.all()))
         self.recording.watch, self.recording.intercept = self.watch, self._intercept
         self.recording.takes_sparse, self.watch.on_loop = True, self.inner
         self.reals: dict[int, Any] = {}  # what each stand-in tensor or container is for, by its id
@@ -164,7 +168,9 @@ class Rehearsal(Unwatched):
             del growing.stand_in, growing.refuse
 
     def stops(self, function: Callable[..., Any], *values: Any) -> bool:
-        """For `if condition: break`. The rehearsal goes on, and the condition is worked out later for every step."""
+        """For `if condition: break`. With tensors the rehearsal goes on, and it is worked out later for each step."""
+        if not any(isinstance(value, Tensor) for value in values):
+            return bool(function(*values))
         kept = [value.clone() if isinstance(value, Tensor) and self._is_on_tape(value) else value for value in values]
         self.conditions.append(Condition(function, kept))
         return False
@@ -200,7 +206,7 @@ class Rehearsal(Unwatched):
         return iterable
 
     def _picked(self, column: Column, positions: range) -> Any:
-        values = column.values
+        values = self._example(column.values)
         if type(values) is range:
             first, stride = values[positions[0]], values.step * positions.step
             return self.clock.given(range(first, first + stride * len(positions), stride))
@@ -229,11 +235,11 @@ class Rehearsal(Unwatched):
         if id(value) in self._stand_ins:  # a Python module's variables come into reach twice
             return value
         names = self.names
-        if name in names.growing and type(value) is list:
+        if type(value) is list and (name in names.growing or (name in names.appended and type(holder) is CellType)):
             new = self._growing(value)
         elif name in names.carried or name in names.nesting or (name in names.variables and type(holder) is CellType):
             new = self._stand_in(value, name in names.nesting)
-        else:
+        elif self.body.examples is None or (new := self.body.examples.size(value)) is value:
             return value
         if new is not value:
             self._stand_ins[id(new)] = new
@@ -241,6 +247,7 @@ class Rehearsal(Unwatched):
         return new
 
     def _stand_in(self, value: Any, is_nesting: bool = False) -> Any:
+        value = self._example(value)
         kind = type(value)
         if kind is int or kind is float:
             self.carried.append(number := Varying(self.clock, value))
@@ -260,6 +267,12 @@ class Rehearsal(Unwatched):
         new = unflatten(items, shallow)
         self.reals[id(new)], self._stand_ins[id(new)] = value, new
         return new
+
+    def _example(self, value: Any) -> Any:
+        if self.body.examples is None:
+            return value
+        with off_tape(self.recording):
+            return self.body.examples.of(value)
 
     def _growing(self, real: list[Any]) -> GrowingList:
         if id(real) not in self.lists:
@@ -282,13 +295,16 @@ class Rehearsal(Unwatched):
         return tensor
 
     def _intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-        changed = None
+        changed, is_indexed = None, has_varying(args[1:2]) and getattr(function, "__name__", "").endswith("item__")
+        if (examples := self.body.examples) is not None:
+            with off_tape(self.recording):
+                args = changed = examples.arguments(function, tuple(args), is_indexed)
+                kwargs = dict(zip(kwargs, examples.arguments(None, tuple(kwargs.values()), False)))
         if (function is Tensor.__getitem__ or function is Tensor.__setitem__) and type(args[1]) is tuple:
             args = changed = (args[0], tuple(map(self._as_range, args[1])), *args[2:])
         if self._given is not None and self._given.outside:
-            is_source = has_varying(args[1:2]) and getattr(function, "__name__", "").endswith("item__")
-            own = self._made_up(args[is_source:])
-            args = changed = (*args[:is_source], *own)
+            own = self._made_up(args[is_indexed:])
+            args = changed = (*args[:is_indexed], *own)
             kwargs = dict(zip(kwargs, self._made_up(tuple(kwargs.values()))))
         return self.windows.intercept(function, args, kwargs) or (changed and (function, args, kwargs)) or None
 
@@ -302,10 +318,17 @@ class Rehearsal(Unwatched):
         if type(index) is not Tensor or index.dtype != torch.int64 or index.dim() != 1 or self._is_on_tape(index):
             return index
         with off_tape(self.recording):
-            if not torch.equal(index, torch.arange(len(index), device=index.device)):
+            if self.body.examples is not None or not torch.equal(index, torch.arange(len(index), device=index.device)):
                 return index
         real, made_up = self._given.sizes if self._given else (0, 0)
         return torch.arange(made_up if len(index) == real else len(index), device=index.device)
+
+
+class AsWritten(Unwatched):
+    """The hooks of a body that is to run on the loop's own values."""
+
+    item, inner = staticmethod(operator.getitem), staticmethod(lambda iterable: iterable)
+    call = staticmethod(lambda function, *args: function(*args))
 
 
 def _contents(value: Any) -> Contents:

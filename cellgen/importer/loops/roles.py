@@ -20,7 +20,7 @@ from ..internals import storage_of
 from ..scan.results import overlaps
 from .lists import GrowingList
 from .numbers import Varying
-from .rehearsal import Learned, Rehearsal
+from .rehearsal import PURE_BUILTINS, Learned, Rehearsal
 from .windows import NumberInput, Window
 
 _OVERLAP = (
@@ -71,6 +71,11 @@ class Roles:
             return False
         slot = self.rehearsal.recording.find(value)
         return slot is not None and slot not in self._tape.captured
+
+    def is_block(self, growing: GrowingList) -> bool:
+        """Whether the list can take the items of all steps at once, as `Block`s."""
+        is_joined = id(growing.real) in self.rehearsal.body.joined_lists and not growing.is_at_front
+        return is_joined and len(growing.added) == 1 and all(map(self.is_made, flatten(growing.added)[0]))
 
     def window_of(self, tensor: Tensor) -> Window | None:
         """The window that this tensor is a view of."""
@@ -202,7 +207,7 @@ class Roles:
         for value in values:
             if self.is_made(value):
                 self._output(value)
-            elif not (isinstance(value, Tensor) or type(value) in ATOMS or type(value) is Varying):
+            elif not (isinstance(value, Tensor) or type(value) in (*ATOMS, Varying) or value in PURE_BUILTINS.values()):
                 raise self._refusal(f"the loop stops on a condition that reads a {type(value).__name__}. Use tensors")
 
     def _read_windows(self) -> None:

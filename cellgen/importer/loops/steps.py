@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
+
+from ..capture.isolation import hint
 
 # Gives a rehearsal the item of a column, from the column and its positions from the present step on.
 Picker = Callable[["Column", range], Any]
@@ -39,12 +41,15 @@ class Steps(NamedTuple):
     # If it goes over a list, which its steps may change: the loop's own iterator, and each list with a copy of it.
     iterator: Iterator[Any] | None = None
     lists: tuple[tuple[list[Any], tuple[Any, ...]], ...] = ()
+    free_length: Any = None  # the symbol, if an export leaves the length free. The rest is then for the example
 
     @staticmethod
     def of(values: Any) -> Steps | None:
         """None for what is not a sequence of steps."""
         if type(values) is Steps:
             return values
+        if isinstance(values, Tensor) and values.dim() and isinstance(length := values.shape[0], SymInt):
+            return Steps((Column(values, range(hint(length))),), lambda row: row[0], hint(length), free_length=length)
         is_tensor = isinstance(values, Tensor) and values.dim() > 0 and values.layout == torch.strided
         if (type(values) is range and abs(values.stop - values.start) < 1 << 31) or is_tensor or are_alike(values):
             steps = Steps((Column(values, range(len(values))),), lambda row: row[0], len(values))
@@ -57,19 +62,35 @@ class Steps(NamedTuple):
 
     @staticmethod
     def zipped(parts: Sequence[Steps]) -> Steps:
+        free = [part.free_length for part in parts]
+        if None in free or len({str(length) for length in free}) > 1:
+            parts = [part.fixed() for part in parts]
         ends, length = [0, *itertools.accumulate(len(part.columns) for part in parts)], min(p.length for p in parts)
         columns = [Column(values, positions[:length]) for part in parts for values, positions in part.columns]
 
         def build(row: Sequence[Any]) -> tuple[Any, ...]:
             return tuple([part.build(row[start:end]) for part, start, end in zip(parts, ends, ends[1:])])
 
-        return Steps(tuple(columns), build, length, None, tuple([pair for part in parts for pair in part.lists]))
+        return Steps(
+            tuple(columns),
+            build,
+            length,
+            None,
+            tuple([pair for part in parts for pair in part.lists]),
+            parts[0].free_length,
+        )
 
     def reversed(self) -> Steps:
-        return self._replace(columns=tuple([Column(values, positions[::-1]) for values, positions in self.columns]))
+        return self.fixed()._replace(
+            columns=tuple([Column(values, positions[::-1]) for values, positions in self.columns])
+        )
 
     def item(self, step: int) -> Any:
         return self.build([column.item(step) for column in self.columns])
+
+    def fixed(self) -> Steps:
+        """The same steps, for an export that is told to hold their number at the example's."""
+        return self if self.free_length is None else self._replace(length=int(self.free_length), free_length=None)
 
     def is_unchanged(self) -> bool:
         return all(len(now) == len(old) and all(map(operator.is_, now, old)) for now, old in self.lists)
@@ -81,6 +102,7 @@ class Steps(NamedTuple):
 
     def items(self, start: int) -> Iterator[Any]:
         """Those from this step on. The earlier ones must have been taken or skipped."""
+        self.fixed()
         return self.iterator or map(self.build, zip(*[column.items(start) for column in self.columns]))
 
     def picked(self, step: int, pick: Picker) -> Any:

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from ...errors import CellError
+from ...runtime.internals import is_compiling
+from ..capture.effects import Stopped, Watch
 from ..capture.isolation import isolated
 from ..capture.replay import TapeCall, decode
+from ..capture.snapshots import undo
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import BackwardTraces, Convention, Role, StepTrace, as_argument
 from ..capture.structures import flatten
 from ..internals import storage_of
+from ..scan.exporting import check_mode
 from ..scan.kernels import check_usable, run_fused
 from ..scan.loop import ScanLoop
 from ..specialize.fused import StepPlan
@@ -23,7 +27,7 @@ from ..specialize.plan_cache import find_plan
 from .batch_axes import Guesses, guess_batches
 from .layout import Layout, as_written, rearranged, with_rows
 from .numbers import as_range
-from .rehearsal import Given, Learned, Rehearsal
+from .rehearsal import AsWritten, Given, Learned, Rehearsal
 from .roles import Roles
 from .totals import Totals
 from .windows import Window
@@ -80,9 +84,15 @@ class Stretch:
     def draws(self) -> bool:
         return any(type(event) is tuple and event[0].draws for event in self._traced.tape.events)
 
-    def run(self, count: int) -> Results:
-        """Computes so many steps, and changes nothing."""
+    def run(self, count: int, is_cut: bool = False) -> Results:
+        """Computes so many steps, and changes nothing. If it `is_cut`, a like step follows as written."""
         roles, layout, flags = self._inner, self.layout, self._flags
+        examples, steps = roles.rehearsal.body.examples, count
+        if examples is not None:
+            check_mode(self.plan, roles.rehearsal.watch)
+            layout = layout._replace(size=examples.attach(self, count, is_cut))
+            steps += examples.length - roles.rehearsal.body.steps.length
+            _guard_sizes(roles.rehearsal)
         first = next((one for one in roles.inputs if type(one) is Window), None)
         evenly = first and as_range(first.positions.values()[:count])
         reverse = bool(evenly and evenly.step < 0) and (flags is None or flags.reset is None)
@@ -92,7 +102,7 @@ class Stretch:
             values = (one.positions if isinstance(one, Window) else one.number).values()[:count]
             x = one.sequence(values[::-1] if reverse else values)
             xs.append(with_rows(x.clone() if storage_of(x) in targets else x, axis, layout.size, 1))
-        statics = self._statics
+        statics = self.statics
         states = [
             s.real.clone() if roles.is_changed(s.before) or storage_of(s.real) in targets else s.real
             for s in roles.states
@@ -100,10 +110,10 @@ class Stretch:
         others = [
             with_rows(one, axis, layout.size) for one, axis in zip((*statics, *states), layout.arguments[len(xs) :])
         ]
-        dim = int(bool(xs) and layout.size > 1 and xs[0].stride(1) > xs[0].stride(0))
+        dim = int(bool(xs) and examples is None and layout.size > 1 and xs[0].stride(1) > xs[0].stride(0))
         xs, static = [x.movedim(0, dim) for x in xs], {"tensors": others[: len(statics)]}
         loop = ScanLoop(
-            self._convention.roots[-1], others[len(statics) :], xs, static, dim, count, reverse, layout.size
+            self._convention.roots[-1], others[len(statics) :], xs, static, dim, steps, reverse, layout.size
         )
         if flags is not None:
             step = roles.rehearsal.step
@@ -113,7 +123,7 @@ class Stretch:
             )
             loop.init = self._reset_states() if flags.reset is not None else loop.init
         settings = {**self._settings, "batch_first": dim == 1}
-        last, ys = run_fused(loop, self._convention, self._traced, self._plan, settings)
+        last, ys = run_fused(loop, self._convention, self._traced, self.plan, settings)
         outputs = [as_written(y.movedim(dim, 0), axis, 1) for y, axis in zip(ys, layout.results)]
         finals: dict[int, Tensor] = {}
         for state, value, axis in zip(roles.states, last, layout.results[len(ys) :]):
@@ -130,10 +140,11 @@ class Stretch:
     def _constant_steps(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[list[int]]:
         """Follows which states require a gradient, until that stays as it is."""
         tape, found = self._traced.tape, [list[int]() for _ in outputs]
-        first, masks = tape.inputs - self._traced.states, self._plan.reaches
+        first, masks = tape.inputs - self._traced.states, self.plan.reaches
         wanted = sum(one.requires_grad << at for at, one in enumerate((*arguments, *tape.captured_tensors())))
         others = wanted & ~((1 << tape.inputs) - (1 << first))
-        for step in range(len(outputs[0]) if any(output.requires_grad for output in outputs) else 0):
+        has_gradients = not is_compiling() and any(output.requires_grad for output in outputs)
+        for step in range(len(outputs[0]) if has_gradients else 0):
             after = others | sum(bool(mask & wanted) << first + at for at, mask in enumerate(masks[len(outputs) :]))
             for steps, output, mask in zip(found, outputs, masks):
                 if output.requires_grad and not mask & wanted:
@@ -173,8 +184,10 @@ class Stretch:
         arguments = tuple([(f"{role}{place}", role) for role, count in counts for place in range(count)])
         shared = frozenset(place for place, axis in enumerate(layout.arguments) if axis is None)
         convention = Convention("scan", arguments, _unused, _unused, body.roots, True, shared=shared, where=body.where)
-        convention = convention._replace(told=roles.rehearsal.recording.tape.asked)
-        statics = self._statics = [outside[place] for place in layout.statics]
+        convention = convention._replace(
+            told=roles.rehearsal.recording.tape.asked, is_one_sequence=len(shared) == len(arguments)
+        )
+        statics = self.statics = [outside[place] for place in layout.statics]
 
         def rehearser(examples: Sequence[Tensor], detailed: bool, keep: bool) -> StepTrace:
             tensors = [one.clone() if keep else as_argument(one, convention) for one in examples]
@@ -184,7 +197,7 @@ class Stretch:
             traced = _traced(roles, layout, statics, convention)
         examples = traced.tape.tensors[: traced.tape.inputs]
         check_usable(examples, examples[0].device, convention)
-        self._plan: StepPlan = find_plan(convention._replace(rehearser=rehearser), traced, examples)
+        self.plan: StepPlan = find_plan(convention._replace(rehearser=rehearser), traced, examples)
         self.layout, self._convention, self._traced = layout, convention, traced
 
 
@@ -196,6 +209,24 @@ _MIXES_ROWS = (
 
 def _unused(*_: Any) -> Any:
     raise AssertionError("the convention of a loop's body has a rehearser")
+
+
+def _guard_sizes(rehearsal: Rehearsal) -> None:
+    """Runs the step on the exporter's tensors, and undoes it. A branch on the batch size leaves a guard there."""
+    body = rehearsal.body
+    assert body.examples is not None
+    watch = Watch(*body.roots)
+    watch.is_in_torch = True  # nothing that works out symbolic sizes is the step's own code
+    with isolated(), torch.no_grad(), body.examples.as_symbols() as has_symbols:
+        try:
+            item = body.steps.item(rehearsal.step)
+            with watch:
+                if has_symbols:
+                    body.function(AsWritten(), item)  # type: ignore[arg-type]
+        except (Exception, Stopped) as cause:
+            raise CellError(f"the step cannot run with sizes that are free: {cause}", *body.where) from cause
+        finally:
+            undo(watch.changes())
 
 
 def _layouts_of(roles: Roles, calls: Sequence[TapeCall]) -> tuple[list[Layout], Guesses]:

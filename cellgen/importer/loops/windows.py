@@ -41,6 +41,7 @@ class Window:
     is_given: bool  # whether `tensor` started with the source's numbers. If not, the step overwrote them all
     is_read_only: bool = False  # the step has a copy where the loop has a view, so a write would be lost
     is_view: bool = True  # False if `source` is a stack of the loop's own tensors
+    extra: Any = 0  # how many more steps than its example an export with a free length has, as a symbol
 
     def sequence(self, positions: Sequence[int]) -> Tensor:
         """The source at these positions, with time as its first axis."""
@@ -64,6 +65,8 @@ class Window:
 
     def _part(self, places: range) -> Tensor:
         whole = self.source.movedim(self.axis, 0)
+        if isinstance(self.extra, torch.SymInt) or isinstance(whole.shape[0], torch.SymInt):
+            return whole.narrow(0, places[0], places[-1] + 1 - places[0] + self.extra)[:: places.step]
         return whole if len(places) == len(whole) else whole[places[0] : places[-1] + 1 : places.step]
 
     def _indices(self, positions: Sequence[int]) -> Tensor:
@@ -112,7 +115,8 @@ class Windows:
 
     def window(self, source: Tensor, axis: int, index: Varying, value: Tensor | None = None) -> Window:
         """The window at this index. `value` is about to be assigned to the whole of it."""
-        size = source.shape[axis]
+        with self._off_tape():
+            size = source.shape[axis]
         if not -size <= index.now < size:
             index.fixed()
             raise IndexError(f"index {index.now} is out of bounds for dimension {axis} with size {size}")

@@ -52,6 +52,7 @@ class RowTensors:
     ) -> None:
         self.trace, self.recorder, self.batch = trace, recorder, batch
         self.views = Views(trace, lengths or {})
+        self.is_one_sequence = False  # then a draw without a batch axis is still a row's own
         self.drawn: dict[int, Any] = {}  # the `draws.DrawLayout` of each salt
         self._index_maps: dict[int, Tensor] = {}
 

@@ -190,6 +190,7 @@ def lower_step(
         trace.pinned = trace.graph.location = convention.definition()
         trace.lengths.update(name for width in widths.values() for name in width.lengths)
         lowerer = Lowerer(trace, stand.paths, batch, widths)
+        lowerer.rows.is_one_sequence = convention.is_one_sequence
         tensors, arguments = [], []
         for place, ((name, role), shape) in enumerate(zip(convention.arguments, traced.shapes)):
             own = (*shape, 2) if tape.tensors[place].is_complex() else shape

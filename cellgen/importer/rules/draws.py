@@ -125,7 +125,7 @@ def follow(
     if 0 in draw.shape:  # for the children of a leaf
         return rows.filled(0, draw.shape)
     layout = DrawLayout.of(draw.shape, rows.batch, rows.views.lengths)
-    if layout.rows is None and not rows.trace.tree:
+    if layout.rows is None and not rows.trace.tree and not rows.is_one_sequence:
         raise error(
             "these random numbers are shared by the whole batch, and drawn again at every step. Draw a row for "
             "each sequence, or draw them once before the loop. For weight dropout, from_module does that with "

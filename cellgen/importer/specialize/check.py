@@ -74,7 +74,10 @@ def find_difference(
         own = [sandbox.example(one[:1] if at in convention.shared else one, kind) for at, one in enumerate(examples)]
         tensors = [tensor.expand_as(example) for tensor, example in zip(own, examples)]
         tensors = [tensor.clamp(min=0) if form.indices else tensor for tensor, form in zip(tensors, forms)]
-        with noise.keys_from(seed), GivenDraws(SameDraws(noise.draw_keys(batch, torch.device("cpu"), precision.exact))):
+        rows = slice(1 if convention.is_one_sequence else None)  # the tape has only the first row's draws
+        with noise.keys_from(seed):
+            keys = noise.draw_keys(batch, torch.device("cpu"), precision.exact)[rows]
+        with GivenDraws(SameDraws(keys)):
             expected = replay.run([tensor.clone() for tensor in tensors], list(captured.values()))
         inputs, statics, states = (
             [t for t, r in zip(tensors, roles) if r == role] for role in ("input", "static", "state")
@@ -87,7 +90,8 @@ def find_difference(
         except InexactInteger as cause:
             raise CellError(str(cause), *convention.definition()) from None
         sources = {name: tensor for (name, _), tensor in zip(convention.arguments, own)} | dict(captured)
-        return summarise(convention, traced, (expected, [*(output[0] for output in outputs), *last]), sources)
+        sides = [expected, [*(output[0] for output in outputs), *last]]
+        return summarise(convention, traced, [[value[rows] for value in side] for side in sides], sources)
 
     return lasting_difference(run_both, sandbox.dtype)
 

@@ -121,7 +121,7 @@ def find_plan(
     tape, kind = traced.tape, examples[0].device.type
     autocast = is_any_autocast_on() and kind != "meta" and torch.is_autocast_enabled(kind)
     given = tuple([(example.dim(), example.dtype) for example in examples])
-    kinds = convention.arguments, convention.shared, convention.always_traces
+    kinds = convention.arguments, convention.shared, convention.is_one_sequence, convention.always_traces
     key = (convention.name, kinds, given, autocast, traced.outputs, tape.key())
     family = _families.get(key) or _Family()
     for entry in family.entries:

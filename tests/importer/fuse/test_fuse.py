@@ -35,7 +35,7 @@ class Encoder(nn.Module):
         self.cell = nn.GRUCell(H, H)
 
     def plain(self, x):
-        h, outputs = x.new_zeros(len(x), H), []
+        h, outputs = x.new_zeros(x.size(0), H), []
         for t in range(x.size(1)):
             h = self.cell(x[:, t], h)
             outputs.append(h)
@@ -268,9 +268,89 @@ def test_a_loop_that_is_left_does_not_break_a_compiled_graph():
     assert torch.equal(torch.compile(fuse(stacked), backend="eager", fullgraph=True)(layers, x), stacked(layers, x))
 
 
-def test_export():
-    model, x = Encoder(), torch.randn(B, 30, H)
-    torch.testing.assert_close(torch.export.export(model, (x,)).module()(2 * x), model.plain(2 * x))
+class Exported(Encoder):
+    def __init__(self, loop, backend="auto"):
+        super().__init__()
+        self.loop = fuse(loop, backend=backend)
+
+    def forward(self, x):
+        return self.loop(self, x)
+
+
+def writing(self, x):
+    size, steps = x.shape[:2]
+    h, memory, out = x[:, 0], x.mean(1), torch.zeros_like(x)
+    for t in range(1, steps):
+        h = self.cell(x[:, t] + out[:, t - 1] + memory, h.view(size, H))
+        out[:, t] = h
+    return out
+
+
+def iterating(self, x):
+    h = x.new_zeros(x.size(0), H)
+    for word in x.transpose(0, 1):
+        h = self.cell(word, h)
+    return h
+
+
+def export(model, free, **keywords):
+    shapes = {axis: torch.export.Dim(name, min=3) for axis, name in enumerate("BT") if name in free}
+    return torch.export.export(model, (torch.randn(B, 6, H),), dynamic_shapes=(shapes,), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("loop", "free"), [(Encoder.plain, ""), (Encoder.plain, "BT"), (writing, "BT"), (iterating, "T")]
+)
+def test_export(loop, free):
+    model, x = Exported(loop, "cpu"), torch.randn(5 if "B" in free else B, 9 if "T" in free else 6, H)
+    program = export(model, free)
+    assert "cellgen.layer" in str(program.graph)
+    torch.testing.assert_close(program.module()(x), loop(model, x))
+
+
+def late_branch(self, x):
+    h = x[:, 0]
+    for t in range(x.size(1)):
+        h = h + x[:, t] if t < 8 else h
+    return h
+
+
+def averaging(self, x):
+    h = x[:, 0]
+    for t in range(x.size(1)):
+        h = h + x[:, t] / x.size(1)
+    return h
+
+
+def by_batch_size(self, x):
+    h = x[:, 0]
+    for t in range(x.size(1)):
+        h = h + x[:, t] if h.size(0) < 40 else h
+    return h
+
+
+@pytest.mark.filterwarnings("ignore:fuse is running")
+@pytest.mark.parametrize(("loop", "free"), [(late_branch, "T"), (averaging, "T"), (by_batch_size, "BT")])
+def test_an_export_leaves_no_size_free_that_the_loop_depends_on(loop, free):
+    with pytest.raises(Exception, match="Constraints violated"):
+        export(Exported(loop), free)
+
+
+def test_a_strict_export_is_the_loop_as_written():
+    model, x = Exported(Encoder.plain), torch.randn(B, 6, H)
+    torch.testing.assert_close(export(model, "", strict=True).module()(x), model.plain(x))
+
+
+def test_draws_with_no_batch():
+    def walk(h):
+        path = []
+        for _ in range(200):
+            path.append(h := h.roll(1) + torch.randn_like(h))
+        return torch.stack(path)
+
+    path = fuse(walk, backend="cpu")(torch.zeros(8))
+    strides = path[1:] - path[:-1].roll(1, 1)
+    assert abs(strides.mean()) < 0.15 and 0.9 < strides.std() < 1.1 and len(strides.unique()) > 1500
 
 
 def test_a_transform_runs_the_loop_as_written():
