@@ -96,7 +96,7 @@ def programs_for(derived: Derived, lean_loop: bool, tiled: bool = False) -> Prog
     forward = schedule(derived.forward, "F", lean_loop, tiled)
     backward = schedule(derived.backward, "B", lean_loop, tiled)
     # A large state is replayed, which needs no outputs. Only the C driver has a program for that.
-    is_large = any(isinstance(phase, Rows) and phase.splits for phase in forward.loop)
+    is_large = len(forward.loop) == 1 and isinstance(forward.loop[0], Rows) and forward.loop[0].splits
     if lean_loop or not is_large or forward.multiplies_values or not forward.slotted:
         return Programs(forward, backward, derived.saved)
     kept = tuple(write for write in derived.forward.writes if write.buffer.owner is not Owner.OUTPUT)

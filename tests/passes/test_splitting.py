@@ -69,6 +69,11 @@ def test_an_axis_that_the_recurrence_mixes_stays_whole(mix):
     assert split_extents(mixing, gpu=True) == split_extents(mixing, gpu=False) == [[], []]
 
 
+def test_an_axis_that_most_of_the_work_lacks_stays_whole():
+    """The synapses from the input have it, and those between the units do not."""
+    assert not any(split_extents(specs.ltc, gpu=False) + split_extents(specs.ltc, gpu=True))
+
+
 def test_the_limit_on_sizes_falls_on_a_tile():
     specs.gated_delta(1, 32 * 128, heads=32, device="meta")
     with pytest.raises(ValueError, match="8388608 wide, all axes counted; the limit is 4194304"):

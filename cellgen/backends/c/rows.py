@@ -60,8 +60,9 @@ class RowsPrinter:
         summed = (*_sums(walk(phase.body), Fold), *_sums(filter(_is_inner, walk(phase.body)), Reduce))
         self._kept += [(f"{v.name}_total", capacity(v.shape)) for v in summed if not v.scalar]
         # Tests for what most rows lack cost a tenth of the work on a large state, so it gets a copy without them.
-        has_copy = phase.splits and not any(isinstance(s, Contract) for s in phase.body)
-        buffers = (*phase.reads, *phase.writes) if has_copy and any(b.carried for b in phase.writes) else ()
+        states = (s for s in phase.body if isinstance(s, Store) and s.buffer.carried and len(extents_of(s)) > 1)
+        has_copy = phase.splits and any(states) and not any(isinstance(s, Contract) for s in phase.body)
+        buffers = (*phase.reads, *phase.writes) if has_copy else ()
         self._rare = [b for b in dict.fromkeys(buffers) if b.is_flag or _is_seldom_there(b)]
         self._on_edge = {id(inner) for loop in phase.body if isinstance(loop, Loop) for inner in loop.body}
 

@@ -104,10 +104,14 @@ class _Choice:
         firsts = (self.axes.of(one).get(0) for one in self.axes.shaped if len(one.shape) > 1)
         return all(first is None or first in group for first in firsts)
 
-    def divides_states(self, group: Collection[Axis]) -> bool:
-        """Whether each tile has its own part of every state."""
+    def is_in_all_large(self, group: Collection[Axis]) -> bool:
+        """Whether it is an axis of every value with as many as the largest."""
+        return all(self.has(one, group) for one in self.axes.shaped if _bulk(one)[0] == _bulk(self.largest)[0])
+
+    def divides_states(self, group: Collection[Axis]) -> list[bool]:
+        """For each access to a state, whether each tile has its own part."""
         accesses = (s for s in walk(self.rows.body) if isinstance(s, Load | Store) and s.buffer.carried)
-        return all(self.has(s if isinstance(s, Store) else s.target, group) for s in accesses)
+        return [self.has(s if isinstance(s, Store) else s.target, group) for s in accesses]
 
     def has(self, shaped: Shaped, group: Collection[Axis]) -> bool:
         return any(axis in group for axis in self.axes.of(shaped).values())
@@ -164,8 +168,11 @@ class _Splitter:
             if is_summed and not self._may_wait(choice.after_sums(axis)):
                 continue
             is_heads = not is_summed and choice.axes.of(choice.largest).get(0) == axis and choice.leads_all(group)
+            divided = choice.divides_states(group)
+            if not (is_heads or self._is_heavy or any(divided) or choice.is_in_all_large(group)):
+                continue  # each tile would repeat most of the work
             if self._for_gpu and not is_heads:
-                needs_barrier = len(self._program.loop) > 1 or not choice.divides_states(group)
+                needs_barrier = len(self._program.loop) > 1 or not all(divided)
                 if choice.has_loops or (in_loop and needs_barrier and not self._is_heavy):
                     continue
             choice.groups.append(group)

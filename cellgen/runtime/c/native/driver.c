@@ -59,6 +59,13 @@ static void run_product(const Run *run, const Worker *worker, int p, int64_t fir
     }
 }
 
+// Whether each thread takes the same tiles of the states through all waves, and so never waits for another.
+INLINE int runs_apart(const Run *run) {
+    const Phase *loop = &run->program->phases[run->program->loop_start];
+    return run->program->loop_end == run->program->loop_start + 1 && loop->keeps_states &&
+           loop->tiles % run->plan.size == 0;
+}
+
 // Runs a phase in pieces of a few hundred rows, so that even the widest wave can be stopped.
 static void run_phase(const Run *run, const Worker *worker, int p, Frame *frame, Span *span) {
     const Phase *phase = &run->program->phases[p];
@@ -68,8 +75,9 @@ static void run_phase(const Run *run, const Worker *worker, int p, Frame *frame,
     if (phase->kind == ROWS) {
         const int64_t rows = last - first, size = run->plan.size;
         frame->first_tile = 0, frame->last_tile = phase->tiles;
-        // Threads share the rows or the tiles, whichever leaves the busiest less. Tiles stay in one core's cache.
-        if (phase->tiles > 1 && parts_of(phase->tiles, size) * rows <= parts_of(rows, size) * phase->tiles) {
+        // Threads that share the tiles all repeat what the tiles have in common, so that must be clearly more even.
+        const int is_evener = 5 * parts_of(phase->tiles, size) * rows < 4 * parts_of(rows, size) * phase->tiles;
+        if (is_evener || (p == run->program->loop_start && runs_apart(run))) {
             frame->first_tile = phase->tiles * worker->rank / size;
             frame->last_tile = phase->tiles * (worker->rank + 1) / size;
             if (frame->first_tile == frame->last_tile) return;
@@ -90,13 +98,6 @@ static void run_phase(const Run *run, const Worker *worker, int p, Frame *frame,
         }
         count_work(worker->watch, (end - first) * run->plan.row_work);
     }
-}
-
-// Whether each thread takes the same tiles of the states through all waves, and so never waits for another.
-INLINE int runs_apart(const Run *run) {
-    const Phase *loop = &run->program->phases[run->program->loop_start];
-    return run->program->loop_end == run->program->loop_start + 1 && loop->keeps_states &&
-           loop->tiles % run->plan.size == 0;
 }
 
 static void run_phases(const Run *run, const Worker *worker, int first, int last, Span *span) {
