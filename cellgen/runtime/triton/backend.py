@@ -132,6 +132,8 @@ class TritonBackend:
             else:
                 results = self._automatic(request)
             machine.require_barriers_held()
+        if not machine.computes:  # unwritten memory would pass for a report of a bad index
+            return [None if result is None else result.zero_() for result in results]
         return results
 
     def _execute(self, request: PassRequest, schedule: Schedule) -> list[Tensor | None]:
