@@ -107,6 +107,8 @@ def _plan_parts(stack: Stack, batch: Batching, whole: Launch, steps: int) -> Par
         wanted = tuple([at == 0 or at in places for at in range(len(cell.signature.outputs))])
         own = _stack_of(stack, whole, cell)._replace(chunked=None if may_split else False)
         launch = plan_level(own, rows, precision, 0, reverse, wanted)[0]
+        if isinstance(launch, Launch) and rows is not batch and _is_rowwise(cell) and stack.schedule == "auto":
+            launch = launch._replace(job=launch.job._replace(schedule="step"))  # one step needs no persistent kernel
         launches[part] = _with_dtypes(launch, [outputs[name] for name in narrow if name in outputs])
     return Parts(whole, form, steps, launches)
 
