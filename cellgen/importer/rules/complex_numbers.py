@@ -147,7 +147,9 @@ def _exp(z: Pair) -> Pair:
 
 
 def _angle(z: Pair) -> Tensor:
-    return torch.atan2(z.imag, z.real)
+    size = torch.maximum(z.real.abs(), z.imag.abs()).detach()  # unscaled, the gradient's squares would underflow
+    size = torch.where((size > 0) & (size < cmath.inf), size, 1)
+    return torch.atan2(z.imag / size, z.real / size)
 
 
 def _log(z: Any) -> Pair:
@@ -155,14 +157,26 @@ def _log(z: Any) -> Pair:
     if not isinstance(real, Tensor):
         return _pair(cmath.log(complex(real, imag or 0)) if real or imag else -cmath.inf)
     imag = torch.zeros_like(real) if imag is None else imag
-    return Pair(torch.hypot(real, imag).log(), torch.atan2(imag, real))
+    return Pair(torch.hypot(real, imag).log(), _angle(Pair(real, imag)))
 
 
 def _pow(z: Any, exponent: Any) -> Pair:
     if type(exponent) in (int, float) and exponent in range(-_MOST_FACTORS, _MOST_FACTORS + 1) and exponent:
         product = functools.reduce(_mul, [z] * abs(int(exponent)))
         return _pair(product) if exponent > 0 else _div(1, product)
-    return _exp(_mul(_log(z), exponent))
+    if not isinstance(_pair(z).real, Tensor):
+        return _exp(_mul(_log(z), exponent))
+    # The logarithm of 0 would make NaN of the powers that exist there, and of their gradients.
+    is_zeroth = _equal(exponent, 0)
+    at_zero = Pair(_equal(z, 0) & (is_zeroth | (_pair(exponent).real > 0)))
+    limit = _add(_mul(z, _equal(exponent, 1) * 1), is_zeroth * 1)
+    return _where(at_zero, limit, _exp(_mul(_log(_where(at_zero, 1, z)), exponent)))
+
+
+def _sigmoid(z: Pair) -> Pair:
+    is_left = Pair(z.real < 0)
+    small = _exp(_where(is_left, z, _mul(z, -1)))
+    return _div(_where(is_left, small, 1), _add(small, 1))
 
 
 def _sgn(z: Pair) -> Pair:
@@ -230,7 +244,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "sin": lambda z: Pair(z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()),
     "cos": lambda z: Pair(z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()),
     "tanh": _tanh,
-    "sigmoid": lambda z: _add(0.5, _mul(0.5, _tanh(_mul(z, 0.5)))),
+    "sigmoid": _sigmoid,
     "where": _where,
     "masked_fill": lambda z, mask, value: _where(mask, value, z),
     "eq": _equal,

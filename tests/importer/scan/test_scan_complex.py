@@ -55,6 +55,23 @@ def test_operations(backend):
     assert_fused(lambda _, x: (None, {name: case(*x) for name, case in CASES.items()}), None, xs, [W], backend)
 
 
+def test_powers_of_zero():
+    def step(_, z):
+        return None, (z**0 + z, z**1, z**2, z**3.0, z**2.5, z**11, z ** torch.arange(2, H + 2))
+
+    assert_fused(step, None, complexes(2, B, H) * (numbers(2, B, H) > 0), backend="cpu")
+
+
+def test_tiny_results_keep_their_digits():
+    def step(_, z):
+        return None, torch.stack([z[:, 0].sigmoid(), z[:, 1].sqrt()], 1)
+
+    xs = torch.tensor([-50 + 1j, 1e-25 + 1e-25j]).repeat(2, B, 1).requires_grad_()
+    found, expected = scan(step, None, xs, backend="torch")[1], by_hand(step, None, xs)[1]
+    sides = [(ys, torch.autograd.grad(ys.real.sum(), xs)) for ys in (found, expected)]
+    torch.testing.assert_close(*sides, rtol=1e-4, atol=0)
+
+
 def test_an_unknown_operation_is_refused_by_name():
     assert "acos" not in complex_numbers.RULES
     with pytest.warns(RuntimeWarning, match="'acos' cannot be fused on complex numbers"):
