@@ -118,3 +118,14 @@ def test_auto_leaves_a_step_that_torchs_library_does_faster():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_fused(*convolving(2), backend="auto")
+
+
+def test_auto_leaves_a_dense_graph_whose_width_changes_between_calls():
+    adjacency = numbers(NODES, NODES)
+
+    def step(h, x):
+        return torch.tanh(adjacency @ h + x), None
+
+    scan(step, numbers(2, NODES, 2), numbers(2, 2, NODES, 2), backend="torch")
+    with pytest.warns(RuntimeWarning, match="many vectors with one large weight"):
+        scan(step, numbers(2, NODES, 32), numbers(2, 2, NODES, 32))
