@@ -50,8 +50,8 @@ def _pays(form: LinearForm, layout: Steps, backend: str) -> bool:
     if form.writes and (min(form.keys, form.values) < CHUNK_STEPS[0] or area < 32 * 32 or form.recalls > 2):
         return False
     if backend == "cpu":  # on which time as rows is three times the work, and copies besides
-        is_costly = form.decays > 1 or form.writes > 1
-        return bool(form.writes) and layout.steps >= 64 and area >= form.writes * is_costly * 64 * 64
+        least = 128 * 256 if form.decays > 1 or form.writes > 1 else 64 * 64
+        return bool(form.writes) and layout.steps >= 64 and area >= least
     if backend != "triton":
         return False
     if form.writes:
