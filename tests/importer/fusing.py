@@ -28,7 +28,7 @@ def seen(value, path="result", visited=None):
     return {path: value}
 
 
-def differences(found, expected, tolerance=1e-9):
+def differences(found, expected, tolerance=1e-9, may_spoil_backward=False):
     """The paths at which two `(result, arguments)` differ: in type, value, `requires_grad` or any gradient."""
     sides = [seen(side) for side in (found, expected)]
     if list(sides[0]) != list(sides[1]):
@@ -46,7 +46,7 @@ def differences(found, expected, tolerance=1e-9):
         try:
             gradients.append(torch.autograd.grad(loss, [side[path] for path in leaves], retain_graph=True))
         except RuntimeError:
-            if side is sides[0]:
+            if side is sides[0] or not may_spoil_backward:
                 raise
             return []  # the original has written to something that its own backward needs
     return [f"the gradient of {path}" for path, *pair in zip(leaves, *gradients) if not _is_close(*pair, tolerance)]

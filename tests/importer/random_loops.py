@@ -290,7 +290,11 @@ def compare(seed):
         if expected[0][0] == "raised" and "is a view" in str(expected[0][1]):
             break  # autograd forbids this write in place, and need not notice it in a fused loop
         own = [str(one.message).split(",")[0] for one in caught if str(one.message).startswith("fuse")]
-        if wrong := differences(found, expected, 1e-7) or ["the warnings"] * (len(own) > len(set(own))):
+        if failures := [str(one.message) for one in caught if "fusing it failed" in str(one.message)]:
+            return failures, is_fused
+        if wrong := differences(found, expected, 1e-7, may_spoil_backward=True) or ["the warnings"] * (
+            len(own) > len(set(own))
+        ):
             return [f"T={T}", *wrong, *[side[0] for side in (found, expected) if side[0][0] == "raised"]], is_fused
     return [], is_fused
 

@@ -83,6 +83,7 @@ def _facts(function: ast.FunctionDef, loop: ast.For, lists: set[str], sees_local
     for node in variables.in_scope(loop.body):
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("append", "extend"):
             growing.add(getattr(node.func.value, "id", ""))  # type: ignore[attr-defined]
+    changed = variables.changed_in_place(function) - variables.assigned([loop.target])
     subscripts = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
     return LoopFacts(
         loop.lineno,
@@ -91,6 +92,8 @@ def _facts(function: ast.FunctionDef, loop: ast.For, lists: set[str], sees_local
         frozenset(map(mangled, growing - temporaries.keys())),
         {mangled(name): is_used for name, is_used in temporaries.items()},
         frozenset(map(mangled, lists)),
+        frozenset(map(mangled, changed)),
+        not changed.isdisjoint(variables.read(loop.iter)),
         any(not variables.assigned([loop.target]).isdisjoint(variables.read(index)) for index in subscripts),
         any(isinstance(node, ast.Break) for node in ast.walk(loop)),
         any(isinstance(node, ast.For | ast.While) for node in variables.in_scope(loop.body)),

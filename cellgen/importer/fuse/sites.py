@@ -51,6 +51,8 @@ class LoopFacts(NamedTuple):
     growing: frozenset[str]  # the variables that it appends to
     temporaries: Mapping[str, bool]  # the other variables that it assigns, and whether each is used afterwards
     joined_lists: frozenset[str]  # the function's lists that are only stacked or joined
+    changed: frozenset[str]  # the function's variables whose tensors it may change in place
+    changes_items: bool  # whether one of those is in the head of the loop
     indexes: bool  # whether it subscripts anything with its own item
     may_break: bool
     has_inner_loop: bool
@@ -142,7 +144,9 @@ class Site(Unwatched):
         temporaries = {id(cells[name]): is_used for name, is_used in facts.temporaries.items() if name in cells}
         joined = frozenset([id(values[name]) for name in facts.joined_lists if name in values])
         where = location_of(self._file, facts.line)
-        body = Body(step, (step,), steps, where, self._names, temporaries, joined)
+        changed = [values[name] for name in facts.changed if name in values]
+        changed += [column.values for column in steps.columns if facts.changes_items]
+        body = Body(step, (step,), steps, where, self._names, temporaries, joined, changed)
         if is_exporting():
             body = body._replace(examples=Examples(steps.length if steps.free_length is None else steps.free_length))
         # A variable that starts as None or 0 usually becomes a tensor in the first step.

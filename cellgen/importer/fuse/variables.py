@@ -79,6 +79,19 @@ def temporaries(function: ast.FunctionDef, loop: ast.For) -> dict[str, bool]:
     return {name: name in later for name in assigned([loop.target, *loop.body]) - read_first(loop) - shared}
 
 
+def changed_in_place(function: ast.FunctionDef) -> set[str]:
+    """The variables whose tensors a line of the function may change in place."""
+    found: set[str] = set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.AugAssign):
+            found |= read(node.target) | assigned([node.target])
+        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (
+            isinstance(node, ast.Attribute) and node.attr.endswith("_")
+        ):
+            found |= read(node.value)
+    return found
+
+
 def declared(function: ast.FunctionDef, kinds: tuple[type, ...] = (ast.Global, ast.Nonlocal)) -> set[str]:
     return {name for node in in_scope(function.body) if isinstance(node, kinds) for name in node.names}  # type: ignore[attr-defined]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import CellError
-from ..capture.isolation import isolated
+from ..capture.isolation import has_saving_hooks, isolated
 from ..capture.snapshots import undo
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import StepFailed
@@ -23,14 +23,15 @@ from .stretch import STATE, Flags, Results, Stretch
 
 MOST_ODD_STEPS = 3  # in a row: the first may make the state, and the second give it a gradient
 _MOST_STRETCHES, _MOST_REHEARSALS, _FIRST_BLOCK = 6, 6, 16
+_NUMBERS_PER_OPERATION = 4000  # a pass over so many takes about as long as the call of an operation
 
 
 def fewest_steps(operations: float = math.inf) -> float:
-    """How many steps of so many operations it takes to make up for a rehearsal and a launch.
+    """How many steps of so many small operations it takes to make up for a rehearsal and a launch.
 
     Sizes alone decide, never a timing, so that a seed gives the same numbers in every run.
     """
-    return 10 + 250 / operations if torch.is_grad_enabled() else 20 + 600 / operations
+    return 10 + 400 / operations if torch.is_grad_enabled() else 20 + 1300 / operations
 
 
 class NotOverSteps(Exception):
@@ -64,11 +65,28 @@ class Driver:
 
         Raises a `CellError` or `NotOverSteps` if all the remaining steps have to run as written.
         """
+        try:
+            results = self._results(step)
+        except (CellError, NotOverSteps, Warning):
+            raise
+        except Exception as cause:  # nothing has been changed yet, so the loop can still run as written
+            if not self._policy.must_gain or has_saving_hooks():  # a checkpoint ends its recomputation by raising
+                raise
+            raise CellError(f"fusing it failed with {type(cause).__name__}: {cause}", *self.body.where) from cause
+        if results is None:
+            return 0
+        assert self.roles is not None
+        leave(self.roles, results)
+        self.fused_steps += results.steps
+        return results.steps
+
+    def _results(self, step: int) -> Results | None:
+        """Of the steps from this one on that the kernels can run."""
         remaining = self.body.steps.length - step
         if remaining < max(self.shortest, 2 if self.fused_steps else 1):
             self.written_until = step + remaining
         if step < self.written_until:
-            return 0
+            return None
         if is_transformed():
             raise CellError("a step cannot be recorded under torch.func, dual numbers or jit.trace", *self.body.where)
         try:
@@ -79,25 +97,29 @@ class Driver:
             if self._odd_steps > MOST_ODD_STEPS:
                 raise
             self.doubt = type(doubt)(*doubt.args)  # without the frames of its traceback
-            return 0
+            return None
         self._odd_steps, self.doubt, is_cut = 0, None, needs_real_step(roles) and self._policy.flags is None
         if self._policy.must_gain:
-            self.shortest = fewest_steps(max(len(roles.rehearsal.recording.tape.events), 1))
+            tape = roles.rehearsal.recording.tape
+            numbers = sum(tensor.numel() for tensor in tape.tensors)  # weights too, which each step reads
+            self.shortest = fewest_steps(1 + len(tape.events) + numbers / _NUMBERS_PER_OPERATION)
         if count - is_cut < self.shortest and (self._policy.must_gain or self.fused_steps):
             self.written_until = step + count
-            return 0
+            return None
         with contextlib.ExitStack() as stack:
             if self.body.examples is not None:  # an import leaves the example's sizes in the variables that it tries
                 stack.enter_context(isolated())
                 stack.callback(undo, roles.rehearsal.watch.replaced)
             stretch = Stretch(roles, self._policy.settings, self._policy.joins_rows, self._policy.flags)
         results, end = self._until_stop(stretch, count, is_cut) if roles.rehearsal.conditions else (None, count)
-        if end > is_cut:
-            leave(roles, results if results and results.steps == end - is_cut else stretch.run(end - is_cut, is_cut))
-        self.written_until = step + end + (results is not None and end < results.steps)
-        self.has_ended = end - is_cut == remaining
-        self.fused_steps += max(end - is_cut, 0)
-        return max(end - is_cut, 0)
+        stops = results is not None and end < results.steps
+        if end <= is_cut:
+            results = None
+        elif results is None or results.steps != end - is_cut:
+            results = stretch.run(end - is_cut, is_cut)
+        self.written_until = step + end + stops
+        self.has_ended = results is not None and results.steps == remaining
+        return results
 
     def is_steady(self, step: int) -> bool:
         """Whether this step could be fused if it came now. It runs nothing."""

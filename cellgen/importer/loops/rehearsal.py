@@ -66,6 +66,7 @@ class Body(NamedTuple):
     # The variables that a step assigns before it reads them: by the id of their cell, whether they are used afterwards.
     temporaries: Mapping[int, bool] = {}
     joined_lists: frozenset[int] = frozenset()  # the ids of lists that may hold a `Block`
+    changed_later: Sequence[Any] = ()  # values that the loop's function may change in place, before its backward
     examples: Examples | None = None  # under export
 
 

@@ -75,7 +75,9 @@ class Roles:
     def is_block(self, growing: GrowingList) -> bool:
         """Whether the list can take the items of all steps at once, as `Block`s."""
         is_joined = id(growing.real) in self.rehearsal.body.joined_lists and not growing.is_at_front
-        return is_joined and len(growing.added) == 1 and all(map(self.is_made, flatten(growing.added)[0]))
+        return (
+            is_joined and len(growing.added) == 1 and {*map(id, flatten(growing.added)[0])} <= {*map(id, self.outputs)}
+        )
 
     def window_of(self, tensor: Tensor) -> Window | None:
         """The window that this tensor is a view of."""

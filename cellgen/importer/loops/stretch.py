@@ -97,16 +97,21 @@ class Stretch:
         evenly = first and as_range(first.positions.values()[:count])
         reverse = bool(evenly and evenly.step < 0) and (flags is None or flags.reset is None)
         targets = {storage_of(window.source) for window in self.roles.written}
+        # Backward reads the kernels' operands, also those that the loop's own backward would have no need of.
+        has_backward = torch.is_grad_enabled() and examples is None
+        later = [one for one in flatten(roles.rehearsal.body.changed_later)[0] if type(one) is Tensor and has_backward]
+        targets |= {storage_of(one) for one in later if one.layout == torch.strided}
+        tape = self._traced.tape
+        for slot in tape.captured if later else ():
+            if storage_of(tape.tensors[slot]) in targets and self._traced.backward is None:
+                tape.tensors[slot] = tape.tensors[slot].clone()
         xs = []
         for one, axis in zip(roles.inputs, layout.arguments):
             values = (one.positions if isinstance(one, Window) else one.number).values()[:count]
             x = one.sequence(values[::-1] if reverse else values)
-            xs.append(with_rows(x.clone() if storage_of(x) in targets else x, axis, layout.size, 1))
-        statics = self.statics
-        states = [
-            s.real.clone() if roles.is_changed(s.before) or storage_of(s.real) in targets else s.real
-            for s in roles.states
-        ]
+            xs.append(with_rows(x.clone() if has_backward and storage_of(x) in targets else x, axis, layout.size, 1))
+        statics = [one.clone() if has_backward else one for one in self.statics]
+        states = [s.real.clone() if has_backward else s.real for s in roles.states]
         others = [
             with_rows(one, axis, layout.size) for one, axis in zip((*statics, *states), layout.arguments[len(xs) :])
         ]

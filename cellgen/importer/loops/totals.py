@@ -82,7 +82,8 @@ class Totals:
         wanted = [one for one in self._roles.outputs if id(one) not in found]
         replay, values, rows = TapeReplay(self._tape), [state.real.clone() for state in self._states], []
         with without_autocast(outputs[0].device):
-            columns = [list(found[id(one)].unbind(0)) for one in self._given]
+            # Backward may read these, and an output may become a result that the caller changes in place.
+            columns = [list(found[id(one)].clone().unbind(0)) for one in self._given]
             for one, column in zip(self._given, columns):
                 for step in constant_steps[id(one)]:
                     column[step] = column[step].detach()

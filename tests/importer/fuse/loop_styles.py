@@ -264,12 +264,22 @@ def first_and_last(x, memory):
         if t == 0:
             h = x[:, 0]
         else:
-            attention = torch.bmm(memory, out[:, t - 1, :, None]).softmax(1)
+            attention = torch.bmm(memory, out[:, t - 1, :, None].clone()).softmax(1)
             h = (attention * memory).sum(1) + x[:, t : t + 2].mean(1)
         if t == T - 1:
             h = 2 * h
         out[:, t : t + 1] = h[:, None]
     return out
+
+
+@style(lambda: (numbers(B, H), numbers(T, B, H), numbers(H)))
+def reusing_its_tensors(start, drive, offset):
+    h, x, offset = (start := start * 1), drive * 1, offset * 1
+    for row in x:
+        h = torch.tanh(h + row + offset)
+    start += 1
+    offset[0] = 0
+    return h, x.zero_()
 
 
 @style(lambda: (nn.Linear(H, H), numbers(T, B, H)))

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 import cellgen
 from cellgen import CellError, fuse
 
-T, B, H = 60, 3, 4
+T, B, H = 120, 3, 4
 
 
 class Encoder(nn.Module):
@@ -172,6 +172,28 @@ def test_one_warning_or_an_error():
     for steps in (2, T):
         with pytest.raises(CellError, match=r"h\.sum\(\) > 0"):
             fuse(branching, backend="cpu")(x[:steps])
+
+
+def test_a_failure_while_fusing_leaves_the_loop_as_written(monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr("cellgen.importer.loops.stretch.run_fused", out_of_memory)
+    model, x = Encoder(), torch.randn(B, T, H)
+    with warned(1) as texts:
+        assert torch.equal(model(x), model.plain(x))
+    assert "MemoryError: no room" in texts[0]
+
+
+def test_a_constant_in_a_list_that_is_stacked():
+    def repeating(x, constant):
+        h, constants = x[0], []
+        for row in x:
+            h = h * constant + row
+            constants.append(constant)
+        return h, torch.stack(constants)
+
+    assert_fused(repeating, torch.randn(4, B, H), torch.rand(B, H, requires_grad=True), tolerance=1e-5)
 
 
 def test_loops_that_are_not_over_steps_are_left_in_silence():

@@ -16,5 +16,5 @@ def float64():
 @pytest.mark.parametrize("name", STYLES)
 def test_a_style(name, float64):
     function, arguments = STYLES[name]
-    reports = assert_fused(function, *arguments(), calls=2)
+    reports = assert_fused(function, *arguments(), backend="cpu" if name == "reusing_its_tensors" else "torch", calls=2)
     assert all(report.fused_steps >= min(report.steps, 21) - 3 for report in reports if report.fused_steps)

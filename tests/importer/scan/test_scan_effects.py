@@ -51,7 +51,7 @@ def history(m, h, x):
 
 
 @unfused("changes total in place")
-def buffer_changed_in_place(m, h, x):
+def parameter_changed_in_place(m, h, x):
     m.total += 1  # here
     return h + m.total
 
@@ -85,7 +85,12 @@ def holder():
     random.seed(0)
     torch.manual_seed(0)
     m = nn.Module()
-    m.previous, m.config, m.history, m.total = None, types.SimpleNamespace(count=0), [], torch.zeros(())
+    m.previous, m.config, m.history, m.total = (
+        None,
+        types.SimpleNamespace(count=0),
+        [],
+        nn.Parameter(torch.zeros(()), False),
+    )
     m.generator, m.ticks, m.norm = (
         numpy.random.default_rng(0),
         itertools.count(),
