@@ -97,7 +97,7 @@ class Views:
         """The nested runs of one node's features that make up `line`, outermost first, if it is best seen so."""
         if int(line.min()) // COLUMNS != int(line.max()) // COLUMNS:
             return None
-        node, runs = self.node_of(int(line[0])), list[Run]()
+        node, runs, is_even = self.node_of(int(line[0])), list[Run](), True
         while len(line) > 1:
             steps = line.diff()
             changes = (steps != steps[0]).nonzero()
@@ -105,7 +105,10 @@ class Views:
             if len(line) % size:
                 return None
             runs.insert(0, Run(size, int(steps[0])))
+            is_even &= bool((line.reshape(-1, size).diff() == steps[0]).all())
             line = line[::size]
+        if not is_even and len(runs) > 2:  # a rolled axis of 2**k places would pass for k nested pairs
+            return None
         is_few = len(runs) == 2 and runs[0].size <= _FEW_PIECES and runs[1].stride in (0, 1)
         return None if is_few and not node.is_block and not node.type.lengths else runs
 

@@ -129,3 +129,12 @@ def test_auto_leaves_a_dense_graph_whose_width_changes_between_calls():
     scan(step, numbers(2, NODES, 2), numbers(2, 2, NODES, 2), backend="torch")
     with pytest.warns(RuntimeWarning, match="many vectors with one large weight"):
         scan(step, numbers(2, NODES, 32), numbers(2, 2, NODES, 32))
+
+
+def test_a_periodic_grid_whose_sides_are_powers_of_two():
+    def step(u, x):
+        u = u.roll(1, 1) + u.roll(-1, 1) + u.roll(1, 2) * u.roll(-2, 2)
+        u[:, 2, 2] += x
+        return u, None
+
+    assert_fused(step, numbers(2, 128, 128), numbers(2, 2), backend="torch")
