@@ -142,6 +142,12 @@ def _polar(size: Any, angle: Tensor) -> Pair:
     return Pair(size * angle.cos(), size * angle.sin())
 
 
+def _as_radius(size: Tensor) -> Tensor:
+    """Torch gives the radius of `polar` the gradient of its absolute value."""
+    change = size.abs() - size.abs().detach()
+    return size.detach() + torch.where(size.isfinite(), change, 0)
+
+
 def _exp(z: Pair) -> Pair:
     return Pair(z.real.exp()) if z.imag is None else _polar(z.real.exp(), z.imag)
 
@@ -219,7 +225,7 @@ _ON_EACH_PART = frozenset(
 RULES: dict[str, Callable[..., Any]] = {
     "_neg_view": lambda v: -v.real,
     "complex": lambda real, imag: Pair(real.real, imag.real),
-    "polar": lambda size, angle: _polar(size.real, angle.real),
+    "polar": lambda size, angle: _polar(_as_radius(size.real), angle.real),
     **dict.fromkeys(("conj_physical", "_conj_physical"), lambda z: Pair(z.real, -z.imag)),
     "_to_copy": _to,
     **dict.fromkeys(("copy", "fill"), _like),

@@ -32,7 +32,7 @@ def at(r):
 # Of two complex tensors and a real one.
 CASES = {
     "arithmetic": lambda a, b, r: (1 - a * b + r - 2j * a) / b + r / a - b / r + a.reciprocal() + a.add(b, alpha=2j),
-    "parts": lambda a, b, r: torch.complex(a.imag, b.conj().imag) + torch.polar(r.abs(), a.real) + a.conj_physical(),
+    "parts": lambda a, b, r: torch.complex(a.imag, b.conj().imag) + torch.polar(r, a.real) + a.conj_physical(),
     "conjugates": lambda a, b, r: (a.conj() * b).conj(),
     "sizes": lambda a, b, r: a.abs() + b.angle() + a.sgn() + a.norm(dim=1, keepdim=True),
     "functions": lambda a, b, r: a.exp() + b.log() + a.sqrt() + b.sin() + a.cos() + b.tanh() + a.sigmoid(),
