@@ -22,7 +22,7 @@ from ..specialize.fused import StepPlan
 from ..specialize.plan_cache import find_plan
 from ..specialize.probes import Axes
 from ..specialize.tree_import import node_importer
-from ..specialize.weights import Like
+from ..specialize.weights import Like, real_dtype
 from .calling import Calling
 from .nodes import NodeCalling
 from .wiring import paths_in
@@ -39,7 +39,7 @@ def like_of(module: nn.Module, x: Tensor) -> Like:
     for tensors in (module.parameters(), module.buffers(), [x]):
         for tensor in tensors:
             if tensor.is_complex():
-                return tensor.dtype.to_real(), tensor.device
+                return real_dtype(tensor.dtype), tensor.device
             if tensor.is_floating_point():
                 is_mixed = tensor.dtype != x.dtype and x.is_floating_point()
                 is_mixed = is_mixed and any(other.dtype == x.dtype for other in module.parameters())

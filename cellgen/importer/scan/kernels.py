@@ -18,6 +18,7 @@ from ..capture.step_trace import Convention, StepTrace
 from ..capture.structures import arranged, flatten, unflatten
 from ..specialize import fused
 from ..specialize.fused import StepPlan
+from ..specialize.weights import real_dtype
 from . import backward_guard, results
 from .loop import ScanLoop
 from .reach import GradientReach
@@ -106,5 +107,5 @@ def _is_usable(tensor: Any, device: torch.device) -> bool:
         return False
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return is_fake(tensor) and is_compiling()
-    is_known = tensor.dtype in _NUMBERS or not tensor.dtype.to_real().is_floating_point
+    is_known = tensor.dtype in _NUMBERS or not real_dtype(tensor.dtype).is_floating_point
     return is_known and tensor.layout == torch.strided and tensor.device == device and tensor.numel() > 0

@@ -21,7 +21,7 @@ from ..capture.isolation import without_autocast
 from ..lowering.casts import is_integer
 from .costs import Costs
 from .precision import Dtypes, autocast_for
-from .weights import Like, WeightProgram, moved
+from .weights import Like, WeightProgram, moved, real_dtype
 
 MOST_AXES = 4
 
@@ -114,7 +114,7 @@ def run_step(
 
     The CPU tries integers in float32 first. Where that would mean waiting for them, they are float64 from the start.
     """
-    device, dtypes = results[0].device, {result.dtype.to_real() for result in results[: len(plan.outputs)]}
+    device, dtypes = results[0].device, {real_dtype(result.dtype) for result in results[: len(plan.outputs)]}
     batch = leading[0 if settings.get("batch_first") else 1]
     is_free = (
         settings["backend"] == settings["schedule"] == "auto" and not settings.get("chunked") and not is_compiling()

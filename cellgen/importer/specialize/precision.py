@@ -12,6 +12,7 @@ import torch
 from ...runtime.export.mode import is_exporting
 from ...runtime.precision import FLOAT_TYPES, PLAIN, Precision, autocast_dtype
 from ..saved import by_stored_name
+from .weights import real_dtype
 
 
 @by_stored_name
@@ -38,7 +39,7 @@ class Dtypes(NamedTuple):
 
 def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """Of the floats among them and the parts of the complex ones, and at least float32."""
-    floats = [one.to_real() for one in dtypes if one.to_real() in FLOAT_TYPES]
+    floats = [real_dtype(one) for one in dtypes if real_dtype(one) in FLOAT_TYPES]
     return functools.reduce(torch.promote_types, floats, torch.float32)
 
 

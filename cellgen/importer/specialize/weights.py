@@ -66,10 +66,10 @@ class WeightProgram(NamedTuple):
     def run(self, module: nn.Module, dtype: torch.dtype | None = None) -> list[Tensor]:
         """On attributes of the module, in `dtype` or else in that of the first."""
         tensors = read_attributes(module, self.paths, run_hooks=True)
-        like = next((tensor for tensor in tensors if tensor.dtype.to_real().is_floating_point), None)
+        like = next((tensor for tensor in tensors if real_dtype(tensor.dtype).is_floating_point), None)
         if like is None and dtype is not None:
             like = next(iter((*tensors, *self.literals.values())), None)
-        return self.apply(tensors, None if like is None else (dtype or like.dtype.to_real(), like.device), ())
+        return self.apply(tensors, None if like is None else (dtype or real_dtype(like.dtype), like.device), ())
 
     def apply(self, tensors: Sequence[Tensor], like: Like | None, numbers: Sequence[Any]) -> list[Tensor]:
         """`tensors` are the leaves, in the order of `paths`."""
@@ -147,3 +147,9 @@ def _fill(value: Any, slots: dict[int, Tensor], like: Like | None, numbers: Sequ
     if like is not None and isinstance(value, torch.dtype):
         return _followed(value, like[0])
     return value
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """As `dtype.to_real()`, which Dynamo cannot trace."""
+    pairs = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
+    return pairs[dtype] if dtype.is_complex else dtype
