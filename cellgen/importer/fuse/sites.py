@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import FunctionType
@@ -124,22 +125,33 @@ class Site(Unwatched):
             return self._as_written(iterable, "it is too short to gain")
         if step is None:
             reason, line = self._facts.obstacle or ("", 0)
-            if self._facts.indexes or type(iterable) is not range or self._facts.carried:
+            if (self._facts.indexes or type(iterable) is not range or self._facts.carried) and not steps.lists:
                 self._refuse(CellError(reason, *location_of(self._file, line)))
             return self._as_written(iterable, reason)
+        return self._after(first, steps, step) if first else self._from(0, steps, step)
+
+    @hidden_from_dynamo
+    def _after(self, first: int, steps: Steps, step: FunctionType) -> Iterator[Any]:
+        try:
+            yield from itertools.islice(steps.items(0), first)
+        except GeneratorExit:
+            self._as_written(None, "it stopped before fusing could gain")
+            raise
+        yield from self._from(first, steps, step)
+
+    @without_dynamo
+    def _from(self, first: int, steps: Steps, step: FunctionType) -> Any:
         values = {name: read(cell, name) for name, cell in zip(step.__code__.co_freevars, step.__closure__ or ())}
-        key = (
-            likeness(values.values())
-            if must_gain and not (has_saving_hooks() or is_exporting()) and reports.get() is None
-            else None
-        )
+        # A checkpoint must find the same steps fused when it recomputes, so there a loop remembers nothing.
+        may_pause = not (must_fuse(self.settings) or has_saving_hooks() or is_exporting()) and reports.get() is None
+        key = likeness(values.values()) if may_pause else None
         calls, longest = self._paused.get(key, (0, 0))
         if calls and steps.length <= longest:
             self._paused[key] = calls - 1, longest
-            return _plain(iterable)
-        return self._items(self._driver(steps, step, values, first), values, key)
+            return steps.items(first)
+        return self._items(self._driver(steps, step, values), first, values, key)
 
-    def _driver(self, steps: Steps, step: FunctionType, values: Mapping[str, Any], first: int) -> Driver:
+    def _driver(self, steps: Steps, step: FunctionType, values: Mapping[str, Any]) -> Driver:
         facts, cells = self._facts, dict(zip(values, step.__closure__ or ()))
         temporaries = {id(cells[name]): is_used for name, is_used in facts.temporaries.items() if name in cells}
         joined = frozenset([id(values[name]) for name in facts.joined_lists if name in values])
@@ -154,17 +166,19 @@ class Site(Unwatched):
         is_odd = any(one is None or one is MISSING or (type(one) in (int, float) and not one) for one in starts)
         is_named = must_fuse(self.settings)
         return Driver(
-            body, Policy(self.settings, not is_named and steps.free_length is None, is_named, first=max(first, is_odd))
+            body, Policy(self.settings, not is_named and steps.free_length is None, is_named, first=int(is_odd))
         )
 
     @hidden_from_dynamo
-    def _items(self, driver: Driver, values: Mapping[str, Any], key: Hashable) -> Iterator[Any]:
-        steps, step = driver.body.steps, 0
+    def _items(self, driver: Driver, step: int, values: Mapping[str, Any], key: Hashable) -> Iterator[Any]:
+        steps = driver.body.steps
         try:
             while step < steps.length and (count := self._advance(driver, step, values, key)) is not None:
                 steps.skip(count)
                 if not count:
                     count = max(driver.written_until - step, 1)
+                    if step + count == steps.length and not driver.fused_steps and driver.doubt is None:
+                        self._pause(key, steps.length)
                     # One `unbind` has a cheaper backward than many `select`s.
                     is_whole = count > 2 or steps.iterator is not None
                     items = steps.items(step) if is_whole else map(steps.item, range(step, steps.length))
@@ -179,8 +193,6 @@ class Site(Unwatched):
                 yield from steps.items(step)
             elif driver.doubt is not None and not driver.fused_steps and steps.length > 1:
                 self._give_up(driver, driver.doubt, values, key)
-            elif not driver.fused_steps:
-                self._pause(key, steps.length)
         finally:
             if (found := reports.get()) is not None:
                 found.append(report_of(driver))
@@ -214,8 +226,8 @@ class Site(Unwatched):
     def _is_over_steps(self, driver: Driver, values: Mapping[str, Any]) -> bool:
         """Of a loop that cannot be fused: whether it works on tensors, and is not just around the loop that does."""
         rehearsal = driver.rehearsal
-        if rehearsal is None:
-            return True
+        if rehearsal is None or driver.body.steps.lists:  # a list of tensors may hold anything
+            return not driver.body.steps.lists
         carries = any(isinstance(leaf, Tensor) for place in rehearsal.places for leaf in place.before.leaves)
         if self._facts.has_inner_loop and not self._facts.carried and not carries:  # as over the rows of a batch
             return False

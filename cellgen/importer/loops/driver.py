@@ -84,7 +84,7 @@ class Driver:
         """Of the steps from this one on that the kernels can run."""
         remaining = self.body.steps.length - step
         if remaining < max(self.shortest, 2 if self.fused_steps else 1):
-            self.written_until = step + remaining
+            self.written_until, self.doubt = step + remaining, None
         if step < self.written_until:
             return None
         if is_transformed():
@@ -179,7 +179,7 @@ class Driver:
         if stretch.draws:
             message = "the loop draws random numbers and may stop early. Run all steps, and mask those after the end"
             raise CellError(message, *self.body.where)
-        self._block = 2 * self._block if self._block else max(_FIRST_BLOCK, int(2 * self.shortest))
+        self._block = 2 * self._block if self._block else _FIRST_BLOCK
         results = stretch.run(min(count, self._block))
         outputs = dict(zip(map(id, stretch.roles.outputs), results.outputs))
 

@@ -206,11 +206,28 @@ def test_loops_that_are_not_over_steps_are_left_in_silence():
                 for index in range(len(layers)):
                     x = getattr(layers, str(index))(x)
                 model(x).sum().backward()
+        for size in [torch.ones(()) for _ in range(12)]:
+            names.append(size.item())
         return names
 
     with warned(0):
         layers = nn.ModuleList(nn.Linear(H, H) for _ in range(12))
         assert fused_steps(fuse(train, backend="torch"), Encoder(), layers, [torch.randn(B, T, H)]) == 2 * T
+
+
+@pytest.mark.parametrize(("end", "is_fused"), [(15, False), (190, True)])
+def test_a_loop_that_may_stop_starts_as_written(end, is_fused):
+    def decode(cell, h, ends):
+        for t in range(200):
+            h = cell(h, h)
+            if (ends <= t).all():
+                break
+        return h, t
+
+    given = nn.GRUCell(H, H), torch.randn(B, H), torch.full((B,), end)
+    found, reports = run_with_reports(fuse(decode), *given)
+    torch.testing.assert_close(found, decode(*given))
+    assert [report.fused_steps > 0 for report in reports] == [is_fused]
 
 
 def test_an_error_is_the_loops_own():
