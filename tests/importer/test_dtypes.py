@@ -126,7 +126,7 @@ def test_a_negative_index_is_left_to_the_loop_without_condemning_the_step():
         return h, table[index]
 
     with one_warning() as texts:
-        assert_as_the_loop(step, None, column([-1, 1]), "auto")
+        assert_as_the_loop(step, None, column([1, -1]), "auto")
     assert "is given the index -1" in texts[0] and "add the size of the axis" in texts[0]
     assert_as_the_loop(step, None, column([3, 1]), "torch")
 
