@@ -82,10 +82,8 @@ def check_flaw_is_contained(rng, layer, call, resets):
         found.append([y.detach(), *torch.autograd.grad((y * y).sum(), inputs, materialize_grads=True)])
     for place, (loop, chunks) in enumerate(zip(*found)):
         is_safe = ~in_episode | (torch.arange(steps, device=x.device)[:, None] < t) & (place == 0)
-        compared = is_safe.view(steps, batch, *[1] * (loop.dim() - 2)) | (chunks.isfinite() & (place == 0))
+        compared = is_safe.view(steps, batch, *[1] * (loop.dim() - 2)) | chunks.isfinite()
         torch.testing.assert_close(chunks[compared.expand_as(loop)], loop[compared.expand_as(loop)], equal_nan=True)
-    finite = [all(gradient.isfinite().all() for gradient in results[1:]) for results in found]
-    assert finite[0] or not finite[1], "gradients are finite, where those of the loop are not"
 
 
 def check_scan(made, layer, call, backend):

@@ -90,6 +90,17 @@ def test_hard_decays_and_a_flaw_before_a_reset(equations, backend, device):
         assert ours[9:].isfinite().all()
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "keep"])
+def test_a_flawed_input_gives_no_finite_gradient_that_is_wrong(name):
+    layer = delta(backend="cpu", dtype=torch.float64)
+    given, found = inputs_of(layer, 20), []
+    given[name].detach()[7, 0, 0] = math.inf
+    for layer.chunked in (False, True):
+        found.append(torch.autograd.grad(output_of(layer, given).sum(), list(given.values())))
+    for loop, chunks in zip(*found):
+        assert_close(chunks[chunks.isfinite()], loop[chunks.isfinite()])
+
+
 @pytest.mark.parametrize("equations", [delta, average])
 def test_a_state_that_overflows_starts_afresh_after_a_reset(equations):
     layer = equations(backend="cpu", dtype=torch.float64)

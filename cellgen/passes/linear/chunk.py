@@ -76,7 +76,8 @@ class _Chunk:
         self.levels: list[_Level] = []
         if update.decay is not None:
             given = self._input("is running", (*self.ones, ONE)).select(self._of(update.decay), 1)
-            self.decay, self.flawed_decay = finite(given), flaw(given)
+            self.decay = self.graph.add("custom_grad", finite(given), given, self.graph.value(1))
+            self.flawed_decay = flaw(given)
             self.total = self._multiply_decays(self.decay)
 
     def step(self, state: Node) -> tuple[list[Node], Node]:
@@ -109,8 +110,8 @@ class _Chunk:
         """Each write with the values that it writes."""
         graph, writes, update = self.graph, self.update.writes, self.update
         values = [_times(self._of(w.value.vector), self._scalar(w.value.scalar)) if w.value else None for w in writes]
-        if self.flawed_decay is not None:  # such a decay counts as 0, and spoils what its step writes instead
-            values[0] = _total([values[0], self.flawed_decay])
+        # A decay that is not finite counts as 0, as does such a key in a gradient. Each spoils the write instead.
+        values = [_total([v, flaw(self._of(w.key)), self.flawed_decay]) for w, v in zip(writes, values)]
         shape = (*(label.extent for label in update.heads), self.time.shape[-2], update.value.extent)
         known = [(write, value) for write, value in zip(writes, values) if value and not write.recall]
         rows = [(write.recall, write, value) for write, value in zip(writes, values) if write.recall]
@@ -127,7 +128,7 @@ class _Chunk:
         return [*known, *((write, part) for (_, write, _), part in zip(rows, parts))]
 
     def _read(self, read: Read, starts: Sequence[Node], written: Sequence[tuple[Write, Node]]) -> Node:
-        graph, scale = self.graph, self._scalar(read.query.scalar)
+        graph, scale = self.graph, self._scale(read)
         if self.decay is not None:
             scale = _times(self.levels[-1].before, scale, self.decay if read.decayed else None)
         query = _times(self._of(read.query.vector), scale)
@@ -141,6 +142,11 @@ class _Chunk:
             total = total + causal_dot(scores, values, self._last_seen(read), self.time, self.episode)
         return total
 
+    def _scale(self, read: Read) -> Node:
+        """NaN where the query or the decay is not finite, so that it spoils the gradients as in the loop."""
+        scalar = self._scalar(read.query.scalar) or self.graph.value(1)
+        return _total([scalar, flaw(self._of(read.query.vector)), self.flawed_decay])
+
     def _last_seen(self, read: Read) -> Node:
         return self.time if read.written else self.time - 1
 
@@ -149,7 +155,7 @@ class _Chunk:
         graph, query, key = self.graph, self._of(read.query.vector), self._of(key)
         seen = visible(self._last_seen(read), self.time, self.episode)
         own, decay = self.time.map("eq", self.source_time), self.decay if read.decayed else None
-        weights = self._scalar(read.query.scalar)
+        weights = self._scale(read)
 
         def plain(query: Node, key: Node) -> Node:
             return graph.dot(query, graph.transpose(key))
@@ -166,7 +172,7 @@ class _Chunk:
         multiply = decayed if is_per_key else plain
         # A masked score has a gradient of 0, which a query or a key that is not finite would turn into NaN.
         scores = graph.add("custom_grad", multiply(query, key), multiply(finite(query), finite(key)), graph.value(1))
-        return _times(seen.select(scores, 0), weights and seen.select(weights, 0))
+        return _times(seen.select(scores, 0), seen.select(weights, 0))
 
     def _by_level(self, diagonal: Node, between: Callable[[_Level], Node]) -> Node:
         """For each pair of steps, what `between` gives at the last level that has them in different blocks."""
