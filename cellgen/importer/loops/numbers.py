@@ -180,7 +180,7 @@ class Varying(Disguised):
 
     def __hash__(self) -> int:
         hashed = hash(self.picked())
-        if self.is_carried and self.clock.is_running:  # a cache might keep what is computed from it
+        if self.clock.is_running:  # a cache might keep what is computed from it
             self.clock.stop()
         return hashed
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, nn
 
-from ..capture.isolation import hint
+from ..capture.isolation import hint, is_fake
 
 # Gives a rehearsal the item of a column, from the column and its positions from the present step on.
 Picker = Callable[["Column", range], Any]
@@ -48,9 +48,9 @@ class Steps(NamedTuple):
         """None for what is not a sequence of steps."""
         if type(values) is Steps:
             return values
-        if isinstance(values, Tensor) and values.dim() and isinstance(length := values.shape[0], SymInt):
+        is_tensor = isinstance(values, Tensor) and (is_plain(values) or is_fake(values)) and values.dim() > 0
+        if is_tensor and isinstance(length := values.shape[0], SymInt):
             return Steps((Column(values, range(hint(length))),), lambda row: row[0], hint(length), free_length=length)
-        is_tensor = isinstance(values, Tensor) and values.dim() > 0 and values.layout == torch.strided
         if (type(values) is range and abs(values.stop - values.start) < 1 << 31) or is_tensor or are_alike(values):
             steps = Steps((Column(values, range(len(values))),), lambda row: row[0], len(values))
             return (
@@ -109,11 +109,13 @@ class Steps(NamedTuple):
         return self.build([pick(column, column.positions[step:]) for column in self.columns])
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is dense, and of no subclass that may give indexing another meaning."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def are_alike(values: Any) -> bool:
     """Whether it is a list or a tuple of plain tensors that `stack` joins without changing any."""
-    if type(values) not in (list, tuple) or not values or any(type(value) is not Tensor for value in values):
+    if type(values) not in (list, tuple) or not all(type(one) is Tensor and is_plain(one) for one in values):
         return False
-    return (
-        len({(one.shape, one.dtype, one.device, one.layout, one.requires_grad) for one in values}) == 1
-        and values[0].layout == torch.strided
-    )
+    return len({(one.shape, one.dtype, one.device, one.requires_grad) for one in values}) == 1

@@ -15,6 +15,7 @@ from ...runtime.uploads import to_device
 from ..capture.recording import Recording
 from ..internals import function_modes_bypassed
 from .numbers import AS_PYTHON, Varying, as_range, computed, has_varying, mapped
+from .steps import is_plain
 
 _WIDEST_SLICE = 32
 _ALL = slice(None)
@@ -196,9 +197,9 @@ class Windows:
     def _varies(self, source: Tensor) -> bool:
         recording = self._recording
         slot = recording.find(source)
-        if source.layout != torch.strided:
-            return True
         with self._off_tape():
+            if not is_plain(source):
+                return True
             return slot is not None and slot not in recording.tape.captured and recording.has_rows([source])
 
     def _with_tensors(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:

@@ -196,6 +196,22 @@ def test_a_constant_in_a_list_that_is_stacked():
     assert_fused(repeating, torch.randn(4, B, H), torch.rand(B, H, requires_grad=True), tolerance=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:fuse is running")
+def test_a_subclass_keeps_its_own_indexing():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result.as_subclass(torch.Tensor) if function is torch.Tensor.__getitem__ else result
+
+    def total(x, h):
+        for t in range(400):
+            h = h + x[t]
+        return h
+
+    assert fuse(total)(torch.ones(400, B).as_subclass(Doubling), torch.zeros(B)).eq(800).all()
+
+
 def test_loops_that_are_not_over_steps_are_left_in_silence():
     def train(model, layers, loader):
         names = []
