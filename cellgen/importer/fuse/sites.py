@@ -74,7 +74,7 @@ class Site(Unwatched):
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For `range`, `zip`, `enumerate` and `reversed` in the head of the loop."""
-        if function is range and SymInt in map(type, args) and not is_dynamo_compiling() and is_exporting():
+        if function is range and not is_dynamo_compiling() and SymInt in map(type, args) and is_exporting():
             return _free_range(*args, **kwargs)
         if function is range or _is_strict_export() or not any(map(_may_be_steps, args)):
             return function(*args, **kwargs)
@@ -92,7 +92,7 @@ class Site(Unwatched):
 
     def join(self, function: Callable[..., Any], is_last_use: bool, items: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For `torch.stack(items, ...)` and its like, of a list that may hold blocks."""
-        if lists.Block not in map(type, items):
+        if not any(type(item) is lists.Block for item in items):
             return function(items, *args, **kwargs)
         return self._join(function, is_last_use, items, args, kwargs)
 
