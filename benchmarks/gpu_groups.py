@@ -150,6 +150,7 @@ class Groups:
             work, case = f"{case} {self.dtype}", case.tiny() if self.tiny else case
             given = case.given(self.device, dtype)
             tasks = {"cellgen": case.ours(given, backend=self.backend, chunked=True)}
+            tasks["steps"] = case.ours(given, backend=self.backend, chunked=False)
             try:
                 (rival := case.of_fla(given)).training()()
             except Exception as cause:  # it is not installed, or refuses this Triton on this card
@@ -160,6 +161,7 @@ class Groups:
             ms = self.best(None, {name: task.training() for name, task in tasks.items()}).ms
             self.report.add(work, "ms", ms["cellgen"])
             self.report.speed_up(work, ms, "fla", case.target)
+            self.report.speed_up(work, ms, "steps", None)
 
     def mamba(self) -> None:
         """Mamba's selective scan in float32, with a program for each tile of channels."""
@@ -172,7 +174,7 @@ class Groups:
 
     def time_as_rows(self) -> None:
         """Around the sizes from which the default takes that form."""
-        for shape in self.own(((1024, 1, 512), (4096, 1, 512), (4096, 8, 512), (32768, 1, 512))):
+        for shape in self.own(((4096, 1, 512), (32768, 1, 512))):
             workload = self.workload("min_gru", shape)
             layers = {name: workload.layer() for name in ("cellgen", "steps")}
             layers["cellgen"].chunked, layers["steps"].chunked = True, False

@@ -98,8 +98,11 @@ def _tiles(
     """The result is pipelined only if `pipelined` asks for it and each program's tiles fit its registers."""
     tallest = max(height(dot, columns) for stage in stages for dot in stage.dots)
     one_group = tallest == WARP_GROUP_ROWS and card.tensor_cores and rows <= 32 and card.precision != "split"
-    warps = max(warps_for_rows(stages), 4 if one_group else 8)
     share = power_above(ceil_div(rows, team))
+    # Triton moves a row with fewer numbers than threads through shared memory again and again, which doubles a wave.
+    widths = [power_above(span.width) for stage in stages if stage.whole_rows for span in stage.spans]
+    short_rows = card.tensor_cores and bool(widths) and share * max(widths) < 8 * _WARP
+    warps = max(warps_for_rows(stages), 4 if one_group or short_rows else 8)
     rows_fit = share <= rows_in_registers(stages, warps, card, 192) or not any(stage.whole_rows for stage in stages)
     pipelined = pipelined and rows_fit and tile_count(stages, columns, parts) <= team
     whole_rows = share if pipelined else min(share, rows_in_registers(stages, warps, card))
