@@ -206,7 +206,7 @@ class Watch(Reachable):
             if caller is not None and caller.f_trace is not None and (line := _line_at(caller)) is not None:
                 if line.reflects and id(value) in self.objects:
                     self._open(value)
-                if "type" in line.globals:
+                if "type" in line.globals or line.tests_identity:
                     self._check_disguises([value])
             return None
         line = _line_at(frame)
@@ -234,14 +234,14 @@ class Watch(Reachable):
                         self._entry(cell, name)
         if line.reflects:
             self._reflect(line, frame)
-        if "type" in line.globals and self.replace is not None:
+        if ("type" in line.globals or line.tests_identity) and self.replace is not None:
             named = [change.present() for change in self.replaced if change.name in (*line.attributes, *line.globals)]
             self._check_disguises([*named, *map(frame.f_locals.get, line.variables)])
         return self._on_line
 
     def _check_disguises(self, values: list[Any]) -> None:
         if any(issubclass(type(leaf), purity.Disguised) for leaf in flatten(values)[0]):
-            self.refuse("type of its index, a counter or a list", None)
+            self.refuse("the type or identity of its index, a counter or a list", None)
 
     def _global(self, name: str, scope: dict[str, Any]) -> None:
         self._entry(scope, name)

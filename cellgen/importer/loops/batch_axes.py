@@ -57,6 +57,20 @@ def guess_batches(
     return Guesses(found, any(tape.tensors[slot].dim() > 1 and axes.root((slot, 0)) in reduced for slot in arguments))
 
 
+def unlike_the_batch(tape: Tape, calls: Sequence[TapeCall], size: int) -> list[int]:
+    """The arguments whose first axis has the batch's `size`, but serves as another. Results have the batch first."""
+    axes, shapes = _Axes(tape, False), [tensor.shape for tensor in tape.tensors]
+    for call in calls:
+        axes.follow(call)
+    results = [slot for slot in tape.results if shapes[slot][:1] == (size,)]
+    if not results:
+        return []
+    later = [(slot, axis) for slot in (*range(tape.inputs), *results) for axis in range(1, len(shapes[slot]))]
+    batch = axes.root((max(results, key=lambda slot: len(shapes[slot])), 0))
+    others = {axes.root(axis) for axis in (*later, *axes.mixed)} - {batch}
+    return [slot for slot in range(tape.inputs) if shapes[slot][:1] == (size,) and axes.root((slot, 0)) in others]
+
+
 class _Axes:
     """Sets of axes that are lined up with one another, as a union-find forest."""
 
@@ -64,7 +78,7 @@ class _Axes:
         self._tape, self._joins_minor = tape, joins_minor
         self._shapes = [tuple(tensor.shape) for tensor in tape.tensors]
         self._parents: dict[Axis, Axis] = {}
-        self._mixed: list[Axis] = []  # those along which an operation cuts, moves or sums
+        self.mixed: list[Axis] = []  # those along which an operation cuts, moves or sums
         self.reduced: list[Axis] = []
         self._ranges: set[int] = set()  # the slots that `arange` has made
 
@@ -76,7 +90,7 @@ class _Axes:
 
     def batches(self, arguments: Sequence[int], outside: Sequence[int]) -> list[Batch]:
         members: dict[tuple[Axis, int], dict[int, int]] = {}
-        unfit = {(self.root(axis), self._size(axis)) for axis in self._mixed}
+        unfit = {(self.root(axis), self._size(axis)) for axis in self.mixed}
         ends = {*arguments, *outside}
         for slot, shape in enumerate(self._shapes):
             for axis, size in enumerate(shape):
@@ -122,7 +136,7 @@ class _Axes:
                 self._index(call, reads[0], result)
             elif name == "convolution":
                 self._line_up(reads[0], [0], result)
-                self._mixed += [(reads[0], axis) for axis in range(1, len(self._shapes[reads[0]]))]
+                self.mixed += [(reads[0], axis) for axis in range(1, len(self._shapes[reads[0]]))]
             else:
                 self._along(call, name, reads, result)
 
@@ -154,7 +168,7 @@ class _Axes:
                 self.broadcast(slot, result, named)
             if name == "constant_pad_nd":
                 named = {axis for axis in range(len(own)) if own[axis] != shape[axis]}
-            self._mixed += [(slot, axis) for axis in named]
+            self.mixed += [(slot, axis) for axis in named]
             self.reduced += [(slot, axis) for axis in named if name not in _MOVES]
 
     def _product(self, letters: Sequence[str], reads: Sequence[int], result: int) -> None:
@@ -165,7 +179,7 @@ class _Axes:
                 if letter in letters[-1]:
                     self._join((slot, axis), (result, letters[-1].index(letter)))
                 else:
-                    self._mixed.append((slot, axis))
+                    self.mixed.append((slot, axis))
 
     def _reshape(self, slot: int, result: int) -> None:
         """Lines up axes with equally much before them, or after them if they are the minor part of a merged axis."""
@@ -186,7 +200,7 @@ class _Axes:
             if slot in self._ranges and self._shapes[slot] == (self._size((source, axis)),):
                 self._join((slot, 0), (source, axis))
             else:
-                self._mixed.append((source, axis))
+                self.mixed.append((source, axis))
         if call.operator.name != "index":
             self.broadcast(source, result)
             self._line_up(widest, range(rank), call.reads()[-1], first=first)

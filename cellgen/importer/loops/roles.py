@@ -96,6 +96,8 @@ class Roles:
             raise Unsteady("the step keeps attributes on its tensors, and a fused loop would lose them", *self._where)
         reals = [rehearsal.reals[id(tensor)] for tensor in rehearsal.recording.lent]
         if watch.tests_identity or watch.hashed:
+            if rehearsal.stacked:  # the items of a list are objects of their own, for which a window stands
+                raise Unsteady(steadiness.IDENTITY, *self._where)
             others = {*watch.tensors, *map(id, rehearsal.recording.lent)}
             afters = [id(state.after) for state in self.states]
             olds = [id(one) for one in reals]

@@ -56,6 +56,7 @@ class ScanLoop:
         self.ys: list[Any] = []  # of those steps. The ys of many may be one nest of `Block`s
         self.result: Any = None  # of the step that `calls` last gave the arguments for
         self.given: Any = None  # for each row, the state before its last real step
+        self.find_shared: Callable[[ScanLoop], frozenset[int]] | None = None
 
     @property
     def is_batch_first(self) -> bool:
@@ -126,12 +127,22 @@ class ScanLoop:
         times = slice(first, first + 1) if count == 1 else slice(None)
         columns, static = self.columns(), self.static
         running = self.running() if self.batch else None
+        shared, first_state = self._shared(count), len(self.xs) + len(self.statics)
+        kept = {
+            at: leaf.shape
+            for at, leaf in enumerate(flatten(self.state)[0] if shared else ())
+            if first_state + at in shared
+        }
         if running is None:
             flags, columns = None, [column[times] for column in columns]
         else:
             repeats = Repeats(running := running.movedim(self.dim, 0), self.reverse)
-            columns = [repeats.inputs(x, times) if _has_rows(x, self.batch, 1) else x[times] for x in columns]
-            static, flags = self._each_by_row(repeats.static, static), running[times]
+            columns = [
+                repeats.inputs(x, times) if _has_rows(x, self.batch, 1) and at not in shared else x[times]
+                for at, x in enumerate(columns)
+            ]
+            whole = {at: leaf.shape for at, leaf in enumerate(self.statics) if len(self.xs) + at in shared}
+            static, flags = _but_shared(self._each_by_row(repeats.static, static), static, whole), running[times]
         rows = [column.unbind(0) if count > 1 and isinstance(column, Tensor) else column for column in columns]
         runs_by_step: list[list[bool]] = []
         for t in range(first, first + direction * count, direction):
@@ -139,10 +150,10 @@ class ScanLoop:
             x = rows[0][row] if structure is LEAF else unflatten([steps[row] for steps in rows], structure)
             state = before = self.state
             if self.reset is not None:
-                state = chosen(~self.reset.select(self.dim, t), state, self.init)
+                state = _but_shared(chosen(~self.reset.select(self.dim, t), state, self.init), state, kept)
             if flags is not None:
                 self.given = chosen(flags[row], state, self.given) if self.done else state
-                state = self._each_by_row(repeats.state, self.given)
+                state = _but_shared(self._each_by_row(repeats.state, self.given), state, kept)
             yield state, x, static
             (state, y), self.result = pair_of(self.result), None
             if flags is not None:
@@ -151,7 +162,7 @@ class ScanLoop:
                 runs, (leaves, own) = flags[row], flatten(y)
                 check_outputs(leaves)
                 y = unflatten([_where(runs, v, 0) if is_busy else torch.zeros_like(v) for v in leaves], own)
-                state = chosen(runs, state, before, is_busy)
+                state = _but_shared(chosen(runs, state, before, is_busy), state, kept)
             self.ys.append(y)
             self.state, self.done = state, self.done + 1
 
@@ -171,6 +182,15 @@ class ScanLoop:
             return joined(torch.stack, column, min(self.dim, rank))
 
         return unflatten(list(map(stacked, zip(*rows))), structure)
+
+    def _shared(self, count: int) -> frozenset[int]:
+        """The leaves that only seem to have rows. That matters only if these steps may treat some rows apart."""
+        last = self.steps if self.reverse else self.done + count
+        skips = self.mask is not None or (
+            self.lengths is not None and self.batch > 1 and int(self.lengths.min()) < last
+        )
+        matters = self.batch > 1 and (skips or self.reset is not None)
+        return self.find_shared(self) if matters and self.find_shared else frozenset()
 
     def _each_by_row(self, change: Callable[[Tensor], Tensor], nest: Any) -> Any:
         leaves, structure = flatten(nest)
@@ -231,6 +251,15 @@ def chosen(flags: Tensor, new: Any, other: Any, is_any: bool = True) -> Any:
     if not _has_rows(new, len(flags)) and not _has_rows(other, len(flags)):
         return new
     return _where(flags, new, 0 if other is None else other) if is_any or not _has_rows(other, len(flags)) else other
+
+
+def _but_shared(by_row: Any, whole: Any, shapes: Mapping[int, torch.Size]) -> Any:
+    """`by_row`, with the leaves of `whole` at the places where those still have the `shapes` of shared ones."""
+    if not shapes:
+        return by_row
+    leaves, structure = flatten(by_row)
+    own = {at: leaf for at, leaf in enumerate(flatten(whole)[0]) if getattr(leaf, "shape", ()) == shapes.get(at)}
+    return unflatten([own[at].clone() if at in own else leaf for at, leaf in enumerate(leaves)], structure)
 
 
 def _leaves(name: str, value: Any, kinds: tuple[type, ...], wanted: str) -> tuple[list[Any], structures.Structure]:

@@ -25,6 +25,7 @@ from . import edges, exporting, fallback, general, results
 from .kernels import check_usable, must_fuse, read_settings, run_fused
 from .loop import ScanLoop, check_outputs, pair_of
 from .peeling import MOST_STEPS, Peeling
+from .sharing import shared_leaves
 
 
 @dataclasses.dataclass
@@ -86,6 +87,7 @@ def _run(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
     refusal, code = None, code_of(loop.step)
     if loop.batch != 0 and running_watch() is None:  # within a step of another loop, this one is part of that step
         settings = {**settings, "batch_first": loop.dim == 1}
+        loop.find_shared = None if is_compiling() or is_transformed() else shared_leaves
         try:
             return _fused(loop, settings)
         except CellError as cause:

@@ -212,6 +212,46 @@ def test_a_subclass_keeps_its_own_indexing():
     assert fuse(total)(torch.ones(400, B).as_subclass(Doubling), torch.zeros(B)).eq(800).all()
 
 
+def _tripling_the_last_item(xs, h):
+    for x in xs:
+        h = (h * 0.5 + x) * (3 if x is xs[-1] else 1)
+    return h
+
+
+def _skipping_padding(xs, h):
+    is_padding = lambda x: x is xs[-1]  # noqa: E731
+    for t in range(len(xs)):
+        x = xs[t]
+        if not is_padding(x):
+            h = h * 0.5 + x
+    return h
+
+
+def _looking_up_items(xs, h):
+    gains = {xs[-1]: 3.0}
+    for x in xs:
+        h = (h * 0.5 + x) * gains.get(x, 1.0)
+    return h
+
+
+def _tripling_at_the_last_index(xs, h):
+    x, end = torch.stack(xs), len(xs) - 1
+    for t in range(len(x)):
+        h = h * 0.5 + x[t]
+        if t is end:
+            h = h * 3
+    return h
+
+
+@pytest.mark.filterwarnings("ignore:fuse is running")
+@pytest.mark.parametrize(
+    "function", [_tripling_the_last_item, _skipping_padding, _looking_up_items, _tripling_at_the_last_index]
+)
+def test_a_branch_on_the_identity_of_an_item_or_the_index(function):
+    xs, h = list(torch.randn(240, B, H)), torch.zeros(B, H)
+    torch.testing.assert_close(fuse(function)(xs, h), function(xs, h))
+
+
 def test_loops_that_are_not_over_steps_are_left_in_silence():
     def train(model, layers, loader):
         names = []

@@ -199,3 +199,34 @@ def test_an_index_that_python_needs_falls_back():
     assert "plain Python value" in texts[0] and "gains[t]" in texts[0]
     with pytest.raises(CellError, match="plain Python value"):
         scan(step, init, range(T), backend="torch")
+
+
+@pytest.mark.filterwarnings("ignore:scan is running")
+@pytest.mark.parametrize("flags", ["reverse", "left padding", "empty row", "reset"])
+@pytest.mark.parametrize("shared", ["input", "projected input", "static", "init", "state"])
+def test_a_shared_leaf_as_long_as_the_batch(shared, flags):
+    def step(state, x, gain):
+        h, drift = state
+        h = torch.tanh(h * gain + x[0] + (x[1] @ W if shared == "projected input" else x[1]) + drift)
+        return (h, drift + 0.1), h
+
+    def leaf(*names, time=()):
+        return numbers(*time, H) if shared in names else numbers(*time, H, H)
+
+    xs, gain = (numbers(T, H, H), leaf("input", "projected input", time=[T])), leaf("static")
+    init, lengths = (leaf("init"), leaf("state")), torch.tensor([T, 0 if flags == "empty row" else 2, *[5] * (H - 2)])
+    runs, reset = torch.arange(T)[:, None] < lengths, torch.zeros(T, H, dtype=torch.bool)
+    keywords = {"lengths": lengths, "reverse": flags == "reverse"}
+    if flags == "left padding":
+        keywords = {"mask": (runs := runs.flip(0))}
+    if flags == "reset":
+        keywords, runs, reset[3, 1] = {"reset": reset}, torch.ones_like(runs), True
+    (h, drift), ys = init, [None] * T
+    for t in range(T)[:: -1 if flags == "reverse" else 1]:
+        h = torch.where(reset[t, :, None], init[0], h)
+        drift = drift if shared == "state" else torch.where(reset[t, :, None], init[1], drift)
+        (new, drifted), y = step((h, drift), (xs[0][t], xs[1][t]), gain)
+        h, ys[t] = torch.where(runs[t, :, None], new, h), y * runs[t, :, None]
+        drift = drifted if shared == "state" else torch.where(runs[t, :, None], drifted, drift)
+    found = scan(step, init, xs, static={"gain": gain}, **keywords)
+    torch.testing.assert_close(found, ((h, drift), torch.stack(ys)))
