@@ -40,6 +40,8 @@ def render(cell: TracedCell, step: Step, held: tuple[Width, ...]) -> dict[str, s
     draws = [node for node in nodes if node.op == "noise"]
     exact = tuple(node.type.indices for node in step.outputs)
     computed = ancestors(step.results) + ancestors(step.static_values)
+    # Kernels see a joined row only as its segments, and need all of them at once to reduce it.
+    held += tuple(node.args[0].width for node in computed if node.op == "reduce" and len(node.args[0].shape) == 1)
     values = {
         "cell": cell,
         "step": step,
@@ -70,7 +72,7 @@ def render(cell: TracedCell, step: Step, held: tuple[Width, ...]) -> dict[str, s
         "reach": tuple(reach[leaf] for leaf in step.operands),
         "products": _products(step),
         "widths": tuple(dict.fromkeys(node.type.size for node in computed if node.outer > Outer.PARAM)),
-        "held": held,
+        "held": tuple(dict.fromkeys(held)),
         "draws_in_eval": any(draw.attrs["always"] for draw in draws),
         "random_spaces": tuple(name for rows, name in KEYS.items() if any(draw.type.rows == rows for draw in draws)),
         "conditions": [_condition(condition) for condition in cell.conditions],

@@ -26,6 +26,10 @@ from .reach import GradientReach
 _NUMBERS = (*FLOAT_TYPES, torch.complex64, torch.complex128)
 
 
+class RunRefused(CellError):
+    """The kernels were right for the step, but refused this call's numbers."""
+
+
 def read_settings(backend: str, schedule: str, chunked: bool | None) -> dict[str, Any]:
     for name, value, choices in (("backend", backend, BACKENDS), ("schedule", schedule, SCHEDULES)):
         if value not in choices:
@@ -92,7 +96,7 @@ def _run(
     try:
         return fused.run_step(plan, captured, tape.numbers, tensors, likes, leading, settings, **keywords)
     except ValueError as cause:  # such as a negative index, which torch may allow
-        raise CellError(str(cause), *convention.definition()) from None
+        raise RunRefused(str(cause), *convention.definition()) from None
 
 
 def check_usable(tensors: Sequence[Any], device: torch.device, convention: Convention) -> None:

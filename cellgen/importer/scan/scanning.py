@@ -22,7 +22,7 @@ from ..capture.structures import arranged, flatten, labels, refilled, shown, unf
 from ..internals import is_transformed, without_dynamo
 from ..specialize.plan_cache import find_plan
 from . import edges, exporting, fallback, general, results
-from .kernels import check_usable, must_fuse, read_settings, run_fused
+from .kernels import RunRefused, check_usable, must_fuse, read_settings, run_fused
 from .loop import ScanLoop, check_outputs, pair_of
 from .peeling import MOST_STEPS, Peeling
 from .sharing import shared_leaves
@@ -127,6 +127,8 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
         # it recomputes. So the same number of steps bypass them, however early the refusal came.
         with isolated(is_real=True):
             loop.run(min(MOST_STEPS, loop.steps) - loop.done)
+    if isinstance(refusal, RunRefused):
+        raise refusal
     done = loop.done
     if refusal.message not in known.hopeless or must_fuse(settings) or has_saving_hooks():
         with contextlib.suppress(CellError):

@@ -43,9 +43,9 @@ def plan_level(
 ) -> list[Launch | Parts]:
     """For the cells from `first` on, one for each direction. They share a launch if they are one cell's steps."""
     cell, layout = stack.cells[first], batch.layout
-    backend = preferred(backend_under_transforms(stack.backend), batch.device.type)
     steps = 0
-    if isinstance(layout, Steps) and stack.execute is None and batch.can_chunk:
+    if type(layout) is Steps and stack.execute is None and batch.can_chunk:
+        backend = preferred(backend_under_transforms(stack.backend), batch.device.type)
         steps = steps_of_chunk(cell, stack.chunked, layout, backend, _results(cell, wanted)[1:])
     elif stack.chunked:
         check_chunked(cell)
@@ -59,16 +59,18 @@ def plan_level(
 
 def in_callers_layout(stack: Stack, batch: Batching, levels: list[list[Launch | Parts]]) -> list[list[Launch | Parts]]:
     """Chunks regroup their rows anyway. If all levels have them, tensors with the batch first need one copy less."""
+    if not (stack.batch_first and isinstance(batch, Padded)):
+        return levels
     draws = stack.dropout or [cell for cell in stack.cells if cell.compiled.random_spaces]  # which go by the row
     others = [one for level in levels for one in level if not (isinstance(one, Parts) and one.form.writes)]
-    if not (isinstance(batch, Padded) and stack.batch_first) or others or draws or stack.cells[0].converts:
+    if others or draws or stack.cells[0].converts:
         return levels
     batch.rows_by_sequence = True
     return [[one._replace(by_sequence=True) if isinstance(one, Parts) else one for one in level] for level in levels]
 
 
 def whole_of(planned: Launch | Parts) -> Launch:
-    return planned.whole if isinstance(planned, Parts) else planned
+    return planned.whole if type(planned) is Parts else planned
 
 
 def _results(cell: SizedCell, wanted: Sequence[bool]) -> list[str]:

@@ -21,7 +21,7 @@ from .request import PLAIN, PassRequest, stride_kind
 from .tiles import ceil_div, parts_of
 from .transfers import move_launches
 
-# Each block of steps costs a few launches, so a pass has only as many as keep its temporaries within this size.
+# Each block of steps costs a few launches, so a pass has only one until its temporaries are worth saving.
 ONE_BLOCK_BYTES = 64 << 20
 _BLOCKS = 8
 _SHAPES_KEPT = 64
@@ -139,10 +139,9 @@ class Plan:
     def _bounds(self, starts: Sequence[int]) -> list[tuple[int, int]]:
         """Cuts the waves into blocks with about equal numbers of rows."""
         waves, rows = len(starts) - 1, starts[-1]
-        count = min(_BLOCKS, ceil_div(rows * self._row_bytes, max(1, self._one_block_bytes)))
-        if count < 2 or waves < 2:
+        if rows * self._row_bytes <= self._one_block_bytes or waves < 2:
             return [(0, waves)]
-        cuts = (bisect_left(starts, ceil_div(rows * block, count)) for block in range(count))
+        cuts = (bisect_left(starts, ceil_div(rows * block, _BLOCKS)) for block in range(_BLOCKS))
         return list(pairwise(dict.fromkeys((*cuts, waves))))
 
     def _watched(self, tensors: Sequence[Tensor | None], values: dict[Hashable, Any]) -> Iterator[MemoryRange]:

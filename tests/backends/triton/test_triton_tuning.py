@@ -132,7 +132,7 @@ def test_an_h100_has_a_candidate_for_every_spec_at_real_widths(name):
         for program in (kernels._forward, kernels._backward):
             for dtype in (torch.float32, torch.bfloat16):
                 best, *_ = persistent_schedules(program, h100(dtype), 1, 16)
-                assert best.team <= 132
+                assert best.team <= 132 or not best.barriers(program)  # only those that meet must run at once
                 assert best.resident or width > 128 or not any(stage.dots for stage in program.loop)
 
 
