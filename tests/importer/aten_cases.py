@@ -97,7 +97,9 @@ ALONG = {
     "safe softmax": lambda a: torch.ops.aten._safe_softmax(a, -1),
     "sort": lambda a: a.sort(stable=True),
     "sort down": lambda a: a.sort(descending=True, stable=True),
-    "many largest": lambda a: torch.cat([a, torch.zeros_like(a[..., :1]) + torch.arange(16) / 7 - 0.913], -1).topk(17)[0],
+    "many largest": lambda a: torch.cat([a, torch.zeros_like(a[..., :1]) + torch.arange(16) / 7 - 0.913], -1).topk(17)[
+        0
+    ],
     "largest": lambda a: a.topk(3).values,
     "smallest": lambda a: a.topk(3, largest=False).values,
     "layer_norm": lambda a: F.layer_norm(a, (4,)),

@@ -22,7 +22,7 @@ class PassMemory:
 
     def __init__(self, tensors: Sequence[Tensor | None], regions: Mapping[str, Region], directions: int) -> None:
         self._tensors, self._regions, self.directions = tensors, regions, directions
-        self._typed: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._typed: dict[tuple[int, torch.dtype], tuple[Tensor, int]] = {}  # each with its storage's address
         self.totals: dict[str, Tensor] = {}  # float32 accumulators for the gradients of 16-bit weights
 
     def rows(self, columns: SizedColumns, first: int, count: int, transposed: bool = False) -> Tensor:
@@ -53,13 +53,13 @@ class PassMemory:
         index, dtype = self._regions[name][:2]
         tensor = self._tensors[index]
         assert tensor is not None
-        if index <= SAVED:
-            if (index, dtype) not in self._typed:
-                self._typed[index, dtype] = tensor.view(dtype)
-            tensor = self._typed[index, dtype]
-        elif tensor.shape == (height, width):  # only a plain tensor is used in place, and this is all of it
+        if index > SAVED and tensor.shape == (height, width):  # only a plain tensor is used in place: this is all of it
             return tensor.mT if transposed else tensor
-        offset += (self.values[name] - tensor.data_ptr()) // dtype.itemsize + tensor.storage_offset()
+        if (index, dtype) not in self._typed:
+            typed = tensor.view(dtype) if index <= SAVED else tensor
+            self._typed[index, dtype] = typed, typed.data_ptr() - typed.storage_offset() * dtype.itemsize
+        tensor, storage = self._typed[index, dtype]
+        offset += (self.values[name] - storage) // dtype.itemsize
         shape, strides = ((width, height), (1, pitch)) if transposed else ((height, width), (pitch, 1))
         if self.directions == 1:
             return tensor.as_strided(shape, strides, offset)
