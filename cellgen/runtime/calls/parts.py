@@ -70,7 +70,7 @@ def in_callers_layout(stack: Stack, batch: Batching, levels: list[list[Launch | 
 
 
 def whole_of(planned: Launch | Parts) -> Launch:
-    return planned.whole if type(planned) is Parts else planned
+    return planned.whole if isinstance(planned, Parts) else planned
 
 
 def _results(cell: SizedCell, wanted: Sequence[bool]) -> list[str]:

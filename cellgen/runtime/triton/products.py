@@ -22,7 +22,7 @@ class PassMemory:
 
     def __init__(self, tensors: Sequence[Tensor | None], regions: Mapping[str, Region], directions: int) -> None:
         self._tensors, self._regions, self.directions = tensors, regions, directions
-        self._typed: dict[tuple[int, torch.dtype], tuple[Tensor, int]] = {}  # each with its storage's address
+        self._typed: dict[tuple[int, torch.dtype], tuple[Tensor, Any]] = {}  # each with its storage's address
         self.totals: dict[str, Tensor] = {}  # float32 accumulators for the gradients of 16-bit weights
 
     def rows(self, columns: SizedColumns, first: int, count: int, transposed: bool = False) -> Tensor:
