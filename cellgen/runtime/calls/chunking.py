@@ -52,7 +52,7 @@ def _pays(form: LinearForm, layout: Steps, backend: str) -> bool:
     if backend == "cpu":  # on which time as rows is three times the work, and copies besides
         least = 128 * 256 if form.decays > 1 or form.writes > 1 else 64 * 64
         return bool(form.writes) and layout.steps >= 64 and area >= least
-    if backend != "triton" or form.writes:  # on an H200 a matrix state's chunks take twice as long as its loop
+    if backend != "triton" or form.writes:  # no GPU has yet shown a matrix state's chunks to beat its loop
         return False
     # A GPU's loop takes as long for a few numbers as for enough to fill it. Another state's loop would do so too.
     return not form.leaves_a_loop and layout.steps >= 32768 and layout.batch * form.width * (1 + form.block) <= 8192
