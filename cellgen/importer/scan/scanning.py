@@ -87,8 +87,8 @@ def _run(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
     refusal, code = None, code_of(loop.step)
     if loop.batch != 0 and running_watch() is None:  # within a step of another loop, this one is part of that step
         settings = {**settings, "batch_first": loop.dim == 1}
-        loop.find_shared = None if is_compiling() or is_transformed() else shared_leaves
         try:
+            loop.find_shared = None if is_compiling() or is_transformed() else shared_leaves
             return _fused(loop, settings)
         except CellError as cause:
             message = f"step {cause.message}" if isinstance(cause, StepFailed) else cause.message
