@@ -10,7 +10,7 @@ from torch import Tensor
 from ...errors import CellError
 from ..capture.isolation import isolated
 from ..capture.replay import TapeCall, decode
-from ..capture.step_trace import Convention, rehearse
+from ..capture.step_trace import Convention, StepFailed, rehearse
 from ..capture.structures import flatten, unflatten
 from ..loops.batch_axes import unlike_the_batch
 from .loop import ScanLoop, pair_of
@@ -36,7 +36,22 @@ def shared_leaves(loop: ScanLoop) -> frozenset[int]:
     try:
         with isolated():
             tape = rehearse(convention, [leaves[place] for place in places]).tape
-    except (CellError, TypeError):  # the real step will say what is wrong, if anything is
+    except (StepFailed, TypeError):  # the real step will say what is wrong
+        return frozenset()
+    except CellError:
+        _refuse_if_ambiguous([leaves[place] for place in places], loop.batch)
         return frozenset()
     calls = [call for call in decode(tape) if type(call) is TapeCall]
     return frozenset(places[slot] for slot in unlike_the_batch(tape, calls, loop.batch))
+
+
+def _refuse_if_ambiguous(tensors: Sequence[Tensor], batch: int) -> None:
+    """Without a rehearsal, a leaf that broadcasts against a larger one could have rows or be shared."""
+    for leaf in tensors:
+        for other in tensors:
+            if leaf.shape[:1] == (batch,) and other.dim() > leaf.dim() and other.shape[-leaf.dim() :] == leaf.shape:
+                raise ValueError(
+                    f"with lengths, mask or reset, scan cannot tell whether a tensor of shape {list(leaf.shape)} has "
+                    f"a row for each of the {batch} sequences or is shared, as the step cannot be traced. Give it as "
+                    f"many axes as the one of shape {list(other.shape)}, with the batch first"
+                )

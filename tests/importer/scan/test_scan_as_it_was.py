@@ -230,3 +230,16 @@ def test_a_shared_leaf_as_long_as_the_batch(shared, flags):
         drift = drifted if shared == "state" else torch.where(runs[t, :, None], drifted, drift)
     found = scan(step, init, xs, static={"gain": gain}, **keywords)
     torch.testing.assert_close(found, ((h, drift), torch.stack(ys)))
+
+
+@pytest.mark.filterwarnings("ignore:scan is running")
+def test_a_leaf_that_may_be_shared_is_an_error_if_the_step_cannot_be_traced():
+    def step(h, x, gain):
+        print(end="")
+        return h + x * gain, None
+
+    xs, gain, lengths = numbers(T, H, H), numbers(H), [T, 0, *[T] * (H - 2)]
+    with pytest.raises(ValueError, match="cannot tell whether"):
+        scan(step, 0 * xs[0], xs, static={"gain": gain}, lengths=lengths)
+    last, _ = scan(step, 0 * xs[0], xs, static={"gain": gain.expand(H, H)}, lengths=lengths)
+    torch.testing.assert_close(last, xs.sum(0) * gain * (torch.tensor(lengths) > 0)[:, None])
