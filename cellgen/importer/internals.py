@@ -78,6 +78,8 @@ _address_of = _getter("UntypedStorage._cdata")
 output_metadata_of = _getter("_C._FunctionBase._input_metadata")  # the inputs of a node are the Function's outputs
 function_of = operator.attrgetter("_forward_cls")
 
+_mapped_axis_of = _bound("_C._functorch.maybe_get_bdim")  # -1 unless `vmap` has wrapped the tensor
+
 # ATen's operators.
 schema_of = _getter("ops.aten.add.Tensor._schema")
 overload_name_of = _getter("ops.aten.add.Tensor._overloadname")
@@ -165,6 +167,14 @@ def storage_of(tensor: Tensor) -> int:
     return key
 
 
+def unwrapped(tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor that a dispatch mode sees under `torch.func`, and which of its axes is the first of `tensor`."""
+    axis = 0
+    while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
+        tensor, axis = inner, axis + (0 <= _mapped_axis_of(tensor) <= axis)
+    return tensor, axis
+
+
 def is_composite(overload: Any) -> bool:
     """Whether its only kernel is a call of other operators."""
     name = overload.name()
@@ -198,7 +208,7 @@ def is_exporter_listening() -> bool:
 
 def is_transformed() -> bool:
     """Whether tensors are wrapped, so that a recording would see other operations than the step's."""
-    require(RECORDING)
+    require(RUNTIME)
     return is_under_functorch() or has_dual_numbers() or is_jit_tracing()
 
 

@@ -6,11 +6,12 @@ A wrong guess does no harm: the import proves that the rows never meet, or refus
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..capture.isolation import hint
 from ..capture.replay import TapeCall
 from ..capture.tape import Tape
 from ..specialize.weights import Slot
@@ -57,18 +58,23 @@ def guess_batches(
     return Guesses(found, any(tape.tensors[slot].dim() > 1 and axes.root((slot, 0)) in reduced for slot in arguments))
 
 
-def unlike_the_batch(tape: Tape, calls: Sequence[TapeCall], size: int) -> list[int]:
-    """The arguments whose first axis has the batch's `size`, but serves as another. Results have the batch first."""
-    axes, shapes = _Axes(tape, False), [tensor.shape for tensor in tape.tensors]
+def unlike_the_batch(tape: Tape, calls: Sequence[TapeCall], size: int, first_axes: Mapping[int, int]) -> list[int]:
+    """The arguments whose first axis has the batch's `size`, but serves as another. Results have the batch first.
+
+    `first_axes` has that axis for the slot of each argument and result.
+    """
+    axes = _Axes(tape, False)
     for call in calls:
         axes.follow(call)
-    results = [slot for slot in tape.results if shapes[slot][:1] == (size,)]
+    shapes = axes.shapes
+    firsts = {slot: axis for slot, axis in first_axes.items() if shapes[slot][axis : axis + 1] == (hint(size),)}
+    results = [slot for slot in tape.results if slot in firsts]
     if not results:
         return []
-    later = [(slot, axis) for slot in (*range(tape.inputs), *results) for axis in range(1, len(shapes[slot]))]
-    batch = axes.root((max(results, key=lambda slot: len(shapes[slot])), 0))
-    others = {axes.root(axis) for axis in (*later, *axes.mixed)} - {batch}
-    return [slot for slot in range(tape.inputs) if shapes[slot][:1] == (size,) and axes.root((slot, 0)) in others]
+    largest, ends = max(results, key=lambda slot: len(shapes[slot])), (*range(tape.inputs), *results)
+    later = [(slot, axis) for slot in ends for axis in range(len(shapes[slot])) if axis != first_axes[slot]]
+    others = {axes.root(axis) for axis in (*later, *axes.mixed)} - {axes.root((largest, firsts[largest]))}
+    return [slot for slot in range(tape.inputs) if slot in firsts and axes.root((slot, firsts[slot])) in others]
 
 
 class _Axes:
@@ -76,7 +82,7 @@ class _Axes:
 
     def __init__(self, tape: Tape, joins_minor: bool) -> None:
         self._tape, self._joins_minor = tape, joins_minor
-        self._shapes = [tuple(tensor.shape) for tensor in tape.tensors]
+        self.shapes = [tuple(map(hint, tensor.shape)) for tensor in tape.tensors]
         self._parents: dict[Axis, Axis] = {}
         self.mixed: list[Axis] = []  # those along which an operation cuts, moves or sums
         self.reduced: list[Axis] = []
@@ -92,7 +98,7 @@ class _Axes:
         members: dict[tuple[Axis, int], dict[int, int]] = {}
         unfit = {(self.root(axis), self._size(axis)) for axis in self.mixed}
         ends = {*arguments, *outside}
-        for slot, shape in enumerate(self._shapes):
+        for slot, shape in enumerate(self.shapes):
             for axis, size in enumerate(shape):
                 key = self.root((slot, axis)), size
                 is_second = members.setdefault(key, {}).setdefault(slot, axis) != axis
@@ -124,33 +130,33 @@ class _Axes:
             elif name in _RESHAPES:
                 self._reshape(reads[0], result)
             elif name in ("permute", "transpose", "t"):
-                order = list(call.args[1] if name == "permute" else range(len(self._shapes[result])))
+                order = list(call.args[1] if name == "permute" else range(len(self.shapes[result])))
                 if name != "permute" and len(order) > 1:
                     one, other = call.args[1:] or (0, 1)
                     order[one], order[other] = order[other], order[one]
                 for axis, source in enumerate(order):
                     self._join((result, axis), (reads[0], source % len(order)))
             elif name in ("embedding", "one_hot"):
-                self._line_up(reads[-1], range(len(self._shapes[reads[-1]])), result)
+                self._line_up(reads[-1], range(len(self.shapes[reads[-1]])), result)
             elif name in ("index", "index_put"):
                 self._index(call, reads[0], result)
             elif name == "convolution":
                 self._line_up(reads[0], [0], result)
-                self.mixed += [(reads[0], axis) for axis in range(1, len(self._shapes[reads[0]]))]
+                self.mixed += [(reads[0], axis) for axis in range(1, len(self.shapes[reads[0]]))]
             else:
                 self._along(call, name, reads, result)
 
     def broadcast(self, slot: int, result: int, skipped: Collection[int] = ()) -> None:
-        extra = len(self._shapes[result]) - len(self._shapes[slot])
-        for axis in range(max(0, -extra), len(self._shapes[slot])):
+        extra = len(self.shapes[result]) - len(self.shapes[slot])
+        for axis in range(max(0, -extra), len(self.shapes[slot])):
             if axis not in skipped and self._size((slot, axis)) == self._size((result, axis + extra)):
                 self._join((slot, axis), (result, axis + extra))
 
     def _along(self, call: TapeCall, name: str, reads: Sequence[int], result: int) -> None:
         """For a pointwise operation, or one that works along the axes that its `dim` names."""
-        dims, shape = list(_dims_of(call)), self._shapes[result]
+        dims, shape = list(_dims_of(call)), self.shapes[result]
         for slot in reads:
-            own = self._shapes[slot]
+            own = self.shapes[slot]
             if name == "stack":
                 self._line_up(slot, range(len(own)), result, dims[0] % len(shape))
                 continue
@@ -183,7 +189,7 @@ class _Axes:
 
     def _reshape(self, slot: int, result: int) -> None:
         """Lines up axes with equally much before them, or after them if they are the minor part of a merged axis."""
-        old, new = self._shapes[slot], self._shapes[result]
+        old, new = self.shapes[slot], self.shapes[result]
         for one, size in enumerate(old):
             for other, now in enumerate(new):
                 is_major = math.prod(old[:one]) == math.prod(new[:other])
@@ -193,11 +199,11 @@ class _Axes:
 
     def _index(self, call: TapeCall, source: int, result: int) -> None:
         used = {axis: item.number for axis, item in enumerate(call.args[1]) if type(item) is Slot}
-        widest = max(used.values(), key=lambda slot: math.prod(self._shapes[slot]))
-        rank, first = len(self._shapes[widest]), min(used) if max(used) - min(used) < len(used) else 0
+        widest = max(used.values(), key=lambda slot: math.prod(self.shapes[slot]))
+        rank, first = len(self.shapes[widest]), min(used) if max(used) - min(used) < len(used) else 0
         for axis, slot in used.items():
             self.broadcast(slot, widest)
-            if slot in self._ranges and self._shapes[slot] == (self._size((source, axis)),):
+            if slot in self._ranges and self.shapes[slot] == (self._size((source, axis)),):
                 self._join((slot, 0), (source, axis))
             else:
                 self.mixed.append((source, axis))
@@ -206,12 +212,12 @@ class _Axes:
             self._line_up(widest, range(rank), call.reads()[-1], first=first)
             return
         self._line_up(widest, range(rank), result, first=first)
-        for place, axis in enumerate(axis for axis in range(len(self._shapes[source])) if axis not in used):
+        for place, axis in enumerate(axis for axis in range(len(self.shapes[source])) if axis not in used):
             self._line_up(source, [axis], result, first=place if place < first else place + rank)
 
     def _line_up(self, slot: int, axes: Sequence[int], result: int, gap: int | None = None, first: int = 0) -> None:
         """Lines these axes up with those of `result` from `first` on, leaving out its axis `gap`."""
-        for axis, other in zip(axes, [one for one in range(first, len(self._shapes[result])) if one != gap]):
+        for axis, other in zip(axes, [one for one in range(first, len(self.shapes[result])) if one != gap]):
             if self._size((slot, axis)) == self._size((result, other)):
                 self._join((slot, axis), (result, other))
 
@@ -219,7 +225,7 @@ class _Axes:
         self._parents[self.root(one)] = self.root(other)
 
     def _size(self, axis: Axis) -> int:
-        return self._shapes[axis[0]][axis[1]]
+        return self.shapes[axis[0]][axis[1]]
 
 
 def _dims_of(call: TapeCall) -> Iterator[int]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.arguments import checks
+from ...runtime.internals import is_compiling
 from ...runtime.uploads import to_device
 from ..capture import structures
 from ..capture.structures import LEAF, arranged, flatten, parts_of, shown, unflatten
@@ -56,7 +57,10 @@ class ScanLoop:
         self.ys: list[Any] = []  # of those steps. The ys of many may be one nest of `Block`s
         self.result: Any = None  # of the step that `calls` last gave the arguments for
         self.given: Any = None  # for each row, the state before its last real step
-        self.find_shared: Callable[[ScanLoop], frozenset[int]] | None = None
+        # The shapes of the leaves that only seem to have rows, by their place among those of x, static and the state.
+        self.shared: dict[int, torch.Size] = {}
+        self.find_shared: Callable[[ScanLoop], None] | None = None
+        self._searched: list[int] | None = None  # which leaves of the state seemed to have rows then
 
     @property
     def is_batch_first(self) -> bool:
@@ -81,7 +85,7 @@ class ScanLoop:
 
     def columns(self) -> list[Any]:
         """The leaves of `xs`, with time first."""
-        return [x.movedim(self.dim, 0) if isinstance(x, Tensor) and x.dim() > 1 else x for x in self.xs]
+        return [x.movedim(1, 0) if self.dim and isinstance(x, Tensor) and x.dim() > 1 else x for x in self.xs]
 
     @property
     def remaining(self) -> int:
@@ -90,6 +94,10 @@ class ScanLoop:
     @property
     def skips(self) -> bool:
         return self.lengths is not None or self.mask is not None
+
+    @property
+    def has_flags(self) -> bool:
+        return self.skips or self.reset is not None
 
     def running(self) -> Tensor | None:
         """Which rows run at each step, laid out as `xs` is."""
@@ -116,8 +124,27 @@ class ScanLoop:
 
     def run(self, count: int) -> None:
         """Runs `count` more steps in plain torch."""
-        for state, x, static in self.calls(count):
-            self.result = self.step(state, x, **static)
+        end = self.done + count
+        while (start := self.done) < end:
+            last = start + 1 if self.update_shared(end - start) else end  # one step may give the state other shapes
+            for state, x, static in self.calls(last - self.done):
+                self.result = self.step(state, x, **static)
+
+    def treats_rows_apart(self, count: int) -> bool:
+        """Whether the next so many steps may, or the one after. A search is best done while all rows still run."""
+        if self.batch < 2 or self.lengths is None or self.mask is not None or self.reset is not None or is_compiling():
+            return self.batch > 1 and self.has_flags
+        return int(self.lengths.min()) < (self.steps if self.reverse else min(self.done + count + 1, self.steps))
+
+    def update_shared(self, count: int) -> bool:
+        """Searches for shared leaves if these steps need that, and says whether it did. A search may run a step."""
+        if self.find_shared is None or not self.treats_rows_apart(count):
+            return False
+        ranks = [leaf.dim() if _has_rows(leaf, self.batch) else 0 for leaf in flatten(self.state)[0]]
+        is_new, self._searched = ranks != self._searched, ranks
+        if is_new:
+            self.find_shared(self)
+        return is_new
 
     def calls(self, count: int) -> Iterator[tuple[Any, Any, Any]]:
         """Yields the arguments of `count` more steps. The caller runs each, and stores what it returns in `result`."""
@@ -127,33 +154,28 @@ class ScanLoop:
         times = slice(first, first + 1) if count == 1 else slice(None)
         columns, static = self.columns(), self.static
         running = self.running() if self.batch else None
-        shared, first_state = self._shared(count), len(self.xs) + len(self.statics)
-        kept = {
-            at: leaf.shape
-            for at, leaf in enumerate(flatten(self.state)[0] if shared else ())
-            if first_state + at in shared
-        }
+        first_state = len(self.xs) + len(self.statics)
         if running is None:
-            flags, columns = None, [column[times] for column in columns]
+            flags = None
         else:
             repeats = Repeats(running := running.movedim(self.dim, 0), self.reverse)
             columns = [
-                repeats.inputs(x, times) if _has_rows(x, self.batch, 1) and at not in shared else x[times]
+                repeats.inputs(x, times) if _has_rows(x, self.batch, 1) and at not in self.shared else x[times]
                 for at, x in enumerate(columns)
             ]
-            whole = {at: leaf.shape for at, leaf in enumerate(self.statics) if len(self.xs) + at in shared}
-            static, flags = _but_shared(self._each_by_row(repeats.static, static), static, whole), running[times]
+            static = self._but_shared(self._each_by_row(repeats.static, static), static, len(self.xs))
+            flags = running[times]
         rows = [column.unbind(0) if count > 1 and isinstance(column, Tensor) else column for column in columns]
         runs_by_step: list[list[bool]] = []
         for t in range(first, first + direction * count, direction):
-            row = 0 if count == 1 else t
+            row = 0 if count == 1 and flags is not None else t
             x = rows[0][row] if structure is LEAF else unflatten([steps[row] for steps in rows], structure)
             state = before = self.state
             if self.reset is not None:
-                state = _but_shared(chosen(~self.reset.select(self.dim, t), state, self.init), state, kept)
+                state = self._but_shared(chosen(~self.reset.select(self.dim, t), state, self.init), state, first_state)
             if flags is not None:
                 self.given = chosen(flags[row], state, self.given) if self.done else state
-                state = _but_shared(self._each_by_row(repeats.state, self.given), state, kept)
+                state = self._but_shared(self._each_by_row(repeats.state, self.given), state, first_state)
             yield state, x, static
             (state, y), self.result = pair_of(self.result), None
             if flags is not None:
@@ -162,7 +184,7 @@ class ScanLoop:
                 runs, (leaves, own) = flags[row], flatten(y)
                 check_outputs(leaves)
                 y = unflatten([_where(runs, v, 0) if is_busy else torch.zeros_like(v) for v in leaves], own)
-                state = _but_shared(chosen(runs, state, before, is_busy), state, kept)
+                state = self._but_shared(chosen(runs, state, before, is_busy), state, first_state)
             self.ys.append(y)
             self.state, self.done = state, self.done + 1
 
@@ -183,14 +205,15 @@ class ScanLoop:
 
         return unflatten(list(map(stacked, zip(*rows))), structure)
 
-    def _shared(self, count: int) -> frozenset[int]:
-        """The leaves that only seem to have rows. That matters only if these steps may treat some rows apart."""
-        last = self.steps if self.reverse else self.done + count
-        skips = self.mask is not None or (
-            self.lengths is not None and self.batch > 1 and int(self.lengths.min()) < last
-        )
-        matters = self.batch > 1 and (skips or self.reset is not None)
-        return self.find_shared(self) if matters and self.find_shared else frozenset()
+    def _but_shared(self, by_row: Any, whole: Any, first: int) -> Any:
+        """`by_row`, with the leaves of `whole` that are shared. The first of them is at that place in `shared`."""
+        if not self.shared:
+            return by_row
+        leaves, structure = flatten(by_row)
+        for at, leaf in enumerate(flatten(whole)[0]):
+            if getattr(leaf, "shape", ()) == self.shared.get(first + at):
+                leaves[at] = leaf.clone()
+        return unflatten(leaves, structure)
 
     def _each_by_row(self, change: Callable[[Tensor], Tensor], nest: Any) -> Any:
         leaves, structure = flatten(nest)
@@ -251,15 +274,6 @@ def chosen(flags: Tensor, new: Any, other: Any, is_any: bool = True) -> Any:
     if not _has_rows(new, len(flags)) and not _has_rows(other, len(flags)):
         return new
     return _where(flags, new, 0 if other is None else other) if is_any or not _has_rows(other, len(flags)) else other
-
-
-def _but_shared(by_row: Any, whole: Any, shapes: Mapping[int, torch.Size]) -> Any:
-    """`by_row`, with the leaves of `whole` at the places where those still have the `shapes` of shared ones."""
-    if not shapes:
-        return by_row
-    leaves, structure = flatten(by_row)
-    own = {at: leaf for at, leaf in enumerate(flatten(whole)[0]) if getattr(leaf, "shape", ()) == shapes.get(at)}
-    return unflatten([own[at].clone() if at in own else leaf for at, leaf in enumerate(leaves)], structure)
 
 
 def _leaves(name: str, value: Any, kinds: tuple[type, ...], wanted: str) -> tuple[list[Any], structures.Structure]:

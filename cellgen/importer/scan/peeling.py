@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,15 +12,15 @@ from ...errors import CellError
 from ..capture.generators import Draws
 from ..capture.isolation import isolated
 from ..capture.steadiness import KNOWS_INIT, Unsteady, is_same_step
-from ..capture.step_trace import Convention, StepTrace, code_of, rehearse, trace_real_step
+from ..capture.step_trace import Convention, StepTrace, code_of, definition_of, rehearse, trace_real_step
 from ..capture.structures import containers_in, flatten
 from .loop import ScanLoop
 
 # The first step may fill a cache, and only the second may show how the step treats a state that has a gradient.
 MOST_STEPS = 3
 
-# Steps that needed two traces at their last call, and for which one rehearsal, in half the time, does as well.
-_rehearsed: weakref.WeakSet[CodeType] = weakref.WeakSet()
+# Steps that needed two traces at their last call, or copies of their arguments. One rehearsal does as well, sooner.
+_rehearsed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Steady(NamedTuple):
@@ -56,7 +55,7 @@ class Peeling:
                 self.keep()
                 if self._loop.steps == 1:
                     return None
-                if len(self._steps) == min(MOST_STEPS, self._loop.steps):
+                if len(self._steps) >= min(MOST_STEPS, self._loop.steps):
                     raise
 
     def keep(self) -> None:
@@ -85,17 +84,20 @@ class Peeling:
         self._draws.commit(self._dropped)
 
     def _next(self) -> Steady:
-        loop, convention = self._loop, self._convention_of(self._loop)
-        before, draws, calls = loop.state, len(self._draws.pending), loop.calls(1)
-        state, x, static = next(calls)
-        states, containers = flatten(state), set(map(id, containers_in(state)))
-        inputs, code = [*flatten(x)[0], *flatten(static)[0], *states[0]], code_of(loop.step)
-        if code is not None and code in _rehearsed and not self._steps:
-            is_bare = not containers and next(containers_in(tuple(static.values())), None) is None
-            if is_bare and (steady := _rehearsed_step(convention, inputs)):
-                self._steps.append(_PeeledStep(steady.traced, before, draws))
+        loop, code = self._loop, code_of(self._loop.step)
+        may_rehearse = code is not None and not self._steps and _has_no_lasting_containers(loop)
+        if may_rehearse and code in _rehearsed:
+            inputs = [*[x.select(loop.dim, loop.time()) for x in loop.xs], *loop.statics, *flatten(loop.state)[0]]
+            if steady := _rehearsed_step(self._convention_of(loop), inputs):
+                self._steps.append(_PeeledStep(steady.traced, loop.state, 0))
                 return steady
             _rehearsed.discard(code)
+            may_rehearse = False
+        self._find_shared()
+        convention, before, draws = self._convention_of(loop), loop.state, len(self._draws.pending)
+        state, x, static = next(calls := loop.calls(1))
+        states, containers = flatten(state), set(map(id, containers_in(state)))
+        inputs = [*flatten(x)[0], *flatten(static)[0], *states[0]]
         with isolated(is_real=True):
             real = trace_real_step(convention, lambda: loop.step(state, x, **static), inputs, [static], self._draws)
         loop.result, self._calls, traced = real.result, calls, real.traced
@@ -109,12 +111,7 @@ class Peeling:
             # A step that makes its own state may do so in ways that later ones have no need of.
             raise Unsteady(*traced.args) if state is None and not isinstance(traced, Unsteady) else traced
         if traced.doubt is not None:
-            if (
-                traced.doubt.message == KNOWS_INIT
-                and code is not None
-                and not containers
-                and _stands_for(traced, inputs)
-            ):
+            if traced.doubt.message == KNOWS_INIT and may_rehearse and _stands_for(traced, inputs):
                 _rehearsed.add(code)
             raise traced.doubt
         lasting = containers | traced.watch.objects.keys()
@@ -127,16 +124,32 @@ class Peeling:
 
         convention = convention._replace(told=traced.tape.asked)
         examples = [_as_given(tensor, shape) for tensor, shape in zip(inputs, traced.shapes)]
-        if len(set(map(id, inputs))) < len(inputs) or (traced.tape.lacks_backward and not traced.tape.asked):
-            # The tape cannot tell two arguments apart, or a Function has not shown its backward.
+        # The tape cannot tell two arguments apart, or a Function has not shown its backward.
+        is_partial = len(set(map(id, inputs))) < len(inputs) or (traced.tape.lacks_backward and not traced.tape.asked)
+        if is_partial:
             with isolated():
                 general = rehearse(convention, examples)
             if general.tape.outline() != traced.tape.outline():
                 raise Unsteady("the step treats its first arguments unlike later ones", *convention.definition())
-            if code is not None and not containers and not general.doubt and _stands_for(general, inputs):
-                _rehearsed.add(code)
             traced = general
+        if may_rehearse and (is_partial or loop.has_flags) and not traced.doubt and _stands_for(traced, inputs):
+            _rehearsed.add(code)
         return Steady(traced, convention, examples, real.result[0], lasting)
+
+    def _find_shared(self) -> None:
+        loop, before = self._loop, _PeeledStep(None, self._loop.state, len(self._draws.pending))
+        if loop.treats_rows_apart(1):
+            with isolated(is_real=True):
+                loop.update_shared(1)
+        if loop.done > len(self._steps):
+            self._steps.append(before)
+            if not loop.remaining:
+                raise Unsteady("the step cannot be tried on copies of its arguments", *definition_of(loop.step))
+
+
+def _has_no_lasting_containers(loop: ScanLoop) -> bool:
+    """With flags, each step gets a copy of the state's."""
+    return next(containers_in((*loop.static.values(), None if loop.has_flags else loop.state)), None) is None
 
 
 def _rehearsed_step(convention: Convention, inputs: list[Tensor]) -> Steady | None:

@@ -61,7 +61,7 @@ def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], valu
     slots = traced.tape.results[traced.outputs :]
     for place, (slot, value) in enumerate(zip(slots, values)):
         if loop.skips or slots.index(slot) == place:
-            own = None if loop.skips or loop.reset is not None else _argument(loop, traced, given, slot, value)
+            own = None if loop.has_flags else _argument(loop, traced, given, slot, value)
             found.append(value.clone(memory_format=torch.contiguous_format) if own is None else own)
         else:
             found.append(found[slots.index(slot)])

@@ -25,7 +25,7 @@ from . import edges, exporting, fallback, general, results
 from .kernels import RunRefused, check_usable, must_fuse, read_settings, run_fused
 from .loop import ScanLoop, check_outputs, pair_of
 from .peeling import MOST_STEPS, Peeling
-from .sharing import shared_leaves
+from .sharing import find_shared
 
 
 @dataclasses.dataclass
@@ -84,11 +84,11 @@ def _scan(*arguments: Any) -> tuple[Any, Any]:
 
 
 def _run(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
-    refusal, code = None, code_of(loop.step)
+    refusal = None
+    loop.find_shared = find_shared
     if loop.batch != 0 and running_watch() is None:  # within a step of another loop, this one is part of that step
         settings = {**settings, "batch_first": loop.dim == 1}
         try:
-            loop.find_shared = None if is_compiling() or is_transformed() else shared_leaves
             return _fused(loop, settings)
         except CellError as cause:
             message = f"step {cause.message}" if isinstance(cause, StepFailed) else cause.message
@@ -98,7 +98,7 @@ def _run(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
     loop.run(loop.remaining)
     result = loop.state, loop.stacked()
     if refusal is not None:  # only now, since an error of the step's own says more
-        fallback.warn_once(refusal, code)
+        fallback.warn_once(refusal, code_of(loop.step))
     return result
 
 
@@ -110,7 +110,7 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
         return _exported(loop, settings)
     variables = [read(cell, "") for cell in getattr(loop.step, "__closure__", None) or ()]
     known = _history_of(fallback.likeness([loop.step, *variables]))
-    is_known = known.peeled is not None and not has_saving_hooks() and not loop.skips and loop.reset is None
+    is_known = known.peeled is not None and not has_saving_hooks() and not loop.has_flags
     if is_known and loop.is_batch_first:  # as many steps run as written as when they were watched, for equal results
         loop.run(min(known.peeled or 0, loop.steps))
     if is_known or not loop.is_batch_first:

@@ -232,14 +232,62 @@ def test_a_shared_leaf_as_long_as_the_batch(shared, flags):
     torch.testing.assert_close(found, ((h, drift), torch.stack(ys)))
 
 
+def with_a_shared_leaf(how, noisy):
+    """Nothing in the shapes of the arguments shows that `gain`, as wide as the batch, has no rows."""
+
+    def step(h, x):
+        noisy and print(end="")
+        h = torch.tanh(h + x[0] + (x[1] @ W[:, :2] if how == "product" else x[1][0]))
+        return h, h
+
+    return step
+
+
 @pytest.mark.filterwarnings("ignore:scan is running")
-def test_a_leaf_that_may_be_shared_is_an_error_if_the_step_cannot_be_traced():
+@pytest.mark.parametrize("how", ["product", "index"])
+@pytest.mark.parametrize("under", ["print", "grad", "vmap", "inference", "another scan"])
+def test_a_shared_leaf_of_a_step_that_cannot_be_traced(how, under):
+    step, init, lengths = (
+        with_a_shared_leaf(how, under in ("print", "inference")),
+        numbers(H, 2),
+        [T, 1, *[4] * (H - 2)],
+    )
+    xs, shared = numbers(T, H, 2), numbers(T, H)
+
+    def by_rows(shared):
+        rows = [plain(step, init[b], zip(xs[:count, b], shared))[0] for b, count in enumerate(lengths)]
+        return torch.stack(rows).sum()
+
+    def scanned(shared):
+        return scan(step, init, (xs, shared), lengths=lengths)[0].sum()
+
+    def run(function):
+        if under == "vmap":
+            return torch.func.vmap(function, -1)(shared[..., None] * torch.arange(H))
+        if under == "another scan":
+            return scan(lambda total, x: (total + x * function(shared), None), init, xs)[0]
+        with torch.inference_mode(under == "inference"):
+            return (torch.func.grad(function) if under == "grad" else function)(shared)
+
+    torch.testing.assert_close(run(scanned), run(by_rows))
+
+
+@pytest.mark.filterwarnings("ignore:scan is running")
+def test_a_shared_leaf_that_was_taken_for_rows_is_an_error():
+    step, init, lengths = with_a_shared_leaf("product", noisy=True), numbers(H, 2), [T, 0, *[T] * (H - 2)]
+    xs, shared = numbers(T, H, 2), numbers(T, H)
+    with pytest.raises(ValueError, match="Give it a first axis of size 1"):
+        scan(step, init, (xs, shared), lengths=lengths)
+    last = scan(step, init, (xs, shared[:, None]), lengths=lengths)[0]
+    torch.testing.assert_close(last[2:], plain(step, init, zip(xs, shared))[0][2:])
+
+
+@pytest.mark.filterwarnings("ignore:scan is running")
+def test_rows_that_could_be_broadcast_are_rows_if_the_step_takes_them_so():
     def step(h, x, gain):
         print(end="")
-        return h + x * gain, None
+        return h + x * gain[:, None], None
 
-    xs, gain, lengths = numbers(T, H, H), numbers(H), [T, 0, *[T] * (H - 2)]
-    with pytest.raises(ValueError, match="cannot tell whether"):
-        scan(step, 0 * xs[0], xs, static={"gain": gain}, lengths=lengths)
-    last, _ = scan(step, 0 * xs[0], xs, static={"gain": gain.expand(H, H)}, lengths=lengths)
-    torch.testing.assert_close(last, xs.sum(0) * gain * (torch.tensor(lengths) > 0)[:, None])
+    xs, gain, lengths = numbers(T, H, H), numbers(H), torch.tensor([T, 0, *[T] * (H - 2)])
+    last, _ = scan(step, 0 * xs[0], xs, static={"gain": gain}, lengths=lengths)
+    torch.testing.assert_close(last, xs.sum(0) * (gain * (lengths > 0))[:, None])
