@@ -135,7 +135,8 @@ class Watch(Reachable):
             if holder is None or purity.kind_of(type(holder)) in ("buffer", "wrapper"):
                 return True
             if isinstance(holder, dict | list | set | collections.deque):
-                return self._mutates or hasattr(holder, "__missing__") or change.name in self.names
+                is_root = any(holder is root for root in self._roots)  # which cellgen's own lines may change
+                return self._mutates or is_root or hasattr(holder, "__missing__") or change.name in self.names
             is_trusted = not isinstance(holder, type | nn.Module) and not purity.is_watched(type(holder).__module__)
             return is_trusted or self._writes_any_attribute or change.name in self.names
 

@@ -22,6 +22,7 @@ from . import transfers, unfused
 from .isolation import is_fake
 from .operators import describe
 from .pausing import pause_and_resume
+from .purity import Unwatched
 
 Handler = Callable[..., Any]  # takes the recording and the function, then the function's own arguments
 
@@ -39,7 +40,8 @@ class MethodWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         # Following the lines of torch and of the recording would double the time, so the watch is paused. It stays on
         # where torch may call the user's code: for a callable argument, or a tensor subclass.
-        if any(map(callable, (*args, *kwargs.values()))) or not _PLAIN.issuperset(types) or get_ident() != self._thread:
+        is_plain = _PLAIN.issuperset(types) or all(one in _PLAIN or issubclass(one, Unwatched) for one in types)
+        if not is_plain or any(map(callable, (*args, *kwargs.values()))) or get_ident() != self._thread:
             return self._call(func, args, kwargs)
         self._pause()
         try:

@@ -100,17 +100,21 @@ def _facts(function: ast.FunctionDef, loop: ast.For, lists: set[str], sees_local
     )
 
 
-def _lazy(iterable: ast.expr, site: str) -> ast.expr:
-    """`zip` and its like hide what they go over, and `range` fixes an export's free size. So the site calls them."""
-    if not isinstance(iterable, ast.Call) or getattr(iterable.func, "id", "") not in (
-        "range",
-        "zip",
-        "enumerate",
-        "reversed",
-    ):
+def _lazy(iterable: ast.expr, site: str, may_cut: bool = True) -> ast.expr:
+    """`zip` and its like hide what they go over, and `range` fixes an export's free size. So the site calls them.
+
+    It also calls `unbind` and `split`, to spare making pieces that the kernels would need joined again.
+    """
+    if not isinstance(iterable, ast.Call):
         return iterable
-    arguments = [iterable.func, *[_lazy(argument, site) for argument in iterable.args]]
-    return ast.copy_location(ast.Call(_method(site, "call"), arguments, iterable.keywords), iterable)
+    name = getattr(iterable.func, "id", "")
+    if name in ("range", "zip", "enumerate", "reversed"):
+        method, arguments = "call", [_lazy(argument, site, name != "reversed") for argument in iterable.args]
+    elif getattr(iterable.func, "attr", "") in ("unbind", "split") and may_cut:
+        method, arguments = "cut", iterable.args
+    else:
+        return iterable
+    return ast.copy_location(ast.Call(_method(site, method), [iterable.func, *arguments], iterable.keywords), iterable)
 
 
 def _method(site: str, name: str) -> ast.expr:

@@ -29,7 +29,7 @@ from ..loops import lists
 from ..loops.driver import Driver, NotOverSteps, Policy
 from ..loops.exporting import Examples
 from ..loops.rehearsal import Body, Names
-from ..loops.steps import Steps
+from ..loops.steps import Steps, is_plain
 from ..scan import fallback
 from ..scan.fallback import likeness
 from ..scan.kernels import must_fuse
@@ -89,6 +89,11 @@ class Site(Unwatched):
         is_range = function is reversed and type(args[0]) is Steps and args[0].free_length is not None
         iterator = function(*map(_as_range if is_range else _plain, args), **kwargs)
         return iterator if steps is None else steps._replace(iterator=iterator)
+
+    def cut(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For `unbind` and `split` in the head of the loop: if it can, a tensor whose rows are those pieces."""
+        rows = None if is_dynamo_compiling() else _pieces_as_rows(function, args, kwargs)
+        return function(*args, **kwargs) if rows is None else rows
 
     def join(self, function: Callable[..., Any], is_last_use: bool, items: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For `torch.stack(items, ...)` and its like, of a list that may hold blocks."""
@@ -276,6 +281,21 @@ def _combined(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         if type(start) is int and not others and (counts := Steps.of(range(start, start + parts[0].length))):
             return Steps.zipped([counts._replace(free_length=parts[0].free_length), parts[0]])
     return None
+
+
+def _pieces_as_rows(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    if function is not torch.unbind and function is not torch.split:
+        args = (getattr(function, "__self__", None), *args)
+    if not args or type(whole := args[0]) is not Tensor or not is_plain(whole) or kwargs.keys() - {"dim"}:
+        return None
+    splits, settings = function.__name__ == "split", (*args[1:], *kwargs.values())
+    if {*map(type, settings)} - {int} or len(settings) > 1 + splits or (splits and args[1:2] != (1,)):
+        return None
+    dim = settings[-1] if len(settings) > splits else 0
+    if not -whole.dim() <= dim < whole.dim() or whole.shape[dim] < _FEW:
+        return None
+    dim %= whole.dim()
+    return (whole.unsqueeze(dim + 1) if splits else whole).movedim(dim, 0)
 
 
 def _may_be_steps(iterable: Any) -> bool:

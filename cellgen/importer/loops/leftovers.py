@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..capture.purity import ATOMS
 from ..capture.structures import LEAF, containers_in, flatten, refilled, unflatten
 from ..internals import storage_of
+from .aliases import View
 from .lists import Block, GrowingList
 from .numbers import Varying
 from .roles import Roles
@@ -63,29 +64,14 @@ def leave(roles: Roles, results: Results) -> None:
             lasts[id(leaf)] = value.detach() if is_constant else value
         return leaf.real if type(leaf) is GrowingList else lasts.get(id(leaf), roles.constants.get(id(leaf), leaf))
 
-    for change, before, after in rehearsal.places:
-        if change.place[0] in rehearsal.body.temporaries:
-            continue
-        leaves = [states[id(old)] if id(old) in states else last(new) for old, new in zip(before.leaves, after.leaves)]
-        kept = {id(rehearsal.reals[id(old)]) for old, new in zip(before.containers, after.containers) if old is new}
-        is_changed = any(old is not new or id(old) in states for old, new in zip(before.leaves, after.leaves))
-        if is_changed or len(kept) < len(before.containers):
-            change.put(refilled(change.old, unflatten(leaves, after.structure), kept))
     for change in roles.temporaries:
         leaves, structure = flatten(change.new)
         change.put(unflatten(list(map(last, leaves)), structure))
 
     blocks = {key: Block(outputs[key], lasts.get(key), steps) for key, steps in zip(outputs, results.constant_steps)}
     uses = [id(leaf) for growing in rehearsal.lists.values() for leaf in flatten(growing.added)[0]]
-    pieces: dict[int, list[Tensor]] = {}
-
-    def column(leaf: Any) -> Sequence[Any]:
-        if isinstance(leaf, Tensor) and (window := roles.window_of(leaf)) is not None and window.holds(leaf):
-            return [window.source.select(window.axis, place) for place in window.positions.values()[:count]]
-        if id(leaf) in blocks:
-            return pieces.get(id(leaf)) or pieces.setdefault(id(leaf), blocks[id(leaf)].items())
-        return leaf.values()[:count] if type(leaf) is Varying else [roles.constants.get(id(leaf), leaf)] * count
-
+    column = _Columns(roles, blocks, count).of
+    states |= {id(old): column(new)[-1] for _, old, new in roles.states if id(new) in roles.aliases}
     for growing in rehearsal.lists.values():
         leaves, structure = flatten(growing.added)
         if roles.is_block(growing):
@@ -102,6 +88,38 @@ def leave(roles: Roles, results: Results) -> None:
             growing.real[:0] = items[::-1]
         else:
             growing.real += items
+
+    for change, before, after in rehearsal.places:
+        if change.place[0] in rehearsal.body.temporaries:
+            continue
+        leaves = [states[id(old)] if id(old) in states else last(new) for old, new in zip(before.leaves, after.leaves)]
+        kept = {id(rehearsal.reals[id(old)]) for old, new in zip(before.containers, after.containers) if old is new}
+        is_changed = any(old is not new or id(old) in states for old, new in zip(before.leaves, after.leaves))
+        if is_changed or len(kept) < len(before.containers):
+            change.put(refilled(change.old, unflatten(leaves, after.structure), kept))
+
+
+class _Columns:
+    def __init__(self, roles: Roles, blocks: Mapping[int, Block], count: int) -> None:
+        self._roles, self._blocks, self._count, self._known = roles, blocks, count, dict[int, Sequence[Any]]()
+
+    def of(self, leaf: Any) -> Sequence[Any]:
+        """What the loop has at each step, where the rehearsal has `leaf`."""
+        if id(leaf) not in self._known:
+            self._known[id(leaf)] = self._made(leaf)
+        return self._known[id(leaf)]
+
+    def _made(self, leaf: Any) -> Sequence[Any]:
+        roles, count = self._roles, self._count
+        if isinstance(leaf, Tensor) and (window := roles.window_of(leaf)) is not None and window.holds(leaf):
+            return [window.source.select(window.axis, place) for place in window.positions.values()[:count]]
+        if isinstance(alias := roles.aliases.get(id(leaf)), View):
+            return [alias.like(leaf, item) for item in self.of(alias.base)]
+        if alias is not None:
+            return (alias.firsts if len(alias.firsts) >= count else [*alias.firsts, *self.of(alias.base)])[:count]
+        if id(leaf) in self._blocks:
+            return self._blocks[id(leaf)].items()
+        return leaf.values()[:count] if type(leaf) is Varying else [roles.constants.get(id(leaf), leaf)] * count
 
 
 def _windows(roles: Roles) -> list[Tensor]:

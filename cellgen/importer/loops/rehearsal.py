@@ -151,14 +151,17 @@ class Rehearsal(Unwatched):
             check_recording(recording, lambda: body.where)
             recording.end_forward()
         except CellError as refusal:
-            thing = getattr(refusal, "thing", None)  # a tensor that the step changes in place may be a state
-            name = watch.name_of(lambda value: any(leaf is thing for leaf in flatten(value)[0]))
-            if type(thing) is Tensor and name is not None and name not in self.names.carried and self._given is None:
-                body.names.carried |= {name}
-                raise Learned from None
+            self.carry(getattr(refusal, "thing", None))
             raise named(refusal, watch) from None
         if result == LEAVES:
             raise Unsteady("the step leaves the loop", *body.where)
+
+    def carry(self, changed: Any) -> None:
+        """Raises `Learned` if this tensor, which the step changes in place, has yet to be tried as a state."""
+        name = self.watch.name_of(lambda value: any(leaf is changed for leaf in flatten(value)[0]))
+        if type(changed) is Tensor and name is not None and name not in self.names.carried and self._given is None:
+            self.body.names.carried |= {name}
+            raise Learned from None
 
     def _end(self) -> None:
         """Also undoes the cycles of references, which would keep the loop's tensors alive until a collection."""

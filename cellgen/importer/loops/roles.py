@@ -18,6 +18,7 @@ from ..capture.steadiness import Unsteady
 from ..capture.structures import containers_in, flatten
 from ..internals import storage_of
 from ..scan.results import overlaps
+from .aliases import Earlier, View, find_aliases
 from .lists import GrowingList
 from .numbers import Varying
 from .rehearsal import PURE_BUILTINS, Learned, Rehearsal
@@ -48,6 +49,8 @@ class Roles:
         self.temporaries: list[Change] = []  # those that are used after the loop
         self.constants: dict[int, Tensor] = {}  # the real tensors, by the id of a stand-in that did not change
         self.mutated: set[int] = set()  # the ids of stand-ins for containers that the step changes in place
+        self.aliases: dict[int, View | Earlier] = {}  # among the collected tensors, by id
+        self.kept: set[int] = set()  # the storages of those that must become a tensor for each step
         self.count, self.guard = 0, None  # how many steps are like this one, and the guard that ends them
 
         self._read_changes()
@@ -60,6 +63,7 @@ class Roles:
         rehearsal.clock.carry(list(updates.values()))
         self.count, self.guard = rehearsal.clock.alike_steps()
         self._read_windows()
+        self._read_aliases()
         self.inputs += rehearsal.windows.numbers
         for condition in rehearsal.conditions:
             self._read_condition(condition.values)
@@ -75,9 +79,9 @@ class Roles:
     def is_block(self, growing: GrowingList) -> bool:
         """Whether the list can take the items of all steps at once, as `Block`s."""
         is_joined = id(growing.real) in self.rehearsal.body.joined_lists and not growing.is_at_front
-        return (
-            is_joined and len(growing.added) == 1 and {*map(id, flatten(growing.added)[0])} <= {*map(id, self.outputs)}
-        )
+        leaves = flatten(growing.added)[0]
+        is_computed = len(growing.added) == 1 and {*map(id, leaves)} <= {*map(id, self.outputs)}
+        return is_joined and is_computed and self.kept.isdisjoint(map(storage_of, leaves))
 
     def window_of(self, tensor: Tensor) -> Window | None:
         """The window that this tensor is a view of."""
@@ -236,9 +240,10 @@ class Roles:
         places = {id(one): list(one.positions.values()[: self.count]) for one in windows}
         written = [one for one in windows if one in self.written]
         all_written = [place for one in written for place in places[id(one)]]
-        if any(one.source is not source or one.axis != axis for one in windows) or len({*all_written}) < len(
-            all_written
-        ):
+        comes_back = len({*all_written}) < len(all_written)
+        if comes_back or any(one.positions.operands[1].function is operator.mod for one in windows):
+            self.rehearsal.carry(source)  # a ring buffer is a state
+        if comes_back or any(one.source is not source or one.axis != axis for one in windows):
             raise self._refusal(_OVERLAP)
         if (source.requires_grad and source.is_leaf and self._tape.grad) or overlaps(source):
             raise self._refusal(
@@ -268,20 +273,32 @@ class Roles:
         if waiting:
             raise self._refusal(_OVERLAP)
 
+    def _read_aliases(self) -> None:
+        kept, others = list[Tensor](), list[Tensor]()
+        for growing in self.rehearsal.lists.values():
+            leaves = [leaf for leaf in flatten(growing.added)[0] if self.is_made(leaf) and not self.window_of(leaf)]
+            (others if id(growing.real) in self.rehearsal.body.joined_lists else kept).extend(leaves)
+        states = [state for state in self.states if kept and not self.is_changed(state.before)]
+        aliases = find_aliases(kept, others, [one for one in states if not self.window_of(one.before)], self.count)
+        if aliases is None:
+            raise self._refusal("the step collects views of one tensor that overlap. Collect a clone")
+        self.aliases, self.kept = aliases, set(map(storage_of, (*kept, *[one.base for one in aliases.values()])))
+        for alias in self.aliases.values():
+            if self.is_made(alias.base):
+                self._output(alias.base)
+
     def _check_collected(self, is_repeated: bool) -> None:
         """The items of a list stay views where the loop's are, since a later line may change either in place."""
         rehearsal, befores = self.rehearsal, {storage_of(state.before) for state in self.states}
-        for growing in rehearsal.lists.values():
-            if id(growing.real) in rehearsal.body.joined_lists:
-                continue
+        lists = [one.added for one in rehearsal.lists.values() if id(one.real) not in rehearsal.body.joined_lists]
+        for leaf in filter(self.is_made, flatten((lists, [alias.base for alias in self.aliases.values()]))[0]):
             outside = set(map(storage_of, (*self._tape.captured_tensors(), *self.constants.values())))
             outside |= {storage_of(one) for one in rehearsal.recording.lent if id(one) in self.constants}
-            for leaf in filter(self.is_made, flatten(growing.added)[0]):
-                window = self.window_of(leaf)
-                if storage_of(leaf) in outside or (window is not None and not window.holds(leaf)):
-                    raise self._refusal("the step collects a view of a tensor from outside it. Collect a clone")
-                if storage_of(leaf) in befores and window is None and not is_repeated:
-                    raise Unsteady("the step collects a tensor from before the loop", *self._where)
+            window = self.window_of(leaf)
+            if storage_of(leaf) in outside or (window is not None and not window.holds(leaf)):
+                raise self._refusal("the step collects a view of a tensor from outside it. Collect a clone")
+            if storage_of(leaf) in befores and window is None and id(leaf) not in self.aliases and not is_repeated:
+                raise Unsteady("the step collects a tensor from before the loop", *self._where)
 
     def _check_writes(self, is_repeated: bool) -> None:
         """A write in place must reach no other tensor, at this step or the next."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...runtime.uploads import to_device
+from .. import internals
 from ..capture.recording import Recording
-from ..internals import function_modes_bypassed
 from .numbers import AS_PYTHON, Varying, as_range, computed, has_varying, mapped
 from .steps import is_plain
 
@@ -59,6 +59,8 @@ class Window:
         evenly = as_range(positions)
         if evenly is None:
             self.source.index_copy_(self.axis, self._indices(positions), values.movedim(0, self.axis))
+        elif evenly.step > 0 and type(size := self.source.shape[self.axis]) is int and len(evenly) == size:
+            self.source.copy_(values.movedim(0, self.axis))  # through a view, backward would copy the gradient twice
         elif evenly.step > 0:
             self._part(evenly).copy_(values)
         else:
@@ -116,7 +118,7 @@ class Windows:
 
     def window(self, source: Tensor, axis: int, index: Varying, value: Tensor | None = None) -> Window:
         """The window at this index. `value` is about to be assigned to the whole of it."""
-        with self._off_tape():
+        with internals.function_modes_bypassed():
             size = source.shape[axis]
         if not -size <= index.now < size:
             index.fixed()
@@ -127,7 +129,7 @@ class Windows:
                     index.clock.guard(computed(_is_at, known.positions, size, index), AS_PYTHON)
                 return known
         positions = computed(operator.getitem, range(size), index)
-        with self._off_tape(), torch.set_grad_enabled(self._recording.tape.grad):
+        with off_tape(self._recording), torch.set_grad_enabled(self._recording.tape.grad):
             view = source.select(axis, positions.now)
             is_given = value is None or (value.shape, value.device) != (view.shape, view.device)
             if self._earlier is not None:  # the sizes are made up
@@ -197,7 +199,7 @@ class Windows:
     def _varies(self, source: Tensor) -> bool:
         recording = self._recording
         slot = recording.find(source)
-        with self._off_tape():
+        with off_tape(self._recording):
             if not is_plain(source):
                 return True
             return slot is not None and slot not in recording.tape.captured and recording.has_rows([source])
@@ -219,7 +221,7 @@ class Windows:
             # Torch keeps a number in float32 while it computes in 16 bits.
             return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
-        with self._off_tape():
+        with off_tape(self._recording):
             expected = result_dtype(lambda number: number.now)
             if expected is None or expected != result_dtype(lambda number: torch.ones((), dtype=dtype_of(number))):
                 return None
@@ -233,7 +235,7 @@ class Windows:
             number = number[0]
         if type(number) is not Varying:
             return None
-        with self._off_tape():
+        with off_tape(self._recording):
             like = function(*mapped(tuple(args), lambda number: number.now), **kwargs)
         return Tensor.clone, (self._number(number, like.dtype, like.device).expand(like.shape),), {}
 
@@ -244,24 +246,31 @@ class Windows:
         if not dtype.is_floating_point and dtype != torch.bool:  # past its range torch may wrap, or raise
             limits = torch.iinfo(dtype)
             number.clock.guard(computed(lambda value: limits.min <= value <= limits.max, number), AS_PYTHON)
-        with self._off_tape():
+        with off_tape(self._recording):
             tensor = self.lend(torch.full((), number.now, dtype=dtype, device=device))
             self.numbers.append(NumberInput(number, tensor))
         return tensor
 
-    def _off_tape(self) -> contextlib.AbstractContextManager[None]:
-        return off_tape(self._recording)
 
+class off_tape:
+    """For the torch calls with which a rehearsal makes its stand-ins, in the middle of the step. No mode sees them."""
 
-@contextlib.contextmanager
-def off_tape(recording: Recording) -> Iterator[None]:
-    """For the torch calls with which a rehearsal makes its stand-ins, in the middle of the step."""
-    was_busy, recording.busy = recording.busy, True
-    try:
-        with function_modes_bypassed():
-            yield
-    finally:
-        recording.busy = was_busy
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __enter__(self) -> None:
+        self._was_busy, self._recording.busy = self._recording.busy, True
+        self._is_popped = internals.top_dispatch_mode() is self._recording
+        if self._is_popped:
+            internals.pop_dispatch_mode(None)
+        self._bypass = internals.function_modes_bypassed()  # which some versions of torch switch on at once
+        self._bypass.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._bypass.__exit__(*details)
+        if self._is_popped:
+            internals.push_dispatch_mode(self._recording)
+        self._recording.busy = self._was_busy
 
 
 def _is_at(position: int, size: int, index: int) -> bool:

@@ -46,7 +46,7 @@ def find_shared(loop: ScanLoop) -> None:
             with isolated():
                 tape = rehearse(convention, [leaves[place] for place in places]).tape
             calls = [call for call in decode(tape) if type(call) is TapeCall]
-            firsts = {slot: 0 for slot in (*range(tape.inputs), *tape.results)}
+            firsts = dict.fromkeys((*range(tape.inputs), *tape.results), 0)
             slots = unlike_the_batch(tape, calls, loop.batch, firsts)
             loop.shared = {places[slot]: leaves[places[slot]].shape for slot in slots}
             return

@@ -289,3 +289,25 @@ def summed_loss(layer, x):
         h = torch.tanh(layer(h) + x[t])
         loss += F.mse_loss(h, x[t + 1])
     return loss
+
+
+@style(lambda: (numbers(B, T), numbers(B, 3)))
+def ring_buffer_in_place(x, start):
+    line, outputs, position = start.clone(), [], 0
+    for t in range(T):
+        y = x[:, t] + 0.5 * line[:, (position - 2) % 3]
+        line[:, position] = y
+        position = (position + 1) % 3
+        outputs.append(y)
+    return torch.stack(outputs, 1), line
+
+
+@style(lambda: (numbers(B, 12, H), numbers(12, B, H), numbers(B, H, 12)))
+def over_pieces(x, y, z):
+    h, outputs = x.new_zeros(B, H), []
+    for t, (a, b, c) in enumerate(zip(x.unbind(1), torch.unbind(y), z.split(1, dim=-1))):
+        h = torch.tanh(h * a + b * t + c[..., 0])
+        outputs.append(h)
+    for a in reversed(x.unbind(dim=-2)):
+        h = h * a.cos()
+    return torch.stack(outputs), h, a, c

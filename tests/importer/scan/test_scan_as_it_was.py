@@ -291,3 +291,12 @@ def test_rows_that_could_be_broadcast_are_rows_if_the_step_takes_them_so():
     xs, gain, lengths = numbers(T, H, H), numbers(H), torch.tensor([T, 0, *[T] * (H - 2)])
     last, _ = scan(step, 0 * xs[0], xs, static={"gain": gain}, lengths=lengths)
     torch.testing.assert_close(last, xs.sum(0) * (gain * (lengths > 0))[:, None])
+
+
+def test_a_start_from_none_beside_a_shared_leaf():
+    def step(h, x):
+        h = x[0] * 3 if h is None else torch.tanh(h * 0.5 + x[0] + x[1])
+        return h, h
+
+    xs = numbers(T, B, H), numbers(T)
+    assert_alike(scan(step, None, xs, backend="torch"), plain(step, None, zip(*xs)), xs)

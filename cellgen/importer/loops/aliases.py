@@ -1,0 +1,78 @@
+"""Finds which collected items are one tensor, or views of one, since a later line may change either in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..internals import storage_of
+
+
+class View(NamedTuple):
+    """An item is a view of what `base` is at the same step."""
+
+    base: Tensor
+
+    def like(self, view: Tensor, item: Tensor) -> Tensor:
+        """The view of `item` that `view` is of `base`."""
+        item = item if view.requires_grad else item.detach()
+        return item.as_strided(view.shape, view.stride(), item.storage_offset() + view.storage_offset())
+
+
+class Earlier(NamedTuple):
+    """An item is each of `firsts` in turn, and from then on what `base` was that many steps before."""
+
+    base: Tensor
+    firsts: list[Tensor]
+
+
+def find_aliases(kept: Sequence[Tensor], others: Sequence[Tensor], states: Sequence[Any], steps: int) -> Any:
+    """By the id of each tensor that is an alias. None if some overlap in a way that neither kind can say.
+
+    `kept` are in lists that others can see, and `others` in the rest. No step changes `states` in place.
+    """
+    carried, found = {id(state.before): state for state in states}, dict[int, View | Earlier]()
+    waiting, groups = list(kept), dict[int, dict[int, Tensor]]()
+    for tensor in waiting:  # which grows
+        group = groups.setdefault(storage := storage_of(tensor), {})
+        if not group:
+            waiting += [one for one in (*others, *[state.before for state in states]) if storage_of(one) == storage]
+        if id(tensor) in carried and id(tensor) not in group:
+            base, firsts = tensor, list[Tensor]()
+            while id(base) in carried and len(firsts) < steps:
+                real, _, base = carried[id(base)]
+                firsts.append(real)
+            found[id(tensor)] = Earlier(base, firsts)
+            waiting.append(carried[id(tensor)].after)
+        group[id(tensor)] = tensor
+
+    def is_whole(tensor: Tensor) -> bool:
+        """Whether it is laid out at every step as a kernel's result is."""
+        alias = found.get(id(tensor))
+        if isinstance(alias, Earlier) and not all(one.is_contiguous() for one in (alias.base, *alias.firsts)):
+            return False
+        return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+    for views in [list(group.values()) for group in groups.values() if len(group) > 1]:
+        bases = [one for one in views if id(one) in carried] or sorted(views, key=lambda one: not one.requires_grad)
+        whole = next(filter(is_whole, bases), None)
+        if whole is not None and all(_is_plain_view(one, whole) for one in views):
+            found |= {id(one): View(whole) for one in views if one is not whole}
+        elif _overlap(views):
+            return None
+    return found
+
+
+def _is_plain_view(view: Tensor, base: Tensor) -> bool:
+    return view.dtype == base.dtype and view.requires_grad <= base.requires_grad and not view.is_conj()
+
+
+def _overlap(views: Sequence[Tensor]) -> bool:
+    if len({view.dtype for view in views}) > 1:
+        return True
+    places = torch.arange(views[0].untyped_storage().nbytes() // views[0].itemsize, device="cpu")
+    each = [places.as_strided(view.shape, view.stride(), view.storage_offset()).unique() for view in views]
+    return len(torch.cat(each).unique()) < sum(map(len, each))
