@@ -69,6 +69,10 @@ FUSED = (
     "outs.append(v)",
     "outs.append(first)",
     "outs += [c * 2]",
+    "self.log['c'].append(c)\nc = c * 0.5 + v\nouts.append(c)",
+    "self.log['c'].append(c[:, 1:])\nouts.append(c)",
+    "self.log['c'].append(c.detach())\njoined.append(c)",
+    "kept[:, t % 3] = v[:, 0] + kept[:, (t + 1) % 3]",
     "h = h + v + outs[-1]",
     "h = v + (outs[-2] if len(outs) > 1 else 0)",
     "h = v + (outs[t - 1] if outs else 1)",
@@ -172,6 +176,7 @@ OTHERS = (
     "y = [t, c]",
 )
 AFTER = ("c += 1", "c = c * 2", "out[T - 1] += 1", "first += 1", "outs[-1] += 1", "pass", "pass", "pass")
+AFTER += ("[item.detach().add_(place) for place, item in enumerate((*outs, *self.log['c']))]",) * 2
 TEMPLATE = """
 COUNT = 0
 
