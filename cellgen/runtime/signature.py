@@ -96,6 +96,7 @@ class LinearForm(NamedTuple):
     parts: tuple[str, ...]  # the cells that it is split into, in running order
     results: Mapping[str, str]  # for the output and all that can be collected, the name that a part gives it
     leaves_a_loop: bool  # whether other states run outside the chunks
+    decay: str | None  # the name of that input of a chunk
     width: int  # of the states that run in them
     keys: int  # the sides of a head's matrix
     values: int

@@ -72,15 +72,23 @@ def check_flaw_is_contained(rng, layer, call, resets):
     inputs = [x, *(value for name, value in call.kwargs.items() if kinds[name] == "Input")]
     steps, batch = x.shape[:2]
     t, b, spoiled = rng.randrange(steps), rng.randrange(batch), rng.choice(inputs).detach()
-    spoiled[t, b].view(-1)[rng.randrange(spoiled[t, b].numel())] = rng.choice([math.nan, math.inf])
+    flaw, entry = rng.choice([math.nan, math.inf]), rng.randrange(spoiled[t, b].numel())
     reset = torch.tensor([[resets and rng.random() < 0.15 for _ in range(batch)] for _ in range(steps)]).to(x.device)
     episodes = reset.cumsum(0)
     in_episode = (episodes == episodes[t, b]) & (torch.arange(batch, device=x.device) == b)
-    found = []
-    for layer.chunked in (False, True):
+
+    def run(chunked):
+        layer.chunked = chunked
         y = layer(x, hx, reset=reset if resets else None, **call.kwargs)[0]
-        found.append([y.detach(), *torch.autograd.grad((y * y).sum(), inputs, materialize_grads=True)])
-    for place, (loop, chunks) in enumerate(zip(*found)):
+        return [y.detach(), *torch.autograd.grad((y * y).sum(), inputs, materialize_grads=True)]
+
+    clean = run(False)
+    spoiled[t, b].view(-1)[entry] = flaw
+    by_steps = run(False)
+    # If a `where` drops the flaw, the loop's gradients still have its NaN times 0. Chunks may give the true ones.
+    is_dropped = torch.equal(by_steps[0], clean[0])
+    for place, (loop, chunks) in enumerate(zip(by_steps, run(True))):
+        loop = torch.where(loop.isnan() & chunks.isfinite(), clean[place], loop) if is_dropped else loop
         is_safe = ~in_episode | (torch.arange(steps, device=x.device)[:, None] < t) & (place == 0)
         compared = is_safe.view(steps, batch, *[1] * (loop.dim() - 2)) | chunks.isfinite()
         torch.testing.assert_close(chunks[compared.expand_as(loop)], loop[compared.expand_as(loop)], equal_nan=True)

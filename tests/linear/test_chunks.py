@@ -111,6 +111,18 @@ def test_a_state_that_overflows_starts_afresh_after_a_reset(equations):
     assert_close([chunks[0][:15], *(one[27:] for one in chunks)], [loop[0][:15], *(one[27:] for one in loop)])
 
 
+@pytest.mark.parametrize("start", [0, 1e-300])
+def test_decays_whose_product_overflows_where_the_state_does_not(start):
+    layer, zeros = delta(backend="cpu", dtype=torch.float64), torch.zeros(1, 2, 4, 3, dtype=torch.float64)
+    given = {name: value.detach() for name, value in inputs_of(layer, 40).items()}
+    given["keep"][:16], given["v"][:16] = 1e20, 0
+    found = [output_of(layer, given, hx=zeros + start) for layer.chunked in (False, True)]
+    assert found[0].isfinite().all()
+    assert_close(*found)
+    with pytest.raises(RuntimeError, match=r"overflows\. Set chunked=False"):
+        output_of(torch.compile(layer, backend="eager", fullgraph=True), given)
+
+
 @pytest.mark.parametrize("equations", [delta, average])
 def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
     layer = equations(backend="cpu")
@@ -266,6 +278,9 @@ RATES = torch.tensor([0.9, -0.5])[:, None, None]
 SPELLINGS = {
     "a fixed decay for each head": lambda S, k, v, a: RATES * S + k @ v.mT,
     "diag_embed and eye": lambda S, k, v, a: (torch.eye(9) - k @ k.mT) @ (torch.diag_embed(a[..., 0]) @ S) + k @ v.mT,
+    "two writes, then lerp": lambda S, k, v, a: torch.lerp(
+        (S := S + torch.cat((k, v), -1) @ torch.cat((v, a), -1).mT), S + k @ v.mT, a[:, :, :1]
+    ),
     "a mask": lambda S, k, v, a: torch.where(a[:, :, :1] > 0.5, S, S + k @ (v.mT - k.mT @ S)),
 }
 

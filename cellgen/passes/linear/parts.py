@@ -130,6 +130,11 @@ class Split:
         return (*first, *middle, *last)
 
     @property
+    def decay(self) -> str | None:
+        """The name under which a chunk gets it."""
+        return self.names[self.update.decay] if self.update and self.update.decay else None
+
+    @property
     def sizes(self) -> Sizes:
         width = sum((self.cell.states[index].type.size for index in self.group), Width.of(0))
         if (update := self.update) is None:

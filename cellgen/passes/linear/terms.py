@@ -186,7 +186,8 @@ class Expansion:
         except NotChunked:
             if (count := label.extent.number or MOST_UNROLLED + 1) > MOST_UNROLLED:
                 raise
-        return [term for place in range(count) for term in at(label._replace(role=Role.PICKED, place=place))]
+        # All such labels have one number, so that a key is recognised however often the sum is expanded.
+        return [term for place in range(count) for term in at(Label(-2, label.extent, Role.PICKED, place))]
 
 
 def _whole(node: Node, index: Index) -> Factor:

@@ -17,6 +17,7 @@ from ..precision import Precision
 from ..request import Request, Stack
 from ..signature import Form, SizedCell
 from .autograd import execute
+from .chunking import Overflow
 from .launch import Shared
 from .parts import run_level, whole_of
 from .plan import CallPlan, Direct, plan_of
@@ -30,7 +31,11 @@ def run(stack: Stack, request: Request) -> Any:
     plan = plan_of(stack, request)
     if plan.direct is not None:
         return _run_directly(plan.direct, plan.needs_grad, stack, request)
-    return _run_levels(plan, stack, request, conversion)
+    try:
+        return _run_levels(plan, stack, request, conversion)
+    except Overflow:
+        stack = stack._replace(chunked=False)
+    return _run_levels(plan_of(stack, request), stack, request, conversion)
 
 
 def _run_directly(direct: Direct, needs_grad: bool | None, stack: Stack, request: Request) -> Any:
