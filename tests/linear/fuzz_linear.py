@@ -82,13 +82,15 @@ def check_flaw_is_contained(rng, layer, call, resets):
         y = layer(x, hx, reset=reset if resets else None, **call.kwargs)[0]
         return [y.detach(), *torch.autograd.grad((y * y).sum(), inputs, materialize_grads=True)]
 
+    if flaw == math.inf:
+        spoiled[t, b].view(-1)[entry] = 1e30
     clean = run(False)
     spoiled[t, b].view(-1)[entry] = flaw
     by_steps = run(False)
-    # If a `where` drops the flaw, the loop's gradients still have its NaN times 0. Chunks may give the true ones.
+    # The loop's gradients have the flaw times 0 where a step drops or saturates a value. Chunks may have the true ones.
     is_dropped = torch.equal(by_steps[0], clean[0])
     for place, (loop, chunks) in enumerate(zip(by_steps, run(True))):
-        loop = torch.where(loop.isnan() & chunks.isfinite(), clean[place], loop) if is_dropped else loop
+        loop = torch.where(loop.isnan() & chunks.isfinite() & ((clean[place] == 0) | is_dropped), clean[place], loop)
         is_safe = ~in_episode | (torch.arange(steps, device=x.device)[:, None] < t) & (place == 0)
         compared = is_safe.view(steps, batch, *[1] * (loop.dim() - 2)) | chunks.isfinite()
         torch.testing.assert_close(chunks[compared.expand_as(loop)], loop[compared.expand_as(loop)], equal_nan=True)
