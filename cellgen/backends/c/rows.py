@@ -263,7 +263,8 @@ class RowsPrinter:
         if isinstance(s, Load | Store) and len(counters) > 1:
             place = self._place(s).along(long_axes(s.shape))
             is_memory = s.buffer.per is Per.SEQUENCE and not (place.present and isinstance(s, Load))
-            if place.strides[-1] == "1" and (is_memory or s.buffer.owner is Owner.SAVED):
+            is_saved = s.buffer.owner is Owner.SAVED and not self._rare  # a large state's rows were just replayed
+            if place.strides[-1] == "1" and (is_memory or is_saved):
                 yield f"{f'if ({place.present}) ' * bool(place.present)}fetch({place.at(counters)} + STREAM_AHEAD);"
 
     def _scan(self, scan: Scan) -> Iterator[str]:

@@ -181,7 +181,6 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                             const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
                             const vec s_0 = load(state_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                            if (has_saved_s_0) fetch(saved_s_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                             if (has_saved_s_0) store(saved_s_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, s_0, n);
                         }
                     }
@@ -264,7 +263,6 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
                         const vec v_0 = sigmoid_3 * matmul_7;
                         const vec sum_3 = sum_2;
                         const vec sub_0 = v_0 - sum_3;
-                        if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         if (has_saved_sub_0) store(saved_sub_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sub_0, n);
                         const vec mul_7 = splat(*(rate_0_kept + i0)) * sub_0;
                         const vec mul_8 = mul_7;
@@ -685,7 +683,6 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                     _Pragma("GCC unroll VECTORS")
                     for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                         const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                        if (has_saved_slice_0) fetch(saved_slice_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         const vec saved_slice_0 = (has_saved_slice_0 ? load(saved_slice_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                         const vec sigmoid_0 = vec_sigmoid(saved_slice_0);
                         const vec mul_2 = sigmoid_0 * saved_slice_0;
@@ -694,12 +691,10 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                         store(k_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_0, LANES);
                         const vec k_1 = k_0;
                         store(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, k_1, LANES);
-                        if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         const vec saved_sub_0 = (has_saved_sub_0 ? load(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                         const vec mul_3 = splat(*(saved_sigmoid_0_row + (TILE_B0 * place_B0) + i0)) * saved_sub_0;
                         const vec mul_4 = mul_3;
                         store(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, mul_4, LANES);
-                        if (has_saved_matmul_0) fetch(saved_matmul_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         const vec saved_matmul_0 = (has_saved_matmul_0 ? load(saved_matmul_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                         const vec sigmoid_1 = vec_sigmoid(saved_matmul_0);
                         const vec mul_8 = sigmoid_1 * saved_matmul_0;
@@ -728,7 +723,6 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                         _Pragma("GCC unroll VECTORS")
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                             const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
-                            if (has_saved_s_0) fetch(saved_s_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                             const vec s_0 = (has_saved_s_0 ? load(saved_s_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                             const vec mul_1 = splat(*(keep_0_kept + i0)) * s_0;
                             const vec mul_5 = splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * load(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n);
@@ -778,7 +772,6 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                         const vec sum_2 = load(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                         const vec mul_9 = load(mul_9_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                         const vec sum_0 = load(sum_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                        if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         const vec saved_sub_0 = (has_saved_sub_0 ? load(saved_sub_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                         const vec d_q_0 = sum_0;
                         const vec div_1 = d_q_0 / sqrt_2;
@@ -814,7 +807,6 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                             const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
                             const vec d_s_0 = load(d_s_0_kept + i0 * (FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
-                            if (has_saved_s_0) fetch(saved_s_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                             const vec s_0 = (has_saved_s_0 ? load(saved_s_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                             const vec mul_1 = splat(*(keep_0_kept + i0)) * s_0;
                             const vec mul_17 = load(neg_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n) * mul_1;
@@ -1580,7 +1572,6 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
                             const int n = lanes_at(j, FLOOR_DIVIDE(H, DIM_heads));
                             const vec s_0 = load(state_0_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                            if (has_saved_s_0) fetch(saved_s_0_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                             if (has_saved_s_0) store(saved_s_0_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, s_0, n);
                         }
                     }
@@ -1649,7 +1640,6 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
                         const vec v_0 = sigmoid_3 * matmul_7;
                         const vec sum_3 = sum_2;
                         const vec sub_0 = v_0 - sum_3;
-                        if (has_saved_sub_0) fetch(saved_sub_0_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                         if (has_saved_sub_0) store(saved_sub_0_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, sub_0, n);
                         const vec mul_7 = splat(*(rate_0_kept + i0)) * sub_0;
                         const vec mul_8 = mul_7;
