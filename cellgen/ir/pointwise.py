@@ -130,7 +130,7 @@ POINTWISE: dict[str, Pointwise] = {
     "ne": _comparison("{0} != {1}"),
     "where": Pointwise(
         lambda g, y, c, a, b: (None, c.select(g, 0), c.select(0, g)),
-        "choose({0} != 0, {1}, {2})",
+        "choose(is_set({0}), {1}, {2})",
         "tl.where({0} != 0, {1}, {2})",
         "torch.where({0} != 0, {1}, {2})",
         gradient_to=slice(1, None),

@@ -180,10 +180,11 @@ class RowsPrinter:
         lines = list(self._innermost(loop))
         for depth, extent in reversed(list(enumerate(loop.extents[:-1]))):
             held = _held(loop) * (depth == len(loop.extents) - 2)
-            releases = [f"release({self._held_sum(s, loop)}, {loop.extents[-1].c()});" for s in held]
+            releases = [f"release({self._held(s, loop)}, {loop.extents[-1].c()});" for s in held]
             counts = [f"count_term(&{v.name}_sum);" for v in _sums((s for s in inner if _depth(s) == depth), Reduce)]
             lines += [f"if ({bound(extent)} > {_LONG}) {line}" for line in (*releases, *counts)]
-            starts = [f"vec {s.target.name}_held[VECTORS] = {{}};" for s in held]
+            starts = [f"vec {s.target.name}_held[VECTORS];" for s in held]
+            starts += [f"hold(BY_{s.op.upper()}, {s.target.name}_held, VECTORS);" for s in held]
             lines = [*starts, f"{counting(f'i{depth}', extent)} {{", *indented(lines), "}", *releases]
         if _is_unrolled(loop):
             lines = [
@@ -211,7 +212,7 @@ class RowsPrinter:
                 yield f"    fetch({in_buffer(f'{s.buffer.name}_ahead', s.offset, None).at(counters)});"
             yield from indented(self._stream(statement, counters))
             if isinstance(statement, Reduce) and any(statement is s for s in held):
-                yield f"    add_down({self._held_sum(statement, loop)}, j, {width}, {statement.value.name});"
+                yield f"    reduce_down({self._held(statement, loop)}, j, {width}, {statement.value.name});"
             elif id(statement) in pairs:
                 yield from indented(self._store_pair(statement, pairs[id(statement)], counters))
             else:
@@ -253,10 +254,10 @@ class RowsPrinter:
             rows = f"{_own(target).at(counters[:-2])}, {name}_rows, {counters[-2]}, {bound(loop.extents[-2])}"
             yield f"sum_rows({rows}, {name}, {name}_total, {width});"
 
-    def _held_sum(self, reduction: Reduce, loop: Pass) -> str:
-        """The C arguments for a sum held in registers: its row in scratch memory, and those registers."""
+    def _held(self, reduction: Reduce, loop: Pass) -> str:
+        """The C arguments for a reduction in registers: its kind, its row in scratch memory, and those registers."""
         row = self._where(reduction.target, reduction).at(counters_of(loop.extents)[:-1])
-        return f"{row}, {reduction.target.name}_held, VECTORS"
+        return f"BY_{reduction.op.upper()}, {row}, {reduction.target.name}_held, VECTORS"
 
     def _stream(self, s: Statement, counters: Sequence[str]) -> Iterator[str]:
         """Prefetches memories and saved matrices. They leave the cache, and hardware prefetch stops at each page."""
@@ -418,9 +419,8 @@ def _most_unrolled(loop: Pass) -> int:
 
 
 def _held(loop: Pass) -> list[Reduce]:
-    """The sums down the columns of a short row, which stay in registers."""
-    sums = (s for s in loop.body if isinstance(s, Reduce) and s.op == "sum" and _is_unrolled(loop))
-    return [s for s in sums if _depth(s) == len(loop.extents) - 2]
+    """The reductions down the columns of a short row, which stay in registers."""
+    return [s for s in loop.body if isinstance(s, Reduce) and _is_unrolled(loop) and _depth(s) == len(loop.extents) - 2]
 
 
 def _is_apart(access: Load | Gather | Store) -> bool:

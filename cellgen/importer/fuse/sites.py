@@ -35,7 +35,6 @@ from ..scan.fallback import likeness
 from ..scan.kernels import must_fuse
 from .reports import Report, report_of
 
-_PAUSE = 200  # calls for which a loop that could not be fused is not tried again
 _MOST_PAUSED = 64
 _FEW = 10  # steps, which never gain
 
@@ -226,7 +225,10 @@ class Site(Unwatched):
     def _pause(self, key: Hashable, longest: float) -> None:
         """Lets such calls run as written for a while, up to that many steps, without a rehearsal."""
         if key is not None:
-            self._paused = {**(self._paused if len(self._paused) < _MOST_PAUSED else {}), key: (_PAUSE, longest)}
+            self._paused = {
+                **(self._paused if len(self._paused) < _MOST_PAUSED else {}),
+                key: (fallback.PAUSE, longest),
+            }
 
     def _is_over_steps(self, driver: Driver, values: Mapping[str, Any]) -> bool:
         """Of a loop that cannot be fused: whether it works on tensors, and is not just around the loop that does."""

@@ -18,6 +18,7 @@ from ...errors import CellError
 from ...frontend.context import is_library_file, location_of
 from ...ir.graph import Location
 
+PAUSE = 200  # calls for which a loop that was not fused is not tried again
 _MOST = 256
 
 _warned: tuple[Any, set[str]] = (None, set())

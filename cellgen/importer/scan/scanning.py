@@ -20,6 +20,7 @@ from ..capture.steadiness import Unsteady
 from ..capture.step_trace import Convention, Role, StepFailed, code_of, definition_of
 from ..capture.structures import arranged, flatten, labels, refilled, shown, unflatten
 from ..internals import is_transformed, without_dynamo
+from ..specialize.costs import Slower
 from ..specialize.plan_cache import find_plan
 from . import edges, exporting, fallback, general, results
 from .kernels import RunRefused, check_usable, must_fuse, read_settings, run_fused
@@ -34,6 +35,8 @@ class _History:
 
     peeled: int | None = None  # how many steps were watched before `general` fused the rest
     hopeless: Collection[str] = ()  # a refusal after which `general` has refused too
+    slower: tuple[Any, ...] = ()  # the shapes at which the plain loop was faster, and the refusal's arguments
+    pause: int = 0  # for how many more calls that is not looked into again
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,16 +121,23 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
         general.finish(loop, settings)
         known.peeled = peeled
         return loop.state, loop.stacked()
+    # A checkpoint must find the same steps traced when it recomputes.
+    may_pause = not (must_fuse(settings) or has_saving_hooks())
+    if known.pause and may_pause and known.slower[0] == _shapes(loop):
+        known.pause -= 1
+        raise Slower(*known.slower[1])
     try:
         return _peeled(loop, settings)
     except CellError as cause:
         refusal = cause
+    if isinstance(refusal, Slower) and may_pause:
+        known.slower, known.pause = (_shapes(loop), refusal.args), fallback.PAUSE
     if has_saving_hooks():
         # Traced steps bypass saved-tensor hooks, and a checkpoint's hooks must get the same number of tensors when
         # it recomputes. So the same number of steps bypass them, however early the refusal came.
         with isolated(is_real=True):
             loop.run(min(MOST_STEPS, loop.steps) - loop.done)
-    if isinstance(refusal, RunRefused):
+    if isinstance(refusal, RunRefused | Slower):
         raise refusal
     done = loop.done
     if refusal.message not in known.hopeless or must_fuse(settings) or has_saving_hooks():
@@ -137,6 +147,10 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
                 return loop.state, loop.stacked()
         known.hopeless = {refusal.message}
     raise refusal
+
+
+def _shapes(loop: ScanLoop) -> list[Any]:
+    return [loop.device, *[leaf.shape for leaf in (*loop.xs, *loop.statics, *flatten(loop.init)[0])]]
 
 
 def _with_time_moved(name: str, nest: Any, source: int, target: int) -> Any:

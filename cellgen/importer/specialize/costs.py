@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...errors import CellError
 from ...ir.cell import TracedCell
 from ...ir.graph import Location, Node, ancestors
 from ..capture.replay import TapeCall, needed
@@ -22,6 +23,10 @@ _TERM, _PAIR, _STREAMED = 0.25, 0.6, 0.7  # lost: to a convolution, to a sort, a
 _CACHED_NUMBERS, _LARGE_WEIGHT = 1 << 18, 1 << 14
 _MANY_VECTORS = "a product of many vectors with one large weight"
 _CORES_OF_A_GPU = 100  # a guess
+
+
+class Slower(CellError):
+    """The step can be fused, but its plain loop is faster."""
 
 
 class Loss(NamedTuple):

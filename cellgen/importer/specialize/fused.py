@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...errors import CellError
 from ...runtime.arguments.indices import BadIndex
 from ...runtime.internals import is_compiling
 from ...runtime.layer import call
@@ -19,7 +18,7 @@ from ...runtime.request import Request, Stack
 from ...runtime.signature import Form, SizedCell
 from ..capture.isolation import without_autocast
 from ..lowering.casts import is_integer
-from .costs import Costs
+from .costs import Costs, Slower
 from .precision import Dtypes, autocast_for
 from .weights import Like, WeightProgram, moved, real_dtype
 
@@ -121,7 +120,7 @@ def run_step(
     )
     if is_free and (loss := plan.costs.worst_loss(batch, device)):
         message = f"torch's own kernel for {loss.what} is faster at these sizes. To fuse it anyway, name a back end"
-        raise CellError(message, *(loss.where or ()))
+        raise Slower(message, *(loss.where or ()))
     watches = plan.cell.largest_integer is not None
     output = next(iter(dtypes)) if len(dtypes) == 1 and not watches else None
 

@@ -135,7 +135,8 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
         LongSum sum_1_sum = {sum_1_kept, sum_1_total, PADDED(DIM_memory_size)};
         {
             enum { VECTORS = VECTORS_IF_SHORT(DIM_memory_size, 16) };
-            vec sum_1_held[VECTORS] = {};
+            vec sum_1_held[VECTORS];
+            hold(BY_SUM, sum_1_held, VECTORS);
             for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
                 _Pragma("GCC unroll VECTORS")
                 for (int64_t j = 0; j < DIM_memory_size; j += LANES) {
@@ -143,12 +144,12 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
                     fetch(input_2_row + i0 * DIM_memory_size + j + STREAM_AHEAD);
                     const vec input_1 = load(input_2_row + i0 * DIM_memory_size + j, n);
                     const vec mul_1 = splat(*(weights_1_kept + i0)) * input_1;
-                    add_down(sum_1_kept, sum_1_held, VECTORS, j, DIM_memory_size, mul_1);
+                    reduce_down(BY_SUM, sum_1_kept, sum_1_held, VECTORS, j, DIM_memory_size, mul_1);
                 }
-                if (own_LENGTH_source > 256) release(sum_1_kept, sum_1_held, VECTORS, DIM_memory_size);
+                if (own_LENGTH_source > 256) release(BY_SUM, sum_1_kept, sum_1_held, VECTORS, DIM_memory_size);
                 if (own_LENGTH_source > 256) count_term(&sum_1_sum);
             }
-            release(sum_1_kept, sum_1_held, VECTORS, DIM_memory_size);
+            release(BY_SUM, sum_1_kept, sum_1_held, VECTORS, DIM_memory_size);
         }
         finish_sum(&sum_1_sum);
         for (int64_t j = 0; j < DIM_memory_size; j += LANES) {
@@ -281,7 +282,7 @@ static void forward_loop_5(const Frame *frame, int64_t first, int64_t last) {
             store(output_0_row + j, h_1, n);
             fetch(output_0_ahead + j);
             const vec reset_state_0 = load(input_6_row + j, n);
-            const vec where_0 = choose(reset_0 != 0, reset_state_0, h_1);
+            const vec where_0 = choose(is_set(reset_0), reset_state_0, h_1);
             fetch(input_6_ahead + j);
             store(state_0_next + j, where_0, n);
         }
@@ -407,18 +408,18 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec h_0 = load(saved_h_0_row + j, n);
             fetch(saved_sigmoid_0_ahead + j);
             const vec mul_0 = saved_sigmoid_0 * h_0;
-            const vec where_0 = choose(unused_0 != 0, const_1, mul_0);
+            const vec where_0 = choose(is_set(unused_0), const_1, mul_0);
             fetch(saved_h_0_ahead + j);
             store(where_0_row + j, where_0, n);
             const vec d_state0_0 = load(d_state0_0_row + j, n);
             const vec d_state0_1 = load(d_state0_1_row + j, n);
             fetch(where_0_ahead + j);
             const vec add_0 = d_state0_0 + d_state0_1;
-            const vec where_4 = choose(reset_0 != 0, add_0, const_1);
+            const vec where_4 = choose(is_set(reset_0), add_0, const_1);
             fetch(where_4_ahead + j);
             store(where_4_row + j, flushed(where_4), n);
             const vec d_output_0 = load(d_output_0_row + j, n);
-            const vec where_5 = choose(reset_0 != 0, const_1, add_0);
+            const vec where_5 = choose(is_set(reset_0), const_1, add_0);
             fetch(d_output_0_ahead + j);
             const vec d_h_0 = d_output_0 + where_5;
             store(d_h_0_row + j, d_h_0, n);
@@ -431,7 +432,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec sub_0 = const_0 - mul_1;
             fetch(saved_new_0_ahead + j);
             const vec mul_2 = d_new_0 * sub_0;
-            const vec where_6 = choose(unused_0 != 0, const_1, mul_2);
+            const vec where_6 = choose(is_set(unused_0), const_1, mul_2);
             fetch(where_5_ahead + j);
             store(where_5_row + j, flushed(where_6), n);
         }
@@ -439,7 +440,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const int n = lanes_at(j, DIM_memory_size);
             const vec context_0 = load(saved_context_0_row + j, n);
             fetch(saved_context_0_ahead + j);
-            const vec where_1 = choose(unused_0 != 0, const_1, context_0);
+            const vec where_1 = choose(is_set(unused_0), const_1, context_0);
             fetch(where_1_ahead + j);
             store(where_1_row + j, where_1, n);
         }
@@ -447,7 +448,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const int n = lanes_at(j, D);
             const vec x_0 = load(input_0_row + j, n);
             fetch(input_0_ahead + j);
-            const vec where_2 = choose(unused_0 != 0, const_1, x_0);
+            const vec where_2 = choose(is_set(unused_0), const_1, x_0);
             fetch(where_2_ahead + j);
             store(where_2_row + j, where_2, n);
         }
@@ -456,7 +457,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec saved_exp_0 = load(saved_exp_0_row + j, n);
             fetch(saved_exp_0_ahead + j);
             const vec weights_0 = saved_exp_0 * div_0;
-            const vec where_3 = choose(unused_1 != 0, const_1, weights_0);
+            const vec where_3 = choose(is_set(unused_1), const_1, weights_0);
             fetch(where_3_ahead + j);
             store(where_3_row + j, flushed(where_3), n);
         }
@@ -502,7 +503,7 @@ static void backward_loop_2(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_1 = mul_0 * sub_0;
             fetch(saved_h_0_ahead + j);
             const vec mul_2 = mul_1 * saved_sigmoid_0;
-            const vec d_reset_h_0 = choose(unused_0 != 0, const_0, mul_2);
+            const vec d_reset_h_0 = choose(is_set(unused_0), const_0, mul_2);
             store(concat_0_row + j, flushed(d_reset_h_0), n);
             fetch(saved_sigmoid_0_ahead + j);
             const vec d_h_0 = load(d_h_0_row + j, n);
@@ -510,7 +511,7 @@ static void backward_loop_2(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_3 = d_h_0 * new_0;
             const vec mul_4 = d_h_0 * h_0;
             fetch(concat_0_ahead + j);
-            const vec where_0 = choose(unused_0 != 0, const_0, mul_4);
+            const vec where_0 = choose(is_set(unused_0), const_0, mul_4);
             const vec neg_0 = -where_0;
             const vec d_update_0 = mul_3 + neg_0;
             fetch(d_h_0_ahead + j);
@@ -519,7 +520,7 @@ static void backward_loop_2(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_5 = d_update_0 * sub_1;
             fetch(saved_new_0_ahead + j);
             const vec mul_6 = mul_5 * update_0;
-            const vec d_update_h_0 = choose(unused_0 != 0, const_0, mul_6);
+            const vec d_update_h_0 = choose(is_set(unused_0), const_0, mul_6);
             store(concat_0_row + (H) + j, flushed(d_update_h_0), n);
             const vec where_1 = load(where_5_row + j, n);
             fetch(saved_update_0_ahead + j);
@@ -529,10 +530,10 @@ static void backward_loop_2(const Frame *frame, int64_t first, int64_t last) {
             fetch(concat_0_ahead + (H) + j);
             add_to(d_weight_4_row + (2 * H) + j, where_1, n);
             const vec mul_7 = d_h_0 * sub_1;
-            const vec where_2 = choose(unused_0 != 0, const_0, mul_7);
+            const vec where_2 = choose(is_set(unused_0), const_0, mul_7);
             fetch(where_5_ahead + j);
             const vec mul_8 = matmul_0 * saved_sigmoid_0;
-            const vec where_3 = choose(unused_0 != 0, const_0, mul_8);
+            const vec where_3 = choose(is_set(unused_0), const_0, mul_8);
             const vec add_0 = where_2 + where_3;
             fetch(concat_0_ahead + (2 * H) + j);
             store(d_state0_1_next + j, flushed(add_0), n);
@@ -593,10 +594,10 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
             const int n = lanes_at(j, DIM_memory_size);
             const vec d_output_1 = load(d_output_2_row + j, n);
             const vec matmul_0 = load(matmul_1_row + j, n);
-            const vec where_0 = choose(input_1 != 0, const_1, matmul_0);
+            const vec where_0 = choose(is_set(input_1), const_1, matmul_0);
             const vec d_context_0 = d_output_1 + where_0;
             store(d_context_0_kept + j, d_context_0, LANES);
-            const vec where_2 = choose(input_0 != 0, const_1, d_context_0);
+            const vec where_2 = choose(is_set(input_0), const_1, d_context_0);
             const vec where_3 = where_2;
             fetch(reshape_0_ahead + j);
             store(reshape_0_row + j, where_3, n);
@@ -624,7 +625,7 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
                     fetch(input_2_row + i0 * DIM_memory_size + j + STREAM_AHEAD);
                     const vec input_2 = load(input_2_row + i0 * DIM_memory_size + j, n);
                     const vec mul_0 = load(d_context_0_kept + j, n) * input_2;
-                    const vec where_1 = choose(input_0 != 0, const_1, mul_0);
+                    const vec where_1 = choose(is_set(input_0), const_1, mul_0);
                     sum_0 = sum_0 + first_lanes(where_1, n, 0);
                     settle_columns(&sum_0, &sum_0_total, j, DIM_memory_size);
                 }
@@ -667,8 +668,10 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
         LongSum sum_4_sum = {sum_4_kept, sum_4_total, PADDED(DIM_attention_size)};
         {
             enum { VECTORS = VECTORS_IF_SHORT(DIM_attention_size, 2) };
-            vec sum_3_held[VECTORS] = {};
-            vec sum_4_held[VECTORS] = {};
+            vec sum_3_held[VECTORS];
+            vec sum_4_held[VECTORS];
+            hold(BY_SUM, sum_3_held, VECTORS);
+            hold(BY_SUM, sum_4_held, VECTORS);
             for (int64_t i0 = 0; i0 < own_LENGTH_source; i0++) {
                 _Pragma("GCC unroll VECTORS")
                 for (int64_t j = 0; j < DIM_attention_size; j += LANES) {
@@ -679,21 +682,21 @@ static void backward_loop_4(const Frame *frame, int64_t first, int64_t last) {
                     const vec tanh_0 = vec_tanh(add_1);
                     const vec mul_4 = splat(*(d_scores_0_kept + i0)) * tanh_0;
                     const vec mul_5 = rounded(tanh_0 * tanh_0);
-                    add_down(sum_3_kept, sum_3_held, VECTORS, j, DIM_attention_size, mul_4);
+                    reduce_down(BY_SUM, sum_3_kept, sum_3_held, VECTORS, j, DIM_attention_size, mul_4);
                     const vec mul_6 = splat(*(d_scores_0_kept + i0)) * load(weight_1_row + j, n);
                     const vec sub_0 = const_3 - mul_5;
                     const vec mul_7 = mul_6 * sub_0;
                     if (has_d_input_1) fetch(d_input_1_row + i0 * DIM_attention_size + j + STREAM_AHEAD);
                     if (has_d_input_1) add_to(d_input_1_row + i0 * DIM_attention_size + j, mul_7, n);
-                    add_down(sum_4_kept, sum_4_held, VECTORS, j, DIM_attention_size, mul_7);
+                    reduce_down(BY_SUM, sum_4_kept, sum_4_held, VECTORS, j, DIM_attention_size, mul_7);
                 }
-                if (own_LENGTH_source > 256) release(sum_3_kept, sum_3_held, VECTORS, DIM_attention_size);
-                if (own_LENGTH_source > 256) release(sum_4_kept, sum_4_held, VECTORS, DIM_attention_size);
+                if (own_LENGTH_source > 256) release(BY_SUM, sum_3_kept, sum_3_held, VECTORS, DIM_attention_size);
+                if (own_LENGTH_source > 256) release(BY_SUM, sum_4_kept, sum_4_held, VECTORS, DIM_attention_size);
                 if (own_LENGTH_source > 256) count_term(&sum_3_sum);
                 if (own_LENGTH_source > 256) count_term(&sum_4_sum);
             }
-            release(sum_3_kept, sum_3_held, VECTORS, DIM_attention_size);
-            release(sum_4_kept, sum_4_held, VECTORS, DIM_attention_size);
+            release(BY_SUM, sum_3_kept, sum_3_held, VECTORS, DIM_attention_size);
+            release(BY_SUM, sum_4_kept, sum_4_held, VECTORS, DIM_attention_size);
         }
         finish_sum(&sum_3_sum);
         finish_sum(&sum_4_sum);
@@ -725,7 +728,7 @@ static void backward_after_1(const Frame *frame, int64_t first, int64_t last) {
             const int n = lanes_at(j, D);
             const vec matmul_0 = load(matmul_2_row + j, n);
             fetch(matmul_2_ahead + j);
-            const vec where_0 = choose(unused_0 != 0, const_0, matmul_0);
+            const vec where_0 = choose(is_set(unused_0), const_0, matmul_0);
             fetch(d_input_0_ahead + j);
             store(d_input_0_row + j, where_0, n);
         }

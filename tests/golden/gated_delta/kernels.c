@@ -134,7 +134,7 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
                 const vec add_1 = matmul_8 + weight_1;
                 const vec lt_0 = truth(const_7 < add_1);
                 const vec softplus_0 = vec_softplus(add_1);
-                const vec elapsed_0 = choose(lt_0 != 0, add_1, softplus_0);
+                const vec elapsed_0 = choose(is_set(lt_0), add_1, softplus_0);
                 const vec mul_4 = weight_0 * elapsed_0;
                 const vec keep_0 = vec_exp(mul_4);
                 store(keep_0_kept + j, keep_0, LANES);
@@ -193,21 +193,21 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
                 store(saved_sum_0_row + (TILE_F0 * place_F0) + j, sum_0, n);
                 store(saved_sum_1_row + (TILE_F0 * place_F0) + j, sum_1, n);
                 const vec eq_0 = truth(sum_1 == const_3);
-                const vec where_0 = choose(eq_0 != 0, const_4, sum_1);
+                const vec where_0 = choose(is_set(eq_0), const_4, sum_1);
                 const vec sqrt_0 = vec_sqrt(where_0);
-                const vec where_1 = choose(eq_0 != 0, const_3, sqrt_0);
+                const vec where_1 = choose(is_set(eq_0), const_3, sqrt_0);
                 const vec le_0 = truth(const_5 <= where_1);
                 const vec maximum_0 = vec_maximum(where_1, const_5);
-                const vec where_2 = choose(le_0 != 0, where_1, maximum_0);
+                const vec where_2 = choose(is_set(le_0), where_1, maximum_0);
                 const vec div_0 = const_4 / where_2;
                 store(div_0_kept + j, div_0, LANES);
                 const vec eq_1 = truth(sum_0 == const_3);
-                const vec where_3 = choose(eq_1 != 0, const_4, sum_0);
+                const vec where_3 = choose(is_set(eq_1), const_4, sum_0);
                 const vec sqrt_1 = vec_sqrt(where_3);
-                const vec where_4 = choose(eq_1 != 0, const_3, sqrt_1);
+                const vec where_4 = choose(is_set(eq_1), const_3, sqrt_1);
                 const vec le_1 = truth(const_5 <= where_4);
                 const vec maximum_1 = vec_maximum(where_4, const_5);
-                const vec where_5 = choose(le_1 != 0, where_4, maximum_1);
+                const vec where_5 = choose(is_set(le_1), where_4, maximum_1);
                 const vec div_1 = const_4 / where_5;
                 store(div_1_kept + j, div_1, LANES);
             }
@@ -234,7 +234,8 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
             {
                 enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
-                    vec sum_2_held[VECTORS] = {};
+                    vec sum_2_held[VECTORS];
+                    hold(BY_SUM, sum_2_held, VECTORS);
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
                         _Pragma("GCC unroll VECTORS")
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
@@ -242,12 +243,12 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
                             const vec s_0 = load(state_0_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec mul_5 = splat(*(keep_0_kept + i0)) * s_0;
                             const vec mul_6 = splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * mul_5;
-                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_6);
+                            reduce_down(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_6);
                         }
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_2_sum);
                     }
-                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                    release(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_2_sum);
@@ -275,7 +276,8 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
             {
                 enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_F0; i0++) {
-                    vec sum_4_held[VECTORS] = {};
+                    vec sum_4_held[VECTORS];
+                    hold(BY_SUM, sum_4_held, VECTORS);
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
                         _Pragma("GCC unroll VECTORS")
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
@@ -286,15 +288,15 @@ INLINE void forward_loop_0_rows(const Frame *frame, int64_t first, int64_t last,
                             const vec s_1 = mul_5 + mul_9;
                             if (has_output_1) store(output_1_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, s_1, n);
                             const vec mul_11 = splat(*(q_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * s_1;
-                            add_down(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_11);
+                            reduce_down(BY_SUM, sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_11);
                             const vec input_1 = lean ? splat(-0.0) : (has_input_3 ? load(input_3_row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
-                            const vec where_6 = choose(input_0 != 0, input_1, s_1);
+                            const vec where_6 = choose(is_set(input_0), input_1, s_1);
                             store(state_0_next + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_6, n);
                         }
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(BY_SUM, sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_4_sum);
                     }
-                    release(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                    release(BY_SUM, sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_4_sum);
@@ -415,13 +417,13 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             const vec const_3 = const_2;
             vec eq_0[TILE_F0]; EACH(i0, TILE_F0) eq_0[i0] = truth(sum_1[i0] == const_3);
             const vec const_4 = const_0;
-            vec where_0[TILE_F0]; EACH(i0, TILE_F0) where_0[i0] = choose(eq_0[i0] != 0, const_4, sum_1[i0]);
+            vec where_0[TILE_F0]; EACH(i0, TILE_F0) where_0[i0] = choose(is_set(eq_0[i0]), const_4, sum_1[i0]);
             vec sqrt_0[TILE_F0]; EACH(i0, TILE_F0) sqrt_0[i0] = vec_sqrt(where_0[i0]);
-            vec where_1[TILE_F0]; EACH(i0, TILE_F0) where_1[i0] = choose(eq_0[i0] != 0, const_3, sqrt_0[i0]);
+            vec where_1[TILE_F0]; EACH(i0, TILE_F0) where_1[i0] = choose(is_set(eq_0[i0]), const_3, sqrt_0[i0]);
             const vec const_5 = const_1;
             vec le_0[TILE_F0]; EACH(i0, TILE_F0) le_0[i0] = truth(const_5 <= where_1[i0]);
             vec maximum_0[TILE_F0]; EACH(i0, TILE_F0) maximum_0[i0] = vec_maximum(where_1[i0], const_5);
-            vec where_2[TILE_F0]; EACH(i0, TILE_F0) where_2[i0] = choose(le_0[i0] != 0, where_1[i0], maximum_0[i0]);
+            vec where_2[TILE_F0]; EACH(i0, TILE_F0) where_2[i0] = choose(is_set(le_0[i0]), where_1[i0], maximum_0[i0]);
             vec div_0[TILE_F0]; EACH(i0, TILE_F0) div_0[i0] = const_4 / where_2[i0];
             vec k_0[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_0[i0][i1] = mul_2[i0][i1] * div_0[i0];
             vec k_1[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_1[i0][i1] = k_0[i0][i1];
@@ -433,7 +435,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             const vec const_7 = const_6;
             vec lt_0[TILE_F0]; EACH(i0, TILE_F0) lt_0[i0] = truth(const_7 < add_1[i0]);
             vec softplus_0[TILE_F0]; EACH(i0, TILE_F0) softplus_0[i0] = vec_softplus(add_1[i0]);
-            vec elapsed_0[TILE_F0]; EACH(i0, TILE_F0) elapsed_0[i0] = choose(lt_0[i0] != 0, add_1[i0], softplus_0[i0]);
+            vec elapsed_0[TILE_F0]; EACH(i0, TILE_F0) elapsed_0[i0] = choose(is_set(lt_0[i0]), add_1[i0], softplus_0[i0]);
             vec mul_4[TILE_F0]; EACH(i0, TILE_F0) mul_4[i0] = weight_0[i0] * elapsed_0[i0];
             vec keep_0[TILE_F0]; EACH(i0, TILE_F0) keep_0[i0] = vec_exp(mul_4[i0]);
             vec mul_5[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_5[i0][i1][i2] = keep_0[i0] * s_0[i0][i1][i2];
@@ -451,12 +453,12 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             vec s_1[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) s_1[i0][i1][i2] = mul_5[i0][i1][i2] + mul_9[i0][i1][i2];
             EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) if (!lean) store(output_1_track.row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, s_1[i0][i1][i2], n);
             vec eq_1[TILE_F0]; EACH(i0, TILE_F0) eq_1[i0] = truth(sum_0[i0] == const_3);
-            vec where_3[TILE_F0]; EACH(i0, TILE_F0) where_3[i0] = choose(eq_1[i0] != 0, const_4, sum_0[i0]);
+            vec where_3[TILE_F0]; EACH(i0, TILE_F0) where_3[i0] = choose(is_set(eq_1[i0]), const_4, sum_0[i0]);
             vec sqrt_1[TILE_F0]; EACH(i0, TILE_F0) sqrt_1[i0] = vec_sqrt(where_3[i0]);
-            vec where_4[TILE_F0]; EACH(i0, TILE_F0) where_4[i0] = choose(eq_1[i0] != 0, const_3, sqrt_1[i0]);
+            vec where_4[TILE_F0]; EACH(i0, TILE_F0) where_4[i0] = choose(is_set(eq_1[i0]), const_3, sqrt_1[i0]);
             vec le_1[TILE_F0]; EACH(i0, TILE_F0) le_1[i0] = truth(const_5 <= where_4[i0]);
             vec maximum_1[TILE_F0]; EACH(i0, TILE_F0) maximum_1[i0] = vec_maximum(where_4[i0], const_5);
-            vec where_5[TILE_F0]; EACH(i0, TILE_F0) where_5[i0] = choose(le_1[i0] != 0, where_4[i0], maximum_1[i0]);
+            vec where_5[TILE_F0]; EACH(i0, TILE_F0) where_5[i0] = choose(is_set(le_1[i0]), where_4[i0], maximum_1[i0]);
             vec div_1[TILE_F0]; EACH(i0, TILE_F0) div_1[i0] = const_4 / where_5[i0];
             vec mul_10[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_10[i0][i1] = mul_0[i0][i1] * div_1[i0];
             const vec const_8 = splat((real)(FLOOR_DIVIDE(H, DIM_heads)));
@@ -470,7 +472,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             EACH(i0, TILE_F0) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) store(output_0_track.row + (TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, sum_4[i0][i2], n);
             const vec input_0 = (lean ? splat(-0.0) : load(input_2_track.row + (0) * n, n));
             vec input_1[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) input_1[i0][i1][i2] = input_3_held[TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2];
-            vec where_6[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_6[i0][i1][i2] = choose(input_0 != 0, input_1[i0][i1][i2], s_1[i0][i1][i2]);
+            vec where_6[TILE_F0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_6[i0][i1][i2] = choose(is_set(input_0), input_1[i0][i1][i2], s_1[i0][i1][i2]);
             EACH(i0, TILE_F0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) state_0_next[TILE_F0 * place_F0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2] = where_6[i0][i1][i2];
         }
         EACH(j, FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) * DIM_heads) state_0_held[j] = state_0_next[j];
@@ -635,7 +637,7 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
             const int n = lanes_at(j, D);
             const vec x_0 = load(input_0_row + j, n);
             fetch(input_0_ahead + j);
-            const vec where_14 = choose(unused_0 != 0, const_0, x_0);
+            const vec where_14 = choose(is_set(unused_0), const_0, x_0);
             fetch(where_0_ahead + j);
             if (!frame->first_tile) { store(where_0_row + j, where_14, n); }
         }
@@ -646,33 +648,33 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                 const vec saved_add_0 = load(saved_add_0_row + (TILE_B0 * place_B0) + j, n);
                 const vec lt_0 = truth(const_2 < saved_add_0);
                 const vec softplus_0 = vec_softplus(saved_add_0);
-                const vec elapsed_0 = choose(lt_0 != 0, saved_add_0, softplus_0);
+                const vec elapsed_0 = choose(is_set(lt_0), saved_add_0, softplus_0);
                 const vec mul_0 = weight_0 * elapsed_0;
                 const vec keep_0 = vec_exp(mul_0);
                 store(keep_0_kept + j, keep_0, LANES);
                 const vec saved_sum_0 = load(saved_sum_1_row + (TILE_B0 * place_B0) + j, n);
                 const vec eq_0 = truth(saved_sum_0 == const_5);
-                const vec where_0 = choose(eq_0 != 0, const_6, saved_sum_0);
+                const vec where_0 = choose(is_set(eq_0), const_6, saved_sum_0);
                 const vec sqrt_0 = vec_sqrt(where_0);
                 store(sqrt_0_kept + j, sqrt_0, LANES);
-                const vec where_1 = choose(eq_0 != 0, const_5, sqrt_0);
+                const vec where_1 = choose(is_set(eq_0), const_5, sqrt_0);
                 const vec le_0 = truth(const_7 <= where_1);
                 store(le_0_kept + j, le_0, LANES);
                 const vec maximum_0 = vec_maximum(where_1, const_7);
-                const vec where_2 = choose(le_0 != 0, where_1, maximum_0);
+                const vec where_2 = choose(is_set(le_0), where_1, maximum_0);
                 store(where_2_kept + j, where_2, LANES);
                 const vec div_0 = const_6 / where_2;
                 store(div_0_kept + j, div_0, LANES);
                 const vec saved_sum_1 = load(saved_sum_0_row + (TILE_B0 * place_B0) + j, n);
                 const vec eq_1 = truth(saved_sum_1 == const_5);
-                const vec where_4 = choose(eq_1 != 0, const_6, saved_sum_1);
+                const vec where_4 = choose(is_set(eq_1), const_6, saved_sum_1);
                 const vec sqrt_3 = vec_sqrt(where_4);
                 store(sqrt_3_kept + j, sqrt_3, LANES);
-                const vec where_5 = choose(eq_1 != 0, const_5, sqrt_3);
+                const vec where_5 = choose(is_set(eq_1), const_5, sqrt_3);
                 const vec le_1 = truth(const_7 <= where_5);
                 store(le_1_kept + j, le_1, LANES);
                 const vec maximum_1 = vec_maximum(where_5, const_7);
-                const vec where_6 = choose(le_1 != 0, where_5, maximum_1);
+                const vec where_6 = choose(is_set(le_1), where_5, maximum_1);
                 store(where_6_kept + j, where_6, LANES);
                 const vec div_2 = const_6 / where_6;
                 store(div_2_kept + j, div_2, LANES);
@@ -714,7 +716,8 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
             {
                 enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_B0; i0++) {
-                    vec sum_2_held[VECTORS] = {};
+                    vec sum_2_held[VECTORS];
+                    hold(BY_SUM, sum_2_held, VECTORS);
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
                         vec sum_0 = splat(0);
                         vec sum_4 = splat(0);
@@ -728,32 +731,32 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                             const vec mul_5 = splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * load(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec s_1 = mul_1 + mul_5;
                             const vec mul_6 = (has_d_output_0 ? load(d_output_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0)) * s_1;
-                            const vec where_3 = choose(input_1 != 0, const_8, mul_6);
+                            const vec where_3 = choose(is_set(input_1), const_8, mul_6);
                             sum_0 = sum_0 + first_lanes(where_3, n, 0);
                             const vec d_state0_0 = load(d_state0_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
-                            const vec where_15 = choose(input_2 != 0, d_state0_0, const_8);
+                            const vec where_15 = choose(is_set(input_2), d_state0_0, const_8);
                             if (has_d_input_3) fetch(d_input_3_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j + STREAM_AHEAD);
                             if (has_d_input_3) add_to(d_input_3_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_15, n);
-                            const vec where_16 = choose(input_2 != 0, const_8, d_state0_0);
+                            const vec where_16 = choose(is_set(input_2), const_8, d_state0_0);
                             const vec d_output_1 = lean ? splat(-0.0) : (has_d_output_1 ? load(d_output_1_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                             const vec add_2 = where_16 + d_output_1;
                             const vec mul_13 = (has_d_output_0 ? load(d_output_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0)) * splat(*(q_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1));
-                            const vec where_17 = choose(input_1 != 0, const_8, mul_13);
+                            const vec where_17 = choose(is_set(input_1), const_8, mul_13);
                             const vec d_s_0 = add_2 + where_17;
                             store(d_s_0_kept + i0 * (FLOOR_DIVIDE(H, DIM_heads)) * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, d_s_0, LANES);
                             const vec mul_14 = d_s_0 * load(mul_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec mul_15 = d_s_0 * splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1));
-                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_15);
+                            reduce_down(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_15);
                             sum_4 = sum_4 + first_lanes(mul_14, n, 0);
                             settle_columns(&sum_0, &sum_0_total, j, FLOOR_DIVIDE(H, DIM_heads));
                             settle_columns(&sum_4, &sum_4_total, j, FLOOR_DIVIDE(H, DIM_heads));
                         }
                         sum_rows(sum_0_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_0_rows, i1, FLOOR_DIVIDE(H, DIM_heads), sum_0, sum_0_total, FLOOR_DIVIDE(H, DIM_heads));
                         sum_rows(sum_4_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_4_rows, i1, FLOOR_DIVIDE(H, DIM_heads), sum_4, sum_4_total, FLOOR_DIVIDE(H, DIM_heads));
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_2_sum);
                     }
-                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                    release(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_2_sum);
@@ -836,13 +839,13 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                 const vec eq_1 = truth(saved_sum_1 == const_5);
                 const vec div_3 = sum_1 / where_6;
                 const vec neg_0 = -div_3;
-                const vec where_8 = choose(input_0 != 0, const_5, neg_0);
-                const vec where_9 = choose(le_1 != 0, where_8, const_5);
-                const vec where_10 = choose(eq_1 != 0, const_5, where_9);
+                const vec where_8 = choose(is_set(input_0), const_5, neg_0);
+                const vec where_9 = choose(is_set(le_1), where_8, const_5);
+                const vec where_10 = choose(is_set(eq_1), const_5, where_9);
                 const vec mul_11 = where_10 * const_11;
                 const vec div_4 = mul_11 / sqrt_3;
-                const vec where_11 = choose(input_0 != 0, const_5, div_4);
-                const vec where_12 = choose(eq_1 != 0, const_5, where_11);
+                const vec where_11 = choose(is_set(input_0), const_5, div_4);
+                const vec where_12 = choose(is_set(eq_1), const_5, where_11);
                 store(where_12_kept + j, where_12, LANES);
                 store(d_rate_0_row + (TILE_B0 * place_B0) + j, d_rate_0, n);
             }
@@ -865,9 +868,9 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                         const vec mul_8 = load(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                         const vec div_1 = load(div_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, LANES);
                         const vec mul_7 = div_1 * splat(*(div_2_kept + i0));
-                        const vec where_7 = choose(input_0 != 0, const_5, mul_7);
+                        const vec where_7 = choose(is_set(input_0), const_5, mul_7);
                         const vec mul_12 = splat(*(where_12_kept + i0)) * mul_8;
-                        const vec where_13 = choose(input_0 != 0, const_5, mul_12);
+                        const vec where_13 = choose(is_set(input_0), const_5, mul_12);
                         const vec add_0 = where_7 + where_13;
                         const vec add_1 = add_0 + where_13;
                         store(add_0_row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + j, add_1, n);
@@ -896,11 +899,11 @@ INLINE void backward_loop_0_rows(const Frame *frame, int64_t first, int64_t last
                 store(d_keep_0_row + (TILE_B0 * place_B0) + j, d_keep_0, n);
                 const vec div_5 = sum_7 / where_2;
                 const vec neg_3 = -div_5;
-                const vec where_18 = choose(le_0 != 0, neg_3, const_5);
-                const vec where_19 = choose(eq_0 != 0, const_5, where_18);
+                const vec where_18 = choose(is_set(le_0), neg_3, const_5);
+                const vec where_19 = choose(is_set(eq_0), const_5, where_18);
                 const vec mul_22 = where_19 * const_11;
                 const vec div_6 = mul_22 / sqrt_0;
-                const vec where_20 = choose(eq_0 != 0, const_5, div_6);
+                const vec where_20 = choose(is_set(eq_0), const_5, div_6);
                 store(where_20_kept + j, where_20, LANES);
             }
             {
@@ -974,13 +977,13 @@ static void backward_after_0(const Frame *frame, int64_t first, int64_t last) {
             const vec sigmoid_0 = vec_sigmoid(saved_matmul_0);
             fetch(add_0_ahead + j);
             const vec mul_0 = add_0 * sigmoid_0;
-            const vec where_0 = choose(unused_0 != 0, const_0, mul_0);
+            const vec where_0 = choose(is_set(unused_0), const_0, mul_0);
             const vec mul_1 = add_0 * saved_matmul_0;
             const vec sub_0 = const_1 - sigmoid_0;
             fetch(saved_matmul_0_ahead + j);
             const vec mul_2 = mul_1 * sub_0;
             const vec mul_3 = mul_2 * sigmoid_0;
-            const vec where_1 = choose(unused_0 != 0, const_0, mul_3);
+            const vec where_1 = choose(is_set(unused_0), const_0, mul_3);
             fetch(add_1_ahead + j);
             const vec add_1 = where_0 + where_1;
             store(add_1_row + j, flushed(add_1), n);
@@ -1019,7 +1022,7 @@ static void backward_after_0(const Frame *frame, int64_t first, int64_t last) {
             const vec lt_0 = truth(const_2 < saved_add_0);
             fetch(d_keep_0_ahead + j);
             const vec softplus_0 = vec_softplus(saved_add_0);
-            const vec elapsed_0 = choose(lt_0 != 0, saved_add_0, softplus_0);
+            const vec elapsed_0 = choose(is_set(lt_0), saved_add_0, softplus_0);
             const vec mul_4 = weight_0 * elapsed_0;
             const vec exp_0 = vec_exp(mul_4);
             fetch(saved_add_0_ahead + j);
@@ -1028,8 +1031,8 @@ static void backward_after_0(const Frame *frame, int64_t first, int64_t last) {
             add_to(d_weight_3_row + j, mul_6, n);
             const vec d_elapsed_0 = mul_5 * weight_0;
             fetch(concat_0_ahead + (2 * H) + j);
-            const vec where_2 = choose(lt_0 != 0, d_elapsed_0, const_0);
-            const vec where_3 = choose(lt_0 != 0, const_0, d_elapsed_0);
+            const vec where_2 = choose(is_set(lt_0), d_elapsed_0, const_0);
+            const vec where_3 = choose(is_set(lt_0), const_0, d_elapsed_0);
             const vec sigmoid_1 = vec_sigmoid(saved_add_0);
             const vec mul_7 = where_3 * sigmoid_1;
             fetch(d_rate_0_ahead + j);
@@ -1067,7 +1070,7 @@ static void backward_after_3(const Frame *frame, int64_t first, int64_t last) {
             const vec matmul_0 = load(matmul_1_row + j, n);
             fetch(matmul_1_ahead + j);
             const vec matmul_1 = load(matmul_0_row + j, n);
-            const vec where_0 = choose(unused_0 != 0, const_0, matmul_1);
+            const vec where_0 = choose(is_set(unused_0), const_0, matmul_1);
             fetch(matmul_0_ahead + j);
             const vec add_0 = matmul_0 + where_0;
             fetch(d_input_0_ahead + j);
@@ -1133,7 +1136,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec const_2 = const_1;
             vec lt_0[TILE_B0]; EACH(i0, TILE_B0) lt_0[i0] = truth(const_2 < saved_add_0[i0]);
             vec softplus_0[TILE_B0]; EACH(i0, TILE_B0) softplus_0[i0] = vec_softplus(saved_add_0[i0]);
-            vec elapsed_0[TILE_B0]; EACH(i0, TILE_B0) elapsed_0[i0] = choose(lt_0[i0] != 0, saved_add_0[i0], softplus_0[i0]);
+            vec elapsed_0[TILE_B0]; EACH(i0, TILE_B0) elapsed_0[i0] = choose(is_set(lt_0[i0]), saved_add_0[i0], softplus_0[i0]);
             vec mul_0[TILE_B0]; EACH(i0, TILE_B0) mul_0[i0] = weight_0[i0] * elapsed_0[i0];
             vec keep_0[TILE_B0]; EACH(i0, TILE_B0) keep_0[i0] = vec_exp(mul_0[i0]);
             vec s_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) s_0[i0][i1][i2] = load(saved_s_0_track.row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, n);
@@ -1147,13 +1150,13 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec const_5 = const_0;
             vec eq_0[TILE_B0]; EACH(i0, TILE_B0) eq_0[i0] = truth(saved_sum_0[i0] == const_5);
             const vec const_6 = const_3;
-            vec where_0[TILE_B0]; EACH(i0, TILE_B0) where_0[i0] = choose(eq_0[i0] != 0, const_6, saved_sum_0[i0]);
+            vec where_0[TILE_B0]; EACH(i0, TILE_B0) where_0[i0] = choose(is_set(eq_0[i0]), const_6, saved_sum_0[i0]);
             vec sqrt_0[TILE_B0]; EACH(i0, TILE_B0) sqrt_0[i0] = vec_sqrt(where_0[i0]);
-            vec where_1[TILE_B0]; EACH(i0, TILE_B0) where_1[i0] = choose(eq_0[i0] != 0, const_5, sqrt_0[i0]);
+            vec where_1[TILE_B0]; EACH(i0, TILE_B0) where_1[i0] = choose(is_set(eq_0[i0]), const_5, sqrt_0[i0]);
             const vec const_7 = const_4;
             vec le_0[TILE_B0]; EACH(i0, TILE_B0) le_0[i0] = truth(const_7 <= where_1[i0]);
             vec maximum_0[TILE_B0]; EACH(i0, TILE_B0) maximum_0[i0] = vec_maximum(where_1[i0], const_7);
-            vec where_2[TILE_B0]; EACH(i0, TILE_B0) where_2[i0] = choose(le_0[i0] != 0, where_1[i0], maximum_0[i0]);
+            vec where_2[TILE_B0]; EACH(i0, TILE_B0) where_2[i0] = choose(is_set(le_0[i0]), where_1[i0], maximum_0[i0]);
             vec div_0[TILE_B0]; EACH(i0, TILE_B0) div_0[i0] = const_6 / where_2[i0];
             vec k_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_0[i0][i1] = mul_2[i0][i1] * div_0[i0];
             vec k_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) k_1[i0][i1] = k_0[i0][i1];
@@ -1165,7 +1168,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec s_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) s_1[i0][i1][i2] = mul_1[i0][i1][i2] + mul_5[i0][i1][i2];
             vec mul_6[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_6[i0][i1][i2] = d_output_0[i0][i2] * s_1[i0][i1][i2];
             const vec const_8 = const_0;
-            vec where_3[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_3[i0][i1][i2] = choose(input_1 != 0, const_8, mul_6[i0][i1][i2]);
+            vec where_3[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_3[i0][i1][i2] = choose(is_set(input_1), const_8, mul_6[i0][i1][i2]);
             vec sum_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_0[i0][i1] = splat(0);
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) sum_0[i0][i1] = sum_0[i0][i1] + where_3[i0][i1][i2];
             vec d_q_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) d_q_0[i0][i1] = sum_0[i0][i1];
@@ -1175,15 +1178,15 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec div_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) div_1[i0][i1] = d_q_0[i0][i1] / sqrt_2;
             vec saved_sum_1[TILE_B0]; EACH(i0, TILE_B0) saved_sum_1[i0] = load(saved_sum_0_track.row + (TILE_B0 * place_B0 + i0) * n, n);
             vec eq_1[TILE_B0]; EACH(i0, TILE_B0) eq_1[i0] = truth(saved_sum_1[i0] == const_5);
-            vec where_4[TILE_B0]; EACH(i0, TILE_B0) where_4[i0] = choose(eq_1[i0] != 0, const_6, saved_sum_1[i0]);
+            vec where_4[TILE_B0]; EACH(i0, TILE_B0) where_4[i0] = choose(is_set(eq_1[i0]), const_6, saved_sum_1[i0]);
             vec sqrt_3[TILE_B0]; EACH(i0, TILE_B0) sqrt_3[i0] = vec_sqrt(where_4[i0]);
-            vec where_5[TILE_B0]; EACH(i0, TILE_B0) where_5[i0] = choose(eq_1[i0] != 0, const_5, sqrt_3[i0]);
+            vec where_5[TILE_B0]; EACH(i0, TILE_B0) where_5[i0] = choose(is_set(eq_1[i0]), const_5, sqrt_3[i0]);
             vec le_1[TILE_B0]; EACH(i0, TILE_B0) le_1[i0] = truth(const_7 <= where_5[i0]);
             vec maximum_1[TILE_B0]; EACH(i0, TILE_B0) maximum_1[i0] = vec_maximum(where_5[i0], const_7);
-            vec where_6[TILE_B0]; EACH(i0, TILE_B0) where_6[i0] = choose(le_1[i0] != 0, where_5[i0], maximum_1[i0]);
+            vec where_6[TILE_B0]; EACH(i0, TILE_B0) where_6[i0] = choose(is_set(le_1[i0]), where_5[i0], maximum_1[i0]);
             vec div_2[TILE_B0]; EACH(i0, TILE_B0) div_2[i0] = const_6 / where_6[i0];
             vec mul_7[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_7[i0][i1] = div_1[i0][i1] * div_2[i0];
-            vec where_7[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_7[i0][i1] = choose(input_0 != 0, const_5, mul_7[i0][i1]);
+            vec where_7[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_7[i0][i1] = choose(is_set(input_0), const_5, mul_7[i0][i1]);
             vec saved_matmul_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) saved_matmul_0[i0][i1] = load(saved_matmul_0_track.row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1) * n, n);
             vec sigmoid_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sigmoid_1[i0][i1] = vec_sigmoid(saved_matmul_0[i0][i1]);
             vec mul_8[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_8[i0][i1] = sigmoid_1[i0][i1] * saved_matmul_0[i0][i1];
@@ -1195,33 +1198,33 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_1[i0] = sum_1[i0] + mul_10[i0][i1];
             vec div_3[TILE_B0]; EACH(i0, TILE_B0) div_3[i0] = sum_1[i0] / where_6[i0];
             vec neg_0[TILE_B0]; EACH(i0, TILE_B0) neg_0[i0] = -div_3[i0];
-            vec where_8[TILE_B0]; EACH(i0, TILE_B0) where_8[i0] = choose(input_0 != 0, const_5, neg_0[i0]);
-            vec where_9[TILE_B0]; EACH(i0, TILE_B0) where_9[i0] = choose(le_1[i0] != 0, where_8[i0], const_5);
-            vec where_10[TILE_B0]; EACH(i0, TILE_B0) where_10[i0] = choose(eq_1[i0] != 0, const_5, where_9[i0]);
+            vec where_8[TILE_B0]; EACH(i0, TILE_B0) where_8[i0] = choose(is_set(input_0), const_5, neg_0[i0]);
+            vec where_9[TILE_B0]; EACH(i0, TILE_B0) where_9[i0] = choose(is_set(le_1[i0]), where_8[i0], const_5);
+            vec where_10[TILE_B0]; EACH(i0, TILE_B0) where_10[i0] = choose(is_set(eq_1[i0]), const_5, where_9[i0]);
             const vec const_10 = splat(0.5);
             const vec const_11 = const_10;
             vec mul_11[TILE_B0]; EACH(i0, TILE_B0) mul_11[i0] = where_10[i0] * const_11;
             vec div_4[TILE_B0]; EACH(i0, TILE_B0) div_4[i0] = mul_11[i0] / sqrt_3[i0];
-            vec where_11[TILE_B0]; EACH(i0, TILE_B0) where_11[i0] = choose(input_0 != 0, const_5, div_4[i0]);
-            vec where_12[TILE_B0]; EACH(i0, TILE_B0) where_12[i0] = choose(eq_1[i0] != 0, const_5, where_11[i0]);
+            vec where_11[TILE_B0]; EACH(i0, TILE_B0) where_11[i0] = choose(is_set(input_0), const_5, div_4[i0]);
+            vec where_12[TILE_B0]; EACH(i0, TILE_B0) where_12[i0] = choose(is_set(eq_1[i0]), const_5, where_11[i0]);
             vec mul_12[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_12[i0][i1] = where_12[i0] * mul_8[i0][i1];
-            vec where_13[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_13[i0][i1] = choose(input_0 != 0, const_5, mul_12[i0][i1]);
+            vec where_13[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) where_13[i0][i1] = choose(is_set(input_0), const_5, mul_12[i0][i1]);
             vec add_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_0[i0][i1] = where_7[i0][i1] + where_13[i0][i1];
             vec add_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_1[i0][i1] = add_0[i0][i1] + where_13[i0][i1];
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_0_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads)) + i1] = add_1[i0][i1];
             const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             vec x_0[D]; EACH(i0, D) x_0[i0] = load(input_0_track.row + (i0) * n, n);
-            vec where_14[D]; EACH(i0, D) where_14[i0] = choose(unused_0 != 0, const_0, x_0[i0]);
+            vec where_14[D]; EACH(i0, D) where_14[i0] = choose(is_set(unused_0), const_0, x_0[i0]);
             EACH(i0, D) where_0_held[i0] = where_14[i0];
             const vec input_2 = (lean ? splat(-0.0) : load(input_2_track.row + (0) * n, n));
             vec d_state0_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_state0_0[i0][i1][i2] = d_state0_0_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2];
-            vec where_15[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_15[i0][i1][i2] = choose(input_2 != 0, d_state0_0[i0][i1][i2], const_8);
+            vec where_15[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_15[i0][i1][i2] = choose(is_set(input_2), d_state0_0[i0][i1][i2], const_8);
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_input_3_held[TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2] += where_15[i0][i1][i2];
-            vec where_16[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_16[i0][i1][i2] = choose(input_2 != 0, const_8, d_state0_0[i0][i1][i2]);
+            vec where_16[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_16[i0][i1][i2] = choose(is_set(input_2), const_8, d_state0_0[i0][i1][i2]);
             vec d_output_1[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_output_1[i0][i1][i2] = (lean ? splat(-0.0) : load(d_output_1_track.row + (TILE_B0 * place_B0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + i2) * n, n));
             vec add_2[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) add_2[i0][i1][i2] = where_16[i0][i1][i2] + d_output_1[i0][i1][i2];
             vec mul_13[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_13[i0][i1][i2] = d_output_0[i0][i2] * q_1[i0][i1];
-            vec where_17[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_17[i0][i1][i2] = choose(input_1 != 0, const_8, mul_13[i0][i1][i2]);
+            vec where_17[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) where_17[i0][i1][i2] = choose(is_set(input_1), const_8, mul_13[i0][i1][i2]);
             vec d_s_0[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) d_s_0[i0][i1][i2] = add_2[i0][i1][i2] + where_17[i0][i1][i2];
             vec mul_14[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_14[i0][i1][i2] = d_s_0[i0][i1][i2] * mul_4[i0][i2];
             vec mul_15[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) EACH(i2, FLOOR_DIVIDE(H, DIM_heads)) mul_15[i0][i1][i2] = d_s_0[i0][i1][i2] * k_1[i0][i1];
@@ -1259,11 +1262,11 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) sum_7[i0] = sum_7[i0] + mul_21[i0][i1];
             vec div_5[TILE_B0]; EACH(i0, TILE_B0) div_5[i0] = sum_7[i0] / where_2[i0];
             vec neg_3[TILE_B0]; EACH(i0, TILE_B0) neg_3[i0] = -div_5[i0];
-            vec where_18[TILE_B0]; EACH(i0, TILE_B0) where_18[i0] = choose(le_0[i0] != 0, neg_3[i0], const_5);
-            vec where_19[TILE_B0]; EACH(i0, TILE_B0) where_19[i0] = choose(eq_0[i0] != 0, const_5, where_18[i0]);
+            vec where_18[TILE_B0]; EACH(i0, TILE_B0) where_18[i0] = choose(is_set(le_0[i0]), neg_3[i0], const_5);
+            vec where_19[TILE_B0]; EACH(i0, TILE_B0) where_19[i0] = choose(is_set(eq_0[i0]), const_5, where_18[i0]);
             vec mul_22[TILE_B0]; EACH(i0, TILE_B0) mul_22[i0] = where_19[i0] * const_11;
             vec div_6[TILE_B0]; EACH(i0, TILE_B0) div_6[i0] = mul_22[i0] / sqrt_0[i0];
-            vec where_20[TILE_B0]; EACH(i0, TILE_B0) where_20[i0] = choose(eq_0[i0] != 0, const_5, div_6[i0]);
+            vec where_20[TILE_B0]; EACH(i0, TILE_B0) where_20[i0] = choose(is_set(eq_0[i0]), const_5, div_6[i0]);
             vec mul_23[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) mul_23[i0][i1] = where_20[i0] * mul_2[i0][i1];
             vec add_5[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_5[i0][i1] = mul_20[i0][i1] + mul_23[i0][i1];
             vec add_6[TILE_B0][FLOOR_DIVIDE(H, DIM_heads)]; EACH(i0, TILE_B0) EACH(i1, FLOOR_DIVIDE(H, DIM_heads)) add_6[i0][i1] = add_5[i0][i1] + mul_23[i0][i1];
@@ -1280,13 +1283,13 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec saved_matmul_0[H]; EACH(i0, H) saved_matmul_0[i0] = load(saved_matmul_0_track.row + (i0) * n, n);
             vec sigmoid_0[H]; EACH(i0, H) sigmoid_0[i0] = vec_sigmoid(saved_matmul_0[i0]);
             vec mul_0[H]; EACH(i0, H) mul_0[i0] = add_0[i0] * sigmoid_0[i0];
-            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(unused_0 != 0, const_0, mul_0[i0]);
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(is_set(unused_0), const_0, mul_0[i0]);
             vec mul_1[H]; EACH(i0, H) mul_1[i0] = add_0[i0] * saved_matmul_0[i0];
             const vec const_1 = splat(1.0);
             vec sub_0[H]; EACH(i0, H) sub_0[i0] = const_1 - sigmoid_0[i0];
             vec mul_2[H]; EACH(i0, H) mul_2[i0] = mul_1[i0] * sub_0[i0];
             vec mul_3[H]; EACH(i0, H) mul_3[i0] = mul_2[i0] * sigmoid_0[i0];
-            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(unused_0 != 0, const_0, mul_3[i0]);
+            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(is_set(unused_0), const_0, mul_3[i0]);
             vec add_1[H]; EACH(i0, H) add_1[i0] = where_0[i0] + where_1[i0];
             EACH(i0, H) add_1_held[i0] = add_1[i0];
             vec d_keep_0[DIM_heads]; EACH(i0, DIM_heads) d_keep_0[i0] = d_keep_0_held[i0];
@@ -1295,15 +1298,15 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec saved_add_0[DIM_heads]; EACH(i0, DIM_heads) saved_add_0[i0] = load(saved_add_0_track.row + (i0) * n, n);
             vec lt_0[DIM_heads]; EACH(i0, DIM_heads) lt_0[i0] = truth(const_2 < saved_add_0[i0]);
             vec softplus_0[DIM_heads]; EACH(i0, DIM_heads) softplus_0[i0] = vec_softplus(saved_add_0[i0]);
-            vec elapsed_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_0[i0] = choose(lt_0[i0] != 0, saved_add_0[i0], softplus_0[i0]);
+            vec elapsed_0[DIM_heads]; EACH(i0, DIM_heads) elapsed_0[i0] = choose(is_set(lt_0[i0]), saved_add_0[i0], softplus_0[i0]);
             vec mul_4[DIM_heads]; EACH(i0, DIM_heads) mul_4[i0] = weight_0[i0] * elapsed_0[i0];
             vec exp_0[DIM_heads]; EACH(i0, DIM_heads) exp_0[i0] = vec_exp(mul_4[i0]);
             vec mul_5[DIM_heads]; EACH(i0, DIM_heads) mul_5[i0] = d_keep_0[i0] * exp_0[i0];
             vec mul_6[DIM_heads]; EACH(i0, DIM_heads) mul_6[i0] = mul_5[i0] * elapsed_0[i0];
             EACH(i0, DIM_heads) d_weight_3_held[i0] += mul_6[i0];
             vec d_elapsed_0[DIM_heads]; EACH(i0, DIM_heads) d_elapsed_0[i0] = mul_5[i0] * weight_0[i0];
-            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(lt_0[i0] != 0, d_elapsed_0[i0], const_0);
-            vec where_3[DIM_heads]; EACH(i0, DIM_heads) where_3[i0] = choose(lt_0[i0] != 0, const_0, d_elapsed_0[i0]);
+            vec where_2[DIM_heads]; EACH(i0, DIM_heads) where_2[i0] = choose(is_set(lt_0[i0]), d_elapsed_0[i0], const_0);
+            vec where_3[DIM_heads]; EACH(i0, DIM_heads) where_3[i0] = choose(is_set(lt_0[i0]), const_0, d_elapsed_0[i0]);
             vec sigmoid_1[DIM_heads]; EACH(i0, DIM_heads) sigmoid_1[i0] = vec_sigmoid(saved_add_0[i0]);
             vec mul_7[DIM_heads]; EACH(i0, DIM_heads) mul_7[i0] = where_3[i0] * sigmoid_1[i0];
             vec add_2[DIM_heads]; EACH(i0, DIM_heads) add_2[i0] = where_2[i0] + mul_7[i0];
@@ -1362,7 +1365,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             const vec const_0 = splat(0.0);
             vec matmul_1[D]; EACH(i0, D) matmul_1[i0] = matmul_0_held[i0];
-            vec where_0[D]; EACH(i0, D) where_0[i0] = choose(unused_0 != 0, const_0, matmul_1[i0]);
+            vec where_0[D]; EACH(i0, D) where_0[i0] = choose(is_set(unused_0), const_0, matmul_1[i0]);
             vec add_0[D]; EACH(i0, D) add_0[i0] = matmul_0[i0] + where_0[i0];
             EACH(i0, D) store(d_input_0_track.row + (i0) * n, add_0[i0], n);
         }
@@ -1526,7 +1529,7 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
                 const vec add_1 = matmul_8 + weight_1;
                 const vec lt_0 = truth(const_7 < add_1);
                 const vec softplus_0 = vec_softplus(add_1);
-                const vec elapsed_0 = choose(lt_0 != 0, add_1, softplus_0);
+                const vec elapsed_0 = choose(is_set(lt_0), add_1, softplus_0);
                 const vec mul_4 = weight_0 * elapsed_0;
                 const vec keep_0 = vec_exp(mul_4);
                 store(keep_0_kept + j, keep_0, LANES);
@@ -1584,12 +1587,12 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
                 store(saved_sum_0_row + (TILE_R0 * place_R0) + j, sum_0, n);
                 store(saved_sum_1_row + (TILE_R0 * place_R0) + j, sum_1, n);
                 const vec eq_0 = truth(sum_1 == const_3);
-                const vec where_0 = choose(eq_0 != 0, const_4, sum_1);
+                const vec where_0 = choose(is_set(eq_0), const_4, sum_1);
                 const vec sqrt_0 = vec_sqrt(where_0);
-                const vec where_1 = choose(eq_0 != 0, const_3, sqrt_0);
+                const vec where_1 = choose(is_set(eq_0), const_3, sqrt_0);
                 const vec le_0 = truth(const_5 <= where_1);
                 const vec maximum_0 = vec_maximum(where_1, const_5);
-                const vec where_2 = choose(le_0 != 0, where_1, maximum_0);
+                const vec where_2 = choose(is_set(le_0), where_1, maximum_0);
                 const vec div_0 = const_4 / where_2;
                 store(div_0_kept + j, div_0, LANES);
             }
@@ -1611,7 +1614,8 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
             {
                 enum { VECTORS = VECTORS_IF_SHORT(FLOOR_DIVIDE(H, DIM_heads), 16) };
                 for (int64_t i0 = 0; i0 < TILE_R0; i0++) {
-                    vec sum_2_held[VECTORS] = {};
+                    vec sum_2_held[VECTORS];
+                    hold(BY_SUM, sum_2_held, VECTORS);
                     for (int64_t i1 = 0; i1 < FLOOR_DIVIDE(H, DIM_heads); i1++) {
                         _Pragma("GCC unroll VECTORS")
                         for (int64_t j = 0; j < FLOOR_DIVIDE(H, DIM_heads); j += LANES) {
@@ -1619,12 +1623,12 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
                             const vec s_0 = load(state_0_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec mul_5 = splat(*(keep_0_kept + i0)) * s_0;
                             const vec mul_6 = splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * mul_5;
-                            add_down(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_6);
+                            reduce_down(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, j, FLOOR_DIVIDE(H, DIM_heads), mul_6);
                         }
-                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                        if (FLOOR_DIVIDE(H, DIM_heads) > 256) release(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                         if (FLOOR_DIVIDE(H, DIM_heads) > 256) count_term(&sum_2_sum);
                     }
-                    release(sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
+                    release(BY_SUM, sum_2_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)), sum_2_held, VECTORS, FLOOR_DIVIDE(H, DIM_heads));
                 }
             }
             finish_sum(&sum_2_sum);
@@ -1659,7 +1663,7 @@ INLINE void replay_loop_0_rows(const Frame *frame, int64_t first, int64_t last, 
                             const vec input_1 = lean ? splat(-0.0) : (has_input_3 ? load(input_3_row + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, n) : splat(0));
                             const vec mul_9 = splat(*(k_1_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + i1)) * load(mul_8_kept + i0 * PADDED(FLOOR_DIVIDE(H, DIM_heads)) + j, n);
                             const vec s_1 = mul_5 + mul_9;
-                            const vec where_3 = choose(input_0 != 0, input_1, s_1);
+                            const vec where_3 = choose(is_set(input_0), input_1, s_1);
                             store(state_0_next + (TILE_R0 * place_R0 * FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i0 * (FLOOR_DIVIDE(H, DIM_heads) * FLOOR_DIVIDE(H, DIM_heads)) + i1 * (FLOOR_DIVIDE(H, DIM_heads)) + j, where_3, n);
                         }
                     }

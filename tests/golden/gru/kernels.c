@@ -113,7 +113,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
             fetch(output_0_ahead + j);
             store(output_0_row + j, h_1, n);
             const vec reset_state_0 = load(input_2_row + j, n);
-            const vec where_0 = choose(reset_0 != 0, reset_state_0, h_1);
+            const vec where_0 = choose(is_set(reset_0), reset_state_0, h_1);
             fetch(input_2_ahead + j);
             store(state_0_next + j, where_0, n);
         }
@@ -209,7 +209,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             EACH(i0, H) store(output_0_track.row + (i0) * n, h_1[i0], n);
             const vec reset_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             vec reset_state_0[H]; EACH(i0, H) reset_state_0[i0] = input_2_held[i0];
-            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(reset_0 != 0, reset_state_0[i0], h_1[i0]);
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(is_set(reset_0), reset_state_0[i0], h_1[i0]);
             EACH(i0, H) state_0_next[i0] = where_0[i0];
         }
         EACH(j, H) state_0_held[j] = state_0_next[j];
@@ -301,11 +301,11 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec d_state0_1 = load(d_state0_1_row + j, n);
             const vec add_0 = d_state0_0 + d_state0_1;
             fetch(where_0_ahead + j);
-            const vec where_0 = choose(reset_0 != 0, add_0, const_0);
+            const vec where_0 = choose(is_set(reset_0), add_0, const_0);
             store(where_0_row + j, where_0, n);
             const vec d_output_0 = load(d_output_0_row + j, n);
             fetch(d_output_0_ahead + j);
-            const vec where_1 = choose(reset_0 != 0, const_0, add_0);
+            const vec where_1 = choose(is_set(reset_0), const_0, add_0);
             const vec d_h_0 = d_output_0 + where_1;
             const vec z_0 = load(saved_z_0_row + j, n);
             fetch(saved_z_0_ahead + j);
@@ -397,10 +397,10 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec d_state0_1[H]; EACH(i0, H) d_state0_1[i0] = d_state0_1_held[i0];
             vec add_0[H]; EACH(i0, H) add_0[i0] = d_state0_0[i0] + d_state0_1[i0];
             const vec const_0 = splat(0.0);
-            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(reset_0 != 0, add_0[i0], const_0);
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(is_set(reset_0), add_0[i0], const_0);
             EACH(i0, H) where_0_held[i0] = where_0[i0];
             vec d_output_0[H]; EACH(i0, H) d_output_0[i0] = load(d_output_0_track.row + (i0) * n, n);
-            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(reset_0 != 0, const_0, add_0[i0]);
+            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(is_set(reset_0), const_0, add_0[i0]);
             vec d_h_0[H]; EACH(i0, H) d_h_0[i0] = d_output_0[i0] + where_1[i0];
             vec z_0[H]; EACH(i0, H) z_0[i0] = load(saved_z_0_track.row + (i0) * n, n);
             vec mul_0[H]; EACH(i0, H) mul_0[i0] = d_h_0[i0] * z_0[i0];

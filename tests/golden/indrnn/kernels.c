@@ -60,11 +60,11 @@ static void forward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             fetch(saved_le_0_ahead + j);
             const vec le_0 = truth(add_1 <= const_0);
             store(saved_le_0_row + j, le_0, n);
-            const vec h_1 = choose(le_0 != 0, const_0, add_1);
+            const vec h_1 = choose(is_set(le_0), const_0, add_1);
             fetch(output_0_ahead + j);
             store(output_0_row + j, h_1, n);
             const vec reset_state_0 = load(input_2_row + j, n);
-            const vec where_0 = choose(reset_0 != 0, reset_state_0, h_1);
+            const vec where_0 = choose(is_set(reset_0), reset_state_0, h_1);
             fetch(input_2_ahead + j);
             store(state_0_next + j, where_0, n);
         }
@@ -113,11 +113,11 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             const vec const_0 = splat(0.0);
             vec le_0[H]; EACH(i0, H) le_0[i0] = truth(add_1[i0] <= const_0);
             EACH(i0, H) store(saved_le_0_track.row + (i0) * n, le_0[i0], n);
-            vec h_1[H]; EACH(i0, H) h_1[i0] = choose(le_0[i0] != 0, const_0, add_1[i0]);
+            vec h_1[H]; EACH(i0, H) h_1[i0] = choose(is_set(le_0[i0]), const_0, add_1[i0]);
             EACH(i0, H) store(output_0_track.row + (i0) * n, h_1[i0], n);
             const vec reset_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             vec reset_state_0[H]; EACH(i0, H) reset_state_0[i0] = input_2_held[i0];
-            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(reset_0 != 0, reset_state_0[i0], h_1[i0]);
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(is_set(reset_0), reset_state_0[i0], h_1[i0]);
             EACH(i0, H) state_0_next[i0] = where_0[i0];
         }
         EACH(j, H) state_0_held[j] = state_0_next[j];
@@ -185,15 +185,15 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         for (int64_t j = 0; j < H; j += LANES) {
             const int n = lanes_at(j, H);
             const vec d_state0_0 = load(d_state0_0_row + j, n);
-            const vec where_0 = choose(reset_0 != 0, d_state0_0, const_0);
+            const vec where_0 = choose(is_set(reset_0), d_state0_0, const_0);
             store(where_0_row + j, where_0, n);
             fetch(where_0_ahead + j);
             const vec saved_le_0 = load(saved_le_0_row + j, n);
             const vec d_output_0 = load(d_output_0_row + j, n);
-            const vec where_1 = choose(reset_0 != 0, const_0, d_state0_0);
+            const vec where_1 = choose(is_set(reset_0), const_0, d_state0_0);
             fetch(saved_le_0_ahead + j);
             const vec d_h_0 = d_output_0 + where_1;
-            const vec where_2 = choose(saved_le_0 != 0, const_0, d_h_0);
+            const vec where_2 = choose(is_set(saved_le_0), const_0, d_h_0);
             store(where_1_row + j, where_2, n);
             fetch(d_output_0_ahead + j);
             add_to(d_weight_1_row + j, where_2, n);
@@ -237,13 +237,13 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec reset_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             vec d_state0_0[H]; EACH(i0, H) d_state0_0[i0] = d_state0_0_held[i0];
             const vec const_0 = splat(0.0);
-            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(reset_0 != 0, d_state0_0[i0], const_0);
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(is_set(reset_0), d_state0_0[i0], const_0);
             EACH(i0, H) where_0_held[i0] = where_0[i0];
             vec saved_le_0[H]; EACH(i0, H) saved_le_0[i0] = load(saved_le_0_track.row + (i0) * n, n);
             vec d_output_0[H]; EACH(i0, H) d_output_0[i0] = load(d_output_0_track.row + (i0) * n, n);
-            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(reset_0 != 0, const_0, d_state0_0[i0]);
+            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(is_set(reset_0), const_0, d_state0_0[i0]);
             vec d_h_0[H]; EACH(i0, H) d_h_0[i0] = d_output_0[i0] + where_1[i0];
-            vec where_2[H]; EACH(i0, H) where_2[i0] = choose(saved_le_0[i0] != 0, const_0, d_h_0[i0]);
+            vec where_2[H]; EACH(i0, H) where_2[i0] = choose(is_set(saved_le_0[i0]), const_0, d_h_0[i0]);
             EACH(i0, H) where_1_held[i0] = where_2[i0];
             EACH(i0, H) d_weight_1_held[i0] += where_2[i0];
             vec h_0[H]; EACH(i0, H) h_0[i0] = load(saved_h_0_track.row + (i0) * n, n);

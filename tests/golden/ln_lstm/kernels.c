@@ -251,7 +251,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
         const vec mul_5 = rounded(mul_4 * const_0);
         const vec sub_4 = sum_1 - mul_5;
         const vec lt_0 = truth(sub_4 < const_1);
-        const vec where_0 = choose(lt_0 != 0, const_1, sub_4);
+        const vec where_0 = choose(is_set(lt_0), const_1, sub_4);
         const vec div_2 = where_0 / const_0;
         const vec add_13 = div_2 + const_2;
         const vec rsqrt_0 = 1 / vec_sqrt(add_13);
@@ -261,7 +261,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
         const vec mul_15 = rounded(mul_14 * const_0);
         const vec sub_13 = sum_4 - mul_15;
         const vec lt_1 = truth(sub_13 < const_1);
-        const vec where_1 = choose(lt_1 != 0, const_1, sub_13);
+        const vec where_1 = choose(is_set(lt_1), const_1, sub_13);
         const vec div_5 = where_1 / const_0;
         const vec add_27 = div_5 + const_2;
         const vec rsqrt_1 = 1 / vec_sqrt(add_27);
@@ -349,7 +349,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
             store(output_1_row + j, c_1, n);
             sum_6 = sum_6 + first_lanes(c_1, n, 0);
             const vec reset_state_1 = load(input_4_row + j, n);
-            const vec where_4 = choose(reset_0 != 0, reset_state_1, c_1);
+            const vec where_4 = choose(is_set(reset_0), reset_state_1, c_1);
             fetch(output_0_ahead + j);
             store(state_1_next + j, where_4, n);
             settle_columns(&sum_6, &sum_6_total, j, H);
@@ -379,7 +379,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
         const vec mul_30 = rounded(mul_29 * const_3);
         const vec sub_19 = sum_8 - mul_30;
         const vec lt_2 = truth(sub_19 < const_1);
-        const vec where_2 = choose(lt_2 != 0, const_1, sub_19);
+        const vec where_2 = choose(is_set(lt_2), const_1, sub_19);
         const vec div_8 = where_2 / const_3;
         const vec add_34 = div_8 + const_2;
         const vec rsqrt_2 = 1 / vec_sqrt(add_34);
@@ -412,7 +412,7 @@ static void forward_loop_1(const Frame *frame, int64_t first, int64_t last) {
             const vec h_1 = sigmoid_2 * tanh_1;
             store(output_0_row + j, h_1, n);
             const vec reset_state_0 = load(input_3_row + j, n);
-            const vec where_3 = choose(reset_0 != 0, reset_state_0, h_1);
+            const vec where_3 = choose(is_set(reset_0), reset_state_0, h_1);
             fetch(input_3_ahead + j);
             store(state_0_next + j, where_3, n);
         }
@@ -530,7 +530,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             const vec sub_4 = sum_1 - mul_5;
             const vec const_1 = splat(0.0);
             const vec lt_0 = truth(sub_4 < const_1);
-            const vec where_0 = choose(lt_0 != 0, const_1, sub_4);
+            const vec where_0 = choose(is_set(lt_0), const_1, sub_4);
             const vec div_2 = where_0 / const_0;
             const vec const_2 = splat(1e-05);
             const vec add_13 = div_2 + const_2;
@@ -589,7 +589,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             const vec mul_15 = rounded(mul_14 * const_0);
             const vec sub_13 = sum_4 - mul_15;
             const vec lt_1 = truth(sub_13 < const_1);
-            const vec where_1 = choose(lt_1 != 0, const_1, sub_13);
+            const vec where_1 = choose(is_set(lt_1), const_1, sub_13);
             const vec div_5 = where_1 / const_0;
             const vec add_27 = div_5 + const_2;
             const vec rsqrt_1 = 1 / vec_sqrt(add_27);
@@ -657,7 +657,7 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             const vec mul_30 = rounded(mul_29 * const_3);
             const vec sub_19 = sum_8 - mul_30;
             const vec lt_2 = truth(sub_19 < const_1);
-            const vec where_2 = choose(lt_2 != 0, const_1, sub_19);
+            const vec where_2 = choose(is_set(lt_2), const_1, sub_19);
             const vec div_8 = where_2 / const_3;
             const vec add_34 = div_8 + const_2;
             const vec rsqrt_2 = 1 / vec_sqrt(add_34);
@@ -683,10 +683,10 @@ INLINE void forward_steps(const Frame *frame, int64_t slot, int n, int64_t steps
             EACH(i0, H) store(output_0_track.row + (i0) * n, h_1[i0], n);
             const vec reset_0 = (lean ? splat(-0.0) : load(input_2_track.row + (0) * n, n));
             vec reset_state_0[H]; EACH(i0, H) reset_state_0[i0] = input_3_held[i0];
-            vec where_3[H]; EACH(i0, H) where_3[i0] = choose(reset_0 != 0, reset_state_0[i0], h_1[i0]);
+            vec where_3[H]; EACH(i0, H) where_3[i0] = choose(is_set(reset_0), reset_state_0[i0], h_1[i0]);
             EACH(i0, H) state_0_next[i0] = where_3[i0];
             vec reset_state_1[H]; EACH(i0, H) reset_state_1[i0] = input_4_held[i0];
-            vec where_4[H]; EACH(i0, H) where_4[i0] = choose(reset_0 != 0, reset_state_1[i0], c_1[i0]);
+            vec where_4[H]; EACH(i0, H) where_4[i0] = choose(is_set(reset_0), reset_state_1[i0], c_1[i0]);
             EACH(i0, H) state_1_next[i0] = where_4[i0];
         }
         EACH(j, H) state_0_held[j] = state_0_next[j];
@@ -844,13 +844,13 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
         for (int64_t j = 0; j < H; j += LANES) {
             const int n = lanes_at(j, H);
             const vec d_state1_0 = load(d_state1_0_row + j, n);
-            const vec where_0 = choose(reset_0 != 0, d_state1_0, const_0);
+            const vec where_0 = choose(is_set(reset_0), d_state1_0, const_0);
             store(where_0_row + j, where_0, n);
             const vec d_state0_0 = load(d_state0_0_row + j, n);
-            const vec where_1 = choose(reset_0 != 0, d_state0_0, const_0);
+            const vec where_1 = choose(is_set(reset_0), d_state0_0, const_0);
             store(where_1_row + j, where_1, n);
             const vec d_output_0 = load(d_output_0_row + j, n);
-            const vec where_2 = choose(reset_0 != 0, const_0, d_state0_0);
+            const vec where_2 = choose(is_set(reset_0), const_0, d_state0_0);
             const vec d_h_0 = d_output_0 + where_2;
             const vec saved_mul_0 = load(saved_mul_0_row + (3 * H) + j, n);
             const vec ln_ih_weight_0 = load(weight_2_row + (3 * H) + j, n);
@@ -926,10 +926,10 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_13 = rounded(tanh_1 * tanh_1);
             const vec sub_2 = const_1 - mul_13;
             const vec mul_14 = rounded(mul_2 * sub_2);
-            const vec where_3 = choose(unused_0 != 0, const_0, mul_14);
+            const vec where_3 = choose(is_set(unused_0), const_0, mul_14);
             add_to(d_weight_9_row + j, where_3, n);
             const vec mul_15 = where_3 * mul_11;
-            const vec where_4 = choose(unused_0 != 0, const_0, mul_15);
+            const vec where_4 = choose(is_set(unused_0), const_0, mul_15);
             add_to(d_weight_8_row + j, where_4, n);
             const vec mul_16 = rounded(where_3 * ln_ho_weight_0);
             store(mul_16_kept + j, mul_16, LANES);
@@ -941,7 +941,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec sub_8 = const_1 - sigmoid_0;
             const vec mul_28 = rounded(mul_27 * sub_8);
             const vec mul_29 = rounded(mul_28 * sigmoid_0);
-            const vec d_o_0 = choose(unused_0 != 0, const_0, mul_29);
+            const vec d_o_0 = choose(is_set(unused_0), const_0, mul_29);
             store(d_o_0_kept + j, d_o_0, LANES);
             add_to(d_weight_7_row + (3 * H) + j, d_o_0, n);
             add_to(d_weight_3_row + (3 * H) + j, d_o_0, n);
@@ -993,14 +993,14 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec saved_mul_7 = load(saved_mul_1_row + (2 * H) + j, n);
             const vec ln_hh_weight_3 = load(weight_6_row + (2 * H) + j, n);
             const vec d_output_1 = load(d_output_1_row + j, n);
-            const vec where_5 = choose(reset_0 != 0, const_0, d_state1_0);
+            const vec where_5 = choose(is_set(reset_0), const_0, d_state1_0);
             const vec add_9 = d_output_1 + where_5;
             const vec sub_3 = mul_16 - div_0;
             fetch(saved_mul_1_ahead + (3 * H) + j);
             const vec mul_18 = rounded(mul_11 * div_1);
             const vec sub_4 = sub_3 - mul_18;
             const vec mul_19 = rounded(sub_4 * saved_rsqrt_0);
-            const vec where_6 = choose(unused_0 != 0, const_0, mul_19);
+            const vec where_6 = choose(is_set(unused_0), const_0, mul_19);
             const vec d_c_0 = add_9 + where_6;
             const vec mul_20 = rounded(d_c_0 * sigmoid_1);
             store(d_state1_0_next + j, flushed(mul_20), n);
@@ -1233,14 +1233,14 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             const vec reset_0 = (lean ? splat(-0.0) : load(input_2_track.row + (0) * n, n));
             vec d_state1_0[H]; EACH(i0, H) d_state1_0[i0] = d_state1_0_held[i0];
             const vec const_0 = splat(0.0);
-            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(reset_0 != 0, d_state1_0[i0], const_0);
+            vec where_0[H]; EACH(i0, H) where_0[i0] = choose(is_set(reset_0), d_state1_0[i0], const_0);
             EACH(i0, H) where_0_held[i0] = where_0[i0];
             vec d_state0_0[H]; EACH(i0, H) d_state0_0[i0] = d_state0_0_held[i0];
-            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(reset_0 != 0, d_state0_0[i0], const_0);
+            vec where_1[H]; EACH(i0, H) where_1[i0] = choose(is_set(reset_0), d_state0_0[i0], const_0);
             EACH(i0, H) where_1_held[i0] = where_1[i0];
             const vec unused_0 = (lean ? splat(-0.0) : load(input_1_track.row + (0) * n, n));
             vec d_output_0[H]; EACH(i0, H) d_output_0[i0] = load(d_output_0_track.row + (i0) * n, n);
-            vec where_2[H]; EACH(i0, H) where_2[i0] = choose(reset_0 != 0, const_0, d_state0_0[i0]);
+            vec where_2[H]; EACH(i0, H) where_2[i0] = choose(is_set(reset_0), const_0, d_state0_0[i0]);
             vec d_h_0[H]; EACH(i0, H) d_h_0[i0] = d_output_0[i0] + where_2[i0];
             vec saved_mul_0[H]; EACH(i0, H) saved_mul_0[i0] = load(saved_mul_0_track.row + (3 * H + i0) * n, n);
             vec ln_ih_weight_0[H]; EACH(i0, H) ln_ih_weight_0[i0] = splat(weight_2_row[3 * H + i0]);
@@ -1310,13 +1310,13 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec mul_13[H]; EACH(i0, H) mul_13[i0] = rounded(tanh_1[i0] * tanh_1[i0]);
             vec sub_2[H]; EACH(i0, H) sub_2[i0] = const_1 - mul_13[i0];
             vec mul_14[H]; EACH(i0, H) mul_14[i0] = rounded(mul_2[i0] * sub_2[i0]);
-            vec where_3[H]; EACH(i0, H) where_3[i0] = choose(unused_0 != 0, const_0, mul_14[i0]);
+            vec where_3[H]; EACH(i0, H) where_3[i0] = choose(is_set(unused_0), const_0, mul_14[i0]);
             EACH(i0, H) d_weight_9_held[i0] += where_3[i0];
             vec mul_15[H]; EACH(i0, H) mul_15[i0] = where_3[i0] * mul_11[i0];
-            vec where_4[H]; EACH(i0, H) where_4[i0] = choose(unused_0 != 0, const_0, mul_15[i0]);
+            vec where_4[H]; EACH(i0, H) where_4[i0] = choose(is_set(unused_0), const_0, mul_15[i0]);
             EACH(i0, H) d_weight_8_held[i0] += where_4[i0];
             vec d_output_1[H]; EACH(i0, H) d_output_1[i0] = (lean ? splat(-0.0) : load(d_output_1_track.row + (i0) * n, n));
-            vec where_5[H]; EACH(i0, H) where_5[i0] = choose(reset_0 != 0, const_0, d_state1_0[i0]);
+            vec where_5[H]; EACH(i0, H) where_5[i0] = choose(is_set(reset_0), const_0, d_state1_0[i0]);
             vec add_9[H]; EACH(i0, H) add_9[i0] = d_output_1[i0] + where_5[i0];
             vec mul_16[H]; EACH(i0, H) mul_16[i0] = rounded(where_3[i0] * ln_ho_weight_0[i0]);
             vec sum_0; sum_0 = splat(0);
@@ -1331,7 +1331,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec mul_18[H]; EACH(i0, H) mul_18[i0] = rounded(mul_11[i0] * div_1);
             vec sub_4[H]; EACH(i0, H) sub_4[i0] = sub_3[i0] - mul_18[i0];
             vec mul_19[H]; EACH(i0, H) mul_19[i0] = rounded(sub_4[i0] * saved_rsqrt_0);
-            vec where_6[H]; EACH(i0, H) where_6[i0] = choose(unused_0 != 0, const_0, mul_19[i0]);
+            vec where_6[H]; EACH(i0, H) where_6[i0] = choose(is_set(unused_0), const_0, mul_19[i0]);
             vec d_c_0[H]; EACH(i0, H) d_c_0[i0] = add_9[i0] + where_6[i0];
             vec mul_20[H]; EACH(i0, H) mul_20[i0] = rounded(d_c_0[i0] * sigmoid_1[i0]);
             EACH(i0, H) d_state1_0_next[i0] = mul_20[i0];
@@ -1354,7 +1354,7 @@ INLINE void backward_steps(const Frame *frame, int64_t slot, int n, int64_t step
             vec sub_8[H]; EACH(i0, H) sub_8[i0] = const_1 - sigmoid_0[i0];
             vec mul_28[H]; EACH(i0, H) mul_28[i0] = rounded(mul_27[i0] * sub_8[i0]);
             vec mul_29[H]; EACH(i0, H) mul_29[i0] = rounded(mul_28[i0] * sigmoid_0[i0]);
-            vec d_o_0[H]; EACH(i0, H) d_o_0[i0] = choose(unused_0 != 0, const_0, mul_29[i0]);
+            vec d_o_0[H]; EACH(i0, H) d_o_0[i0] = choose(is_set(unused_0), const_0, mul_29[i0]);
             EACH(i0, H) d_weight_7_held[3 * H + i0] += d_o_0[i0];
             EACH(i0, H) d_weight_3_held[i0] += d_i_0[i0];
             EACH(i0, H) d_weight_3_held[H + i0] += d_f_0[i0];

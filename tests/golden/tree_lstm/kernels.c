@@ -168,7 +168,7 @@ static void forward_loop_3(const Frame *frame, int64_t first, int64_t last) {
             fetch(matmul_2_ahead + j);
             const vec matmul_3 = load(matmul_1_row + j, n);
             const vec weight_0 = load(weight_3_row + j, n);
-            const vec where_0 = choose(counts_0 != 0, const_0, weight_0);
+            const vec where_0 = choose(is_set(counts_0), const_0, weight_0);
             fetch(matmul_0_ahead + j);
             const vec add_4 = matmul_3 + where_0;
             const vec iouh_bias_0 = load(weight_4_row + j, n);
@@ -184,7 +184,7 @@ static void forward_loop_3(const Frame *frame, int64_t first, int64_t last) {
             const vec matmul_5 = load(matmul_1_row + (2 * H) + j, n);
             const vec weight_1 = load(weight_3_row + (2 * H) + j, n);
             fetch(matmul_0_ahead + (2 * H) + j);
-            const vec where_1 = choose(counts_0 != 0, const_0, weight_1);
+            const vec where_1 = choose(is_set(counts_0), const_0, weight_1);
             const vec add_8 = matmul_5 + where_1;
             const vec iouh_bias_1 = load(weight_4_row + (2 * H) + j, n);
             fetch(matmul_1_ahead + (2 * H) + j);
@@ -204,7 +204,7 @@ static void forward_loop_3(const Frame *frame, int64_t first, int64_t last) {
             fetch(matmul_0_ahead + (H) + j);
             const vec matmul_7 = load(matmul_1_row + (H) + j, n);
             const vec weight_2 = load(weight_3_row + (H) + j, n);
-            const vec where_2 = choose(counts_0 != 0, const_0, weight_2);
+            const vec where_2 = choose(is_set(counts_0), const_0, weight_2);
             fetch(matmul_1_ahead + (H) + j);
             const vec add_12 = matmul_7 + where_2;
             const vec iouh_bias_2 = load(weight_4_row + (H) + j, n);
@@ -345,7 +345,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_1 = saved_tanh_0 * saved_tanh_0;
             const vec sub_0 = const_1 - mul_1;
             const vec mul_2 = mul_0 * sub_0;
-            const vec where_0 = choose(unused_0 != 0, const_0, mul_2);
+            const vec where_0 = choose(is_set(unused_0), const_0, mul_2);
             fetch(saved_sigmoid_0_ahead + j);
             const vec d_c_0 = add_0 + where_0;
             store(d_c_0_kept + j, d_c_0, LANES);
@@ -409,7 +409,7 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             const vec mul_9 = mul_8 * sub_3;
             const vec mul_10 = mul_9 * saved_sigmoid_0;
             fetch(sum_0_ahead + j);
-            const vec d_o_0 = choose(unused_0 != 0, const_0, mul_10);
+            const vec d_o_0 = choose(is_set(unused_0), const_0, mul_10);
             store(concat_0_row + (H) + j, d_o_0, n);
             const vec mul_11 = d_c_0 * saved_sigmoid_1;
             const vec mul_12 = saved_tanh_1 * saved_tanh_1;
@@ -424,12 +424,12 @@ static void backward_loop_0(const Frame *frame, int64_t first, int64_t last) {
             add_to(d_weight_1_row + j, d_i_0, n);
             add_to(d_weight_1_row + (H) + j, d_o_0, n);
             add_to(d_weight_1_row + (2 * H) + j, d_u_0, n);
-            const vec where_1 = choose(counts_0 != 0, const_0, d_i_0);
+            const vec where_1 = choose(is_set(counts_0), const_0, d_i_0);
             fetch(concat_0_ahead + (H) + j);
             add_to(d_weight_3_row + j, where_1, n);
-            const vec where_2 = choose(counts_0 != 0, const_0, d_o_0);
+            const vec where_2 = choose(is_set(counts_0), const_0, d_o_0);
             add_to(d_weight_3_row + (H) + j, where_2, n);
-            const vec where_3 = choose(counts_0 != 0, const_0, d_u_0);
+            const vec where_3 = choose(is_set(counts_0), const_0, d_u_0);
             fetch(concat_0_ahead + (2 * H) + j);
             add_to(d_weight_3_row + (2 * H) + j, where_3, n);
         }

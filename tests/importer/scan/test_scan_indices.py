@@ -113,8 +113,10 @@ def test_auto_leaves_a_step_that_torchs_library_does_faster():
         weight, init = numbers(channels, channels, 3, 3), numbers(2, channels, 16, 16)
         return lambda h, x: (torch.conv2d(h, weight, padding=1).tanh() + x, None), init, numbers(T, 2, 1, 1, 1)
 
-    with pytest.warns(RuntimeWarning, match="(?s)convolution with many channels is faster.*torch.conv2d"):
-        scan(*convolving(32))
+    wide = convolving(32)
+    for _ in range(2):  # the second call does not trace it
+        with pytest.warns(RuntimeWarning, match="(?s)convolution with many channels is faster.*torch.conv2d"):
+            assert_fused(*wide, backend="auto")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_fused(*convolving(2), backend="auto")

@@ -26,15 +26,7 @@ INLINE vec vec_sqrt(vec x) {
     return x;
 }
 
-INLINE vec clamped(vec x, real low, real high) {
-#if VECTOR_BYTES > 16  // these give their second source when it is NaN
-    __asm__("vmaxp" BY_TYPE("s", "d") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(low)));
-    __asm__("vminp" BY_TYPE("s", "d") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(high)));
-    return x;
-#else
-    return choose(x < low, splat(low), choose(x > high, splat(high), x));
-#endif
-}
+INLINE vec clamped(vec x, real low, real high) { return smaller(splat(high), larger(splat(low), x)); }
 
 INLINE vec with_sign_of(vec source, vec x) { return (vec)((ivec)x ^ ((ivec)source & (ivec)splat(-0.0))); }
 

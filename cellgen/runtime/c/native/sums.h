@@ -48,17 +48,27 @@ INLINE void sum_rows(real *to, vec held[LANES], int64_t i, int64_t count, vec re
     }
 }
 
-// A short row's loop is unrolled, so that sums down its columns stay in registers.
+// A short row's loop is unrolled, so that sums and maxima down its columns stay in registers.
 #define VECTORS_IF_SHORT(width, most) ((width) <= (most) * LANES && (width) > 0 ? ((width) + LANES - 1) / LANES : 1)
 
-INLINE void add_down(real *sums, vec *held, int vectors, int64_t column, int64_t width, vec term) {
-    if (width <= vectors * LANES) held[column / LANES] += term;
-    else add_to(sums + column, term, LANES);
+typedef enum { BY_SUM, BY_MAX } Reduction;
+
+INLINE vec combined(Reduction how, vec a, vec b) { return how == BY_SUM ? a + b : vec_maximum(b, a); }
+
+INLINE void hold(Reduction how, vec *held, int vectors) {
+    UNROLL for (int v = 0; v < vectors; v++) held[v] = splat(how == BY_SUM ? 0 : -INF);
 }
 
-INLINE void release(real *sums, vec *held, int vectors, int64_t width) {
+INLINE void reduce_down(Reduction how, real *kept, vec *held, int vectors, int64_t column, int64_t width, vec term) {
+    if (width <= vectors * LANES) held[column / LANES] = combined(how, held[column / LANES], term);
+    else store(kept + column, combined(how, load(kept + column, LANES), term), LANES);
+}
+
+INLINE void release(Reduction how, real *kept, vec *held, int vectors, int64_t width) {
     if (width > vectors * LANES) return;
-    UNROLL for (int v = 0; v < vectors; v++) add_to(sums + v * LANES, held[v], LANES), held[v] = splat(0);
+    UNROLL for (int v = 0; v < vectors; v++)
+        store(kept + v * LANES, combined(how, load(kept + v * LANES, LANES), held[v]), LANES);
+    hold(how, held, vectors);
 }
 
 // Cumulative sums of a row. They are added in double, as torch's are.

@@ -82,10 +82,28 @@ INLINE vec rounded(vec product) {
 #define choose(condition, a, b) choose_lanes((ivec)(condition), a, b)
 INLINE vec choose_lanes(ivec condition, vec a, vec b) { return (vec)((condition & (ivec)a) | (~condition & (ivec)b)); }
 #define truth(condition) choose(condition, splat(1), splat(0))
+// `x != 0`, on the bits, so that the compiler can see through a `truth`.
+#define is_set(x) (((ivec)(x) & ~(ivec)splat(-0.0)) != 0)
 
 INLINE vec vec_abs(vec x) { return (vec)((ivec)x & ~(ivec)splat(-0.0)); }
-INLINE vec vec_maximum(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
-INLINE vec vec_minimum(vec a, vec b) { return choose((a < b) | (a != a), a, b); }
+
+// These give `b` if either is NaN.
+#if VECTOR_BYTES > 16
+#define EXTREME(name, instruction, beats)                                               \
+    INLINE vec name(vec a, vec b) {                                                     \
+        __asm__(instruction BY_TYPE("s", "d") " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); \
+        return a;                                                                       \
+    }
+#else
+#define EXTREME(name, instruction, beats) \
+    INLINE vec name(vec a, vec b) { return choose(a beats b, a, b); }
+#endif
+EXTREME(larger, "vmaxp", >)
+EXTREME(smaller, "vminp", <)
+
+// A lane with all bits set is NaN.
+INLINE vec vec_maximum(vec a, vec b) { return (vec)((ivec)larger(a, b) | (ivec)(a != a)); }
+INLINE vec vec_minimum(vec a, vec b) { return (vec)((ivec)smaller(a, b) | (ivec)(a != a)); }
 
 // How many of `width` columns the vector at `column` holds. It is a constant when LANES divides the width.
 INLINE int lanes_at(int64_t column, int64_t width) {
