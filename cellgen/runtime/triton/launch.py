@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from inspect import signature
@@ -14,9 +15,10 @@ import triton.language as tl
 from .buffers import Buffers
 from .candidates import Stepwise
 from .machines.machine import Grid, Launcher, Machine, Options, Pointer
+from .product_kernel import multiply_matrices
 from .products import PassMemory, multiply
-from .program import Kernel, SizedColumns, SizedDot, SizedProgram, SizedStage
-from .tiles import Card, Tiles, ceil_div, constants, stage_tiles
+from .program import Kernel, SizedBatchedProduct, SizedColumns, SizedDot, SizedProgram, SizedStage
+from .tiles import SMALLEST_DOT, Card, Tiles, ceil_div, constants, power_above, stage_tiles
 
 _GRID_ROWS = 65535  # CUDA's limit on the second axis
 _LONGEST_SUM = 256  # tiles that one program adds up; a longer running sum would drift
@@ -108,6 +110,33 @@ class StageLaunch:
     def run_wave(self, wave: int, first: int, count: int, arguments: Sequence[object]) -> None:
         grid, share = self.spread(count)
         self._launch(grid, (wave, first, count, share, *arguments))
+
+
+class BatchedLaunch:
+    """A product of two values, for all rows of a block."""
+
+    def __init__(self, context: LaunchContext, phase: SizedBatchedProduct) -> None:
+        (_, left, _), (_, right, _) = sides = phase.left, phase.right
+        self._names, regions = (phase.result, *[side[0].buffer for side in sides]), context.buffers.regions
+        pitch, *pitches = (regions[name].pitch // context.directions for name in self._names)
+        batch, sizes = tuple(map(max, left[-3::-1], right[-3::-1])) or (1,), (*left[-2:], right[-1])
+        steps = [
+            (columns.offset, own, *strides[-2:], *[s * (n > 1) for n, s in zip(shape[-3::-1], strides[-3::-1])], 0)
+            for (columns, shape, strides), own in zip(sides, pitches)
+        ]
+        most = (256, 256, 256) if context.card.coarse else (64, 32, 64)
+        tile = [min(limit, max(SMALLEST_DOT, power_above(size))) for size, limit in zip(sizes, most)]
+        kinds = context.card.value_precision, tl.float64 if context.dtype == torch.float64 else tl.float32
+        self._fixed = pitch, *steps, batch, *sizes, *tile, *kinds
+        self._programs = context.directions * math.prod((*batch, *map(ceil_div, sizes[::2], tile[::2])))
+        pointers = [Pointer(regions[name].dtype) for name in self._names]
+        self._launch = context.machine.prepare(multiply_matrices, [*pointers, *self._fixed], Options(4))
+
+    def fit(self, sizes: Mapping[str, int]) -> Grid | None:
+        return (count, 1, 1) if (count := sizes["rows"] * self._programs) else None
+
+    def run(self, memory: PassMemory, grid: Grid) -> None:
+        self._launch(grid, (*[memory.values[name] for name in self._names], *self._fixed))
 
 
 class StepLoop:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .buffers import Buffers
 from .candidates import Schedule, Stepwise, describe
-from .launch import LaunchContext, PersistentLoop, StageLaunch, StepLoop
+from .launch import BatchedLaunch, LaunchContext, PersistentLoop, StageLaunch, StepLoop
 from .machines.machine import ANY_INTEGER, MemoryRange
 from .memory import ARENA, SAVED, place
-from .products import BlockBatchedProduct, BlockProduct, BlockSequenceGradient, BlockWeightGradient, PassMemory
+from .products import BlockProduct, BlockSequenceGradient, BlockWeightGradient, PassMemory
 from .program import SizedBatchedProduct, SizedPhase, SizedProduct, SizedStage, SizedWeightGradient
 from .request import PLAIN, PassRequest, stride_kind
 from .tiles import ceil_div, parts_of
@@ -167,8 +167,7 @@ def _outside(context: LaunchContext, phases: Sequence[SizedPhase]) -> Iterator[_
         elif isinstance(phase, SizedBatchedProduct):
             for name in (phase.result, phase.left[0].buffer, phase.right[0].buffer):
                 buffers.exists(name)
-            if context.machine.computes:
-                yield BlockBatchedProduct(phase, described)
+            yield BatchedLaunch(context, phase)
         elif buffers.wanted(phase.result):
             factor = phase.weight if isinstance(phase, SizedProduct) else phase.gradient.buffer
             own = [phase.own] if isinstance(phase, SizedWeightGradient) and phase.own else []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .memory import SAVED, Region
-from .program import SizedBatchedProduct, SizedBuffer, SizedColumns, SizedMatrices, SizedProduct, SizedWeightGradient
+from .program import SizedBuffer, SizedColumns, SizedProduct, SizedWeightGradient
 from .request import exact_dtype
 
 _FEWEST_PADDED_WAVES = 64
@@ -30,13 +30,6 @@ class PassMemory:
         name, offset, width = columns
         pitch = self._regions[name].pitch
         return self._view(name, first * pitch + offset, pitch // self.directions, count, width, pitch, transposed)
-
-    def matrices(self, place: SizedMatrices, count: int) -> Tensor:
-        """`[count * directions, *shape]`"""
-        (name, offset, _), shape, strides = place
-        pitch = self._regions[name].pitch
-        first = self._view(name, offset, 0, 1, 1, pitch, False)
-        return first.as_strided((count * self.directions, *shape), (pitch // self.directions, *strides))
 
     def matrix(self, name: str, height: int, width: int, transposed: bool = False) -> Tensor:
         return self._view(name, 0, height * width, height, width, width, transposed)
@@ -87,21 +80,6 @@ class BlockProduct(NamedTuple):
         blocks = matrix.unflatten(-2, (phase.groups, weight.height // phase.groups))
         parts = _by_group(operand, phase.groups) @ (blocks if phase.transposed else blocks.mT)
         _by_group(result, phase.groups).copy_(parts)
-
-
-class BlockBatchedProduct(NamedTuple):
-    phase: SizedBatchedProduct
-    buffers: Mapping[str, SizedBuffer]
-
-    def fit(self, sizes: Mapping[str, int]) -> int | None:
-        return sizes["rows"] or None
-
-    def run(self, memory: PassMemory, count: int) -> None:
-        phase, width = self.phase, self.buffers[self.phase.result].width
-        result = memory.matrices((SizedColumns(phase.result, 0, width), (width,), (1,)), count)
-        left, right = (memory.matrices(side, count).to(result.dtype) for side in (phase.left, phase.right))
-        batch = map(max, left.shape[:-2], right.shape[:-2])
-        torch.matmul(left, right, out=result.view(*batch, left.shape[-2], right.shape[-1]))
 
 
 class BlockWeightGradient(NamedTuple):

@@ -37,6 +37,11 @@ class Card(NamedTuple):
     prefetch: int = 16  # the most waves whose loads are made together
 
     @property
+    def value_precision(self) -> str:
+        """Values are float32 in a 16-bit layer too, and TF32 keeps more of them than its products of weights do."""
+        return "tf32" if self.itemsize == 2 else self.precision
+
+    @property
     def factor_bytes(self) -> int:
         """The bytes of shared memory that one number of a product's operand takes."""
         return 6 if self.precision == "split" else self.itemsize
@@ -120,8 +125,7 @@ def constants(stages: Sequence[SizedStage], tiles: Tiles, card: Card) -> dict[st
         "PREFETCH": _prefetched_waves(stages, tiles, card),
         "LIBRARY": tiles.library,
         "PRECISION": card.precision,
-        # Values are float32 in a 16-bit layer too, and TF32 keeps more of them than its products of weights do.
-        "VALUE_PRECISION": "tf32" if card.itemsize == 2 else card.precision,
+        "VALUE_PRECISION": card.value_precision,
     }
     for stage in stages:
         for span in stage.spans:
