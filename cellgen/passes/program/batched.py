@@ -6,6 +6,8 @@ is done for all steps at once, in tiles that suit it.
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from ...ir.graph import Graph, Node, ancestors, descendants, viewed
 from ...ir.kernel import Shape
 from ...ir.ops import oriented
@@ -32,7 +34,7 @@ def batch_products(work: Work) -> Work:
 
 
 def _with_sums_stored(work: Work) -> Work:
-    """Stores the sums along loaded matrices that no such matrix waits for.
+    """Stores the sums along loaded matrices that no such matrix waits for, or matrices of several shapes.
 
     The work on each kind of matrix can then be a phase of its own, split along the axes that suit it.
     """
@@ -41,11 +43,12 @@ def _with_sums_stored(work: Work) -> Work:
         if is_matrix(node.shape) and (is_addressable(viewed(node)[0]) or not loaded.isdisjoint(node.args)):
             loaded.add(node)
     in_loop = descendants(nodes, is_carry) & work.feeding_loop()
-    needed = set(in_loop)
+    waiting: dict[Node, set[Shape | None]] = defaultdict(set, {node: {None} for node in in_loop})  # None is the loop
     for node in reversed(nodes):
-        if not is_addressable(node) and any(node in found for found in (loaded, needed)):
-            needed.update(arg for arg in node.args if arg not in loaded)
-    stored = {node for node in nodes if node.op == "reduce" and node.args[0] in loaded and node not in needed}
+        for arg in () if is_addressable(node) else (arg for arg in node.args if arg not in loaded):
+            waiting[arg] |= waiting[node] | ({node.shape} if node in loaded else set())
+    sums = (node for node in nodes if node.op == "reduce" and node.args[0] in loaded and None not in waiting[node])
+    stored = {node for node in sums if len(waiting[node]) != 1}
 
     def rule(graph: Graph, node: Node, args: list[Node]) -> Node | None:
         # The terms of a sum across heads are best computed head by head, and added with all heads at hand.

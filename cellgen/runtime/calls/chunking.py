@@ -74,8 +74,10 @@ def _pays(form: LinearForm, layout: Steps, backend: str) -> bool:
     if backend == "cpu":  # on which time as rows is three times the work, and copies besides
         least = 128 * 256 if form.decays > 1 or form.writes > 1 else 64 * 64
         return bool(form.writes) and layout.steps >= 64 and area >= least
-    if backend != "triton" or form.writes:  # no GPU has yet shown a matrix state's chunks to beat its loop
+    if backend != "triton":
         return False
+    if form.writes:  # the loop then has more launches than the chunks, and some milliseconds of latency
+        return layout.steps >= 512 and area >= 64 * 64
     # A GPU's loop takes as long for a few numbers as for enough to fill it. Another state's loop would do so too.
     return not form.leaves_a_loop and layout.steps >= 32768 and layout.batch * form.width * (1 + form.block) <= 8192
 
@@ -84,7 +86,7 @@ def _matrix_chunk(form: LinearForm, steps: int, backend: str) -> int:
     """The work within a chunk grows with its length, and that on the state falls."""
     area = form.keys * form.values
     if backend == "triton":
-        best = 32 if form.decays > 1 or form.recalls > 1 else 64
+        best = 32 if form.decays > 1 or form.recalls > (area > 64 * 64) else 64  # the other length would spill
     else:
         best = 16 if area <= 64 * 64 else 32 if area <= 256 * 256 else 64
     return max([size for size in CHUNK_STEPS if size <= min(best, steps // 2)], default=CHUNK_STEPS[0])
