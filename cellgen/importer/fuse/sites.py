@@ -35,7 +35,6 @@ from ..scan.fallback import likeness
 from ..scan.kernels import must_fuse
 from .reports import Report, report_of
 
-_MOST_PAUSED = 64
 _FEW = 10  # steps, which never gain
 
 is_off: contextvars.ContextVar[bool] = contextvars.ContextVar("cellgen_fuse_off", default=False)
@@ -65,7 +64,7 @@ class Site(Unwatched):
         self._file, self.settings = file, settings
         self._facts: LoopFacts = facts
         self._names = Names(facts.carried, facts.growing) if facts else Names()
-        self._paused: dict[Hashable, tuple[int, float]] = {}
+        self._pauses = fallback.Pauses()  # each with the most steps that it is for
         self._fewest = 1 if must_fuse(settings) else min(_FEW, driving.fewest_steps())
 
     def __reduce__(self) -> Any:  # for picklers that store a function's code
@@ -149,9 +148,7 @@ class Site(Unwatched):
         # A checkpoint must find the same steps fused when it recomputes, so there a loop remembers nothing.
         may_pause = not (must_fuse(self.settings) or has_saving_hooks() or is_exporting()) and reports.get() is None
         key = likeness(values.values()) if may_pause else None
-        calls, longest = self._paused.get(key, (0, 0))
-        if calls and steps.length <= longest:
-            self._paused[key] = calls - 1, longest
+        if steps.length <= (self._pauses.count_call(key) or 0):
             return steps.items(first)
         return self._items(self._driver(steps, step, values), first, values, key)
 
@@ -225,10 +222,7 @@ class Site(Unwatched):
     def _pause(self, key: Hashable, longest: float) -> None:
         """Lets such calls run as written for a while, up to that many steps, without a rehearsal."""
         if key is not None:
-            self._paused = {
-                **(self._paused if len(self._paused) < _MOST_PAUSED else {}),
-                key: (fallback.PAUSE, longest),
-            }
+            self._pauses.start(key, longest)
 
     def _is_over_steps(self, driver: Driver, values: Mapping[str, Any]) -> bool:
         """Of a loop that cannot be fused: whether it works on tensors, and is not just around the loop that does."""

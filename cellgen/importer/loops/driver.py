@@ -15,8 +15,9 @@ from ..capture.snapshots import undo
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import StepFailed
 from ..internals import is_transformed
+from .hazards import check_hazards
 from .leftovers import leave, needs_real_step
-from .numbers import AS_PYTHON, Guard, Varying
+from .numbers import AS_PYTHON, BRANCHES, Guard, Varying
 from .rehearsal import Body, Learned, Rehearsal
 from .roles import Roles
 from .stretch import STATE, Flags, Results, Stretch
@@ -147,7 +148,7 @@ class Driver:
                         raise Learned
                     roles, ran = Roles(rehearsal), rehearsal.watch.ran.keys()
                     before, self._before = self._before, (step, ran)
-                    roles.check(is_repeated=before == (step - 1, ran))
+                    check_hazards(roles, is_repeated=before == (step - 1, ran))
             except Learned:
                 continue
             if not (roles.states or roles.outputs) or not (roles.states or roles.inputs):
@@ -169,6 +170,9 @@ class Driver:
             if guard is None:
                 raise StepFailed("raises an error at the next step", *self.body.where)
             raise Unsteady(guard.reason, *(guard.where or self.body.where))
+        for guard in roles.rehearsal.clock.guards if step and remaining == 1 else ():  # which no next step can break
+            if guard.reason != BRANCHES and _changes(guard) > 1:
+                raise Unsteady(guard.reason, *(guard.where or self.body.where))
         if self._policy.flags is not None:
             _check_for_flags(roles)
         return roles.count

@@ -1,16 +1,15 @@
-"""Reads from a rehearsal what is an input, a state and an output, and whether later steps are sure to do the same."""
+"""Reads from a rehearsal what is an input, a state and an output, and for how many steps that holds."""
 
 from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...errors import CellError
-from ..capture import steadiness
 from ..capture.purity import ATOMS
 from ..capture.replay import TapeCall, decode
 from ..capture.snapshots import Change, same
@@ -24,7 +23,7 @@ from .numbers import Varying
 from .rehearsal import PURE_BUILTINS, Learned, Rehearsal
 from .windows import NumberInput, Window
 
-_OVERLAP = (
+OVERLAP = (
     "the step writes a tensor at its index, and also uses it in another way than to read the last steps' places. "
     "Carry what it needs in a variable"
 )
@@ -40,7 +39,7 @@ class Roles:
     """Raises `Learned`, or `Unsteady` if the next step may differ, or a `CellError` if no step can be fused."""
 
     def __init__(self, rehearsal: Rehearsal) -> None:
-        self.rehearsal, self._tape = rehearsal, rehearsal.recording.tape
+        self.rehearsal, self.tape = rehearsal, rehearsal.recording.tape
         self.states: list[State] = []
         self.inputs: list[Window | NumberInput] = []
         self.outputs: list[Tensor] = []
@@ -74,7 +73,7 @@ class Roles:
         if not isinstance(value, Tensor) or id(value) in self.constants:
             return False
         slot = self.rehearsal.recording.find(value)
-        return slot is not None and slot not in self._tape.captured
+        return slot is not None and slot not in self.tape.captured
 
     def is_block(self, growing: GrowingList) -> bool:
         """Whether the list can take the items of all steps at once, as `Block`s."""
@@ -89,31 +88,7 @@ class Roles:
         return next((one for one in windows if storage_of(one.tensor) == storage_of(tensor)), None)
 
     def is_changed(self, tensor: Tensor) -> bool:
-        return storage_of(tensor) in self._tape.written
-
-    def check(self, is_repeated: bool) -> None:
-        """Refuses what a fused loop would get wrong. If it `is_repeated`, the step before ran the same lines."""
-        rehearsal, tape, watch = self.rehearsal, self._tape, self.rehearsal.watch
-        if tape.reshaped or tape.shares:
-            raise self._refusal(steadiness.BY_LAYOUT)
-        if any(vars(t) for state in self.states for t in state) or any(map(vars, self.outputs)):
-            raise Unsteady("the step keeps attributes on its tensors, and a fused loop would lose them", *self._where)
-        reals = [rehearsal.reals[id(tensor)] for tensor in rehearsal.recording.lent]
-        if watch.tests_identity or watch.hashed:
-            if rehearsal.stacked:  # the items of a list are objects of their own, for which a window stands
-                raise Unsteady(steadiness.IDENTITY, *self._where)
-            others = {*watch.tensors, *map(id, rehearsal.recording.lent)}
-            afters = [id(state.after) for state in self.states]
-            olds = [id(one) for one in reals]
-            if len({*olds} - others) < len(olds) or len({*afters} - others) < len(afters):
-                raise Unsteady(steadiness.IDENTITY, *self._where)
-        if tape.asked:
-            pairs = [(state.real, state.after) for state in self.states]
-            pairs += [(real, tensor) for real, tensor in zip(reals, rehearsal.recording.lent)]
-            if any(_answers(one) != _answers(other) for one, other in pairs):
-                raise Unsteady(steadiness.ASKS, *(steadiness.asking_line(watch) or self._where))
-        self._check_collected(is_repeated)
-        self._check_writes(is_repeated)
+        return storage_of(tensor) in self.tape.written
 
     def _read_changes(self) -> None:
         rehearsal, names = self.rehearsal, self.rehearsal.body.names
@@ -145,7 +120,7 @@ class Roles:
             key for key, one in rehearsal.lists.items() if one.added
         }
         if any(id(values) in changed for values, _ in rehearsal.body.steps.lists):
-            raise self._refusal("the loop changes the list that it goes over")
+            raise self.refusal("the loop changes the list that it goes over")
         # The step must not have had a second way to a container that it changes.
         copies = collections.Counter(id(rehearsal.reals[key]) for key in containers)
         for place in rehearsal.places:
@@ -191,22 +166,22 @@ class Roles:
             for distance in sorted(growing.recalled):
                 earlier = distance - len(added)
                 if earlier > 0 and earlier not in growing.recalled:
-                    raise self._refusal("the step reads an item of a list, but not those after it. Read outputs[-1]")
+                    raise self.refusal("the step reads an item of a list, but not those after it. Read outputs[-1]")
                 before, structure = flatten(growing.recalled[distance])
                 after, own = flatten(added[-distance] if earlier <= 0 else growing.recalled[earlier])
                 if own != structure or any(isinstance(one, Tensor) and self.is_changed(one) for one in before):
-                    raise Unsteady("the step changes an item that is in a list already", *self._where)
+                    raise Unsteady("the step changes an item that is in a list already", *self.where)
                 self._carry(before, after, "the last item of a list")
             carried = {id(one) for place in rehearsal.places for one in place.after.containers}
             if any(id(one) in lasting or id(one) in carried for one in containers_in(tuple(added))):
-                raise self._refusal("the step collects a list or a dict that later steps change. Collect a new one")
+                raise self.refusal("the step collects a list or a dict that later steps change. Collect a new one")
             for leaf in flatten(added)[0]:
                 if self.is_made(leaf):
                     self._output(leaf)
                 elif not (
                     type(leaf) in ATOMS or type(leaf) is Varying or id(leaf) in lasting or id(leaf) in self.constants
                 ):
-                    raise self._refusal(
+                    raise self.refusal(
                         f"the step collects a {type(leaf).__name__}, and a fused loop collects only tensors, numbers "
                         "and nests of them. Collect its tensors, and make it after the loop"
                     )
@@ -216,7 +191,7 @@ class Roles:
             if self.is_made(value):
                 self._output(value)
             elif not (isinstance(value, Tensor) or type(value) in (*ATOMS, Varying) or value in PURE_BUILTINS.values()):
-                raise self._refusal(f"the loop stops on a condition that reads a {type(value).__name__}. Use tensors")
+                raise self.refusal(f"the loop stops on a condition that reads a {type(value).__name__}. Use tensors")
 
     def _read_windows(self) -> None:
         windows = self.rehearsal.windows.windows
@@ -227,7 +202,7 @@ class Roles:
             {storage_of(piece) for pieces, _ in self.rehearsal.stacked for piece in pieces} if targets | changed else ()
         )
         if any(one.is_read_only for one in self.written) or self._is_copy_changed() or (targets | changed) & {*pieces}:
-            raise self._refusal("the step changes in place what the loop runs over. Write x = x * 2 in place of x *= 2")
+            raise self.refusal("the step changes in place what the loop runs over. Write x = x * 2 in place of x *= 2")
         self.inputs += [one for one in windows if storage_of(one.source) not in targets]
         for storage in targets:
             self._read_target([one for one in windows if storage_of(one.source) == storage])
@@ -244,13 +219,13 @@ class Roles:
         if comes_back or any(one.positions.operands[1].function is operator.mod for one in windows):
             self.rehearsal.carry(source)  # a ring buffer is a state
         if comes_back or any(one.source is not source or one.axis != axis for one in windows):
-            raise self._refusal(_OVERLAP)
-        if (source.requires_grad and source.is_leaf and self._tape.grad) or overlaps(source):
-            raise self._refusal(
+            raise self.refusal(OVERLAP)
+        if (source.requires_grad and source.is_leaf and self.tape.grad) or overlaps(source):
+            raise self.refusal(
                 "the step writes to a tensor whose steps share their memory, or that is a leaf with a gradient"
             )
         if source.requires_grad and any(one is source for one in self.rehearsal.windows.written_without_gradient):
-            raise self._refusal("the step writes under no_grad to a tensor that has a gradient. Write a detached value")
+            raise self.refusal("the step writes under no_grad to a tensor that has a gradient. Write a detached value")
         when = {place: step for one in written for step, place in enumerate(places[id(one)])}
         sources, waiting = list(written), []
         for window in windows:
@@ -262,16 +237,16 @@ class Roles:
         if len(self.inputs) and any(one not in written and one not in waiting for one in windows):
             views = {storage_of(one.tensor) for one in windows if one not in written and one not in waiting}
             if any(storage_of(one) in views for one in (*self.outputs, *[state.after for state in self.states])):
-                raise self._refusal(_OVERLAP)
+                raise self.refusal(OVERLAP)
         for earlier in sources:  # which grows
             for window in [one for one in waiting if places[id(one)][1:] == places[id(earlier)][:-1]]:
                 waiting.remove(window)
                 sources.append(window)
                 self.states.append(State(self.rehearsal.reals[id(window.tensor)], window.tensor, earlier.tensor))
                 if places[id(window)][0] in when:
-                    raise self._refusal(_OVERLAP)
+                    raise self.refusal(OVERLAP)
         if waiting:
-            raise self._refusal(_OVERLAP)
+            raise self.refusal(OVERLAP)
 
     def _read_aliases(self) -> None:
         kept, others = list[Tensor](), list[Tensor]()
@@ -281,78 +256,23 @@ class Roles:
         states = [state for state in self.states if kept and not self.is_changed(state.before)]
         aliases = find_aliases(kept, others, [one for one in states if not self.window_of(one.before)], self.count)
         if aliases is None:
-            raise self._refusal("the step collects views of one tensor that overlap. Collect a clone")
+            raise self.refusal("the step collects views of one tensor that overlap. Collect a clone")
         self.aliases, self.kept = aliases, set(map(storage_of, (*kept, *[one.base for one in aliases.values()])))
         for alias in self.aliases.values():
             if self.is_made(alias.base):
                 self._output(alias.base)
 
-    def _check_collected(self, is_repeated: bool) -> None:
-        """The items of a list stay views where the loop's are, since a later line may change either in place."""
-        rehearsal, befores = self.rehearsal, {storage_of(state.before) for state in self.states}
-        lists = [one.added for one in rehearsal.lists.values() if id(one.real) not in rehearsal.body.joined_lists]
-        for leaf in filter(self.is_made, flatten((lists, [alias.base for alias in self.aliases.values()]))[0]):
-            outside = set(map(storage_of, (*self._tape.captured_tensors(), *self.constants.values())))
-            outside |= {storage_of(one) for one in rehearsal.recording.lent if id(one) in self.constants}
-            window = self.window_of(leaf)
-            if storage_of(leaf) in outside or (window is not None and not window.holds(leaf)):
-                raise self._refusal("the step collects a view of a tensor from outside it. Collect a clone")
-            if storage_of(leaf) in befores and window is None and id(leaf) not in self.aliases and not is_repeated:
-                raise Unsteady("the step collects a tensor from before the loop", *self._where)
-
-    def _check_writes(self, is_repeated: bool) -> None:
-        """A write in place must reach no other tensor, at this step or the next."""
-        changed = [state for state in self.states if self.is_changed(state.before)]
-        if not changed and not self.written:
-            return
-        rehearsal = self.rehearsal
-        kept = [value for condition in rehearsal.conditions for value in condition.values if isinstance(value, Tensor)]
-        others = {storage_of(one) for one in (*self._outside_reads(), *self.constants.values(), *kept)}
-        recalled = {id(one.tensor) for one in rehearsal.windows.windows}
-        for window in self.written:
-            if storage_of(window.source) in others:
-                raise self._refusal(_OVERLAP)
-            # A state that is a view of it keeps its numbers only if the loop never comes back to that place.
-            views = [s.real for s in self.states if storage_of(s.real) == storage_of(window.source)]
-            views = [
-                view for view in views if not any(view is s.real and id(s.before) in recalled for s in self.states)
-            ]
-            places = set(window.positions.values()[: self.count])
-            if any(_place_of(view, window) in (None, *places) for view in views):
-                raise Unsteady(_OVERLAP, *self._where)
-        others |= {storage_of(window.source) for window in rehearsal.windows.windows}
-        before = collections.Counter(storage_of(state.real) for state in self.states)
-        after = collections.Counter(map(storage_of, (*[state.after for state in self.states], *self.outputs)))
-        lent = {storage_of(one) for one in (*rehearsal.recording.lent, *self._tape.captured_tensors())}
-        for real, old, new in changed:
-            is_alone = before[storage_of(real)] == after[storage_of(new)] == 1 and storage_of(real) not in others
-            is_own = new is old or (is_repeated and storage_of(new) not in lent)
-            if not (is_alone and is_own) or (real.requires_grad and real.is_leaf and self._tape.grad):
-                raise Unsteady(steadiness.SHARED, *self._where)
-
-    def _outside_reads(self) -> Iterator[Tensor]:
-        """The tensors from outside that the step computes with. It may also take views of them, to index those."""
-        tape, captured = self._tape, {storage_of(one) for one in self._tape.captured_tensors()}
-        yield from (tensor for tensor, _ in tape.answers)
-        yield from (one for one in (*self.outputs, *[s.after for s in self.states]) if storage_of(one) in captured)
-        targets = [*[one.source for one in self.written], *[state.real for state in self.states]]
-        for call in () if captured.isdisjoint(map(storage_of, targets)) else decode(tape):
-            if type(call) is TapeCall and not call.operator.takes_shape_only:
-                made = {storage_of(tape.tensors[slot]) for slot in call.results if slot is not None}
-                reads = [tape.tensors[slot] for slot in call.reads()]
-                yield from (one for one in reads if storage_of(one) in captured and made != {storage_of(one)})
-
     def _is_copy_changed(self) -> bool:
         copies = {storage_of(one) for one in self.rehearsal.windows.copies}
-        calls = [call for call in decode(self._tape) if type(call) is TapeCall] if copies else []
-        return any(c.operator.written and storage_of(self._tape.tensors[c.reads()[0]]) in copies for c in calls)
+        calls = [call for call in decode(self.tape) if type(call) is TapeCall] if copies else []
+        return any(c.operator.written and storage_of(self.tape.tensors[c.reads()[0]]) in copies for c in calls)
 
     def _check_picked(self) -> None:
         """A copy can stand for a view only if neither it nor its source changes while it is in use."""
         sources = {storage_of(copy): storage_of(source) for source, copy in self.rehearsal.windows.picked}
         unsafe = {storage_of(one) for one in (*self.outputs, *[state.after for state in self.states])} & sources.keys()
-        made, stale, tensors = set[int](), set[int](), self._tape.tensors
-        for call in decode(self._tape) if sources else ():
+        made, stale, tensors = set[int](), set[int](), self.tape.tensors
+        for call in decode(self.tape) if sources else ():
             if type(call) is TapeCall:
                 reads = [storage_of(tensors[slot]) for slot in call.reads()]
                 unsafe |= stale.intersection(reads)
@@ -361,7 +281,7 @@ class Roles:
                     unsafe |= made & {reads[0]}
                     stale |= {copy for copy in made if sources[copy] == reads[0]}
         if unsafe:
-            raise self._refusal(
+            raise self.refusal(
                 "the step keeps or changes a view of its own tensor at an index that moves. Write v[:, i].clone(), "
                 "and v[:, i] = v[:, i] + y in place of +="
             )
@@ -371,11 +291,11 @@ class Roles:
             self.outputs.append(tensor)
 
     @property
-    def _where(self) -> Any:
+    def where(self) -> Any:
         return self.rehearsal.body.where
 
     def _line_with(self, name: str) -> Any:
-        return self.rehearsal.watch.line_with(name) or self._where
+        return self.rehearsal.watch.line_with(name) or self.where
 
     def _hidden(self, name: str) -> Unsteady:
         return Unsteady(
@@ -384,8 +304,8 @@ class Roles:
             *self._line_with(name),
         )
 
-    def _refusal(self, reason: str, where: Any = None) -> CellError:
-        return CellError(reason, *(where or self._where))
+    def refusal(self, reason: str, where: Any = None) -> CellError:
+        return CellError(reason, *(where or self.where))
 
 
 def _plus(number: Varying, count: int) -> tuple[Any, ...]:
@@ -395,17 +315,3 @@ def _plus(number: Varying, count: int) -> tuple[Any, ...]:
 def _has_grown(change: Change) -> bool:
     old, new = change.old, change.new
     return len(new) > len(old) and (same(old, new[: len(old)]) or same(old, new[len(new) - len(old) :]))
-
-
-def _place_of(view: Tensor, window: Window) -> int | None:
-    """The position at which `view` is the window's source, if it is at one."""
-    source = window.source
-    place, rest = divmod(int(view.storage_offset() - source.storage_offset()), source.stride(window.axis) or 1)
-    if rest or not 0 <= place < source.shape[window.axis]:
-        return None
-    there = source.select(window.axis, place)
-    return place if (there.shape, there.stride()) == (view.shape, view.stride()) else None
-
-
-def _answers(tensor: Tensor) -> tuple[bool, bool, bool]:
-    return tensor.requires_grad, tensor.is_leaf, tensor.is_contiguous()

@@ -1,4 +1,4 @@
-"""The warning for a loop that runs as written, and the key under which a loop remembers that."""
+"""The warning for a loop that runs as written, and how a loop remembers that it does."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from ...errors import CellError
 from ...frontend.context import is_library_file, location_of
 from ...ir.graph import Location
 
-PAUSE = 200  # calls for which a loop that was not fused is not tried again
 _MOST = 256
+_PAUSE = 200  # calls
 
 _warned: tuple[Any, set[str]] = (None, set())
 _lock = threading.Lock()
@@ -51,6 +51,23 @@ def warn_once(
     level = next((level for level, file in enumerate(files, 1) if not is_library_file(file)), 1)
     warnings.warn(message, RuntimeWarning, stacklevel=level)
     _warned[1].add(place)
+
+
+class Pauses:
+    """The kinds of call that were not fused, and are not traced again for a while. The plain loop is always right."""
+
+    def __init__(self) -> None:
+        self._left: dict[Hashable, tuple[int, Any]] = {}
+
+    def start(self, key: Hashable, note: Any) -> None:
+        self._left = {**(self._left if len(self._left) < _MOST else {}), key: (_PAUSE, note)}
+
+    def count_call(self, key: Hashable) -> Any:
+        """The note, or None if such calls are not paused."""
+        calls, note = self._left.get(key, (0, None))
+        if calls:
+            self._left[key] = calls - 1, note
+        return note if calls else None
 
 
 def likeness(values: Iterable[Any]) -> Hashable:

@@ -35,8 +35,7 @@ class _History:
 
     peeled: int | None = None  # how many steps were watched before `general` fused the rest
     hopeless: Collection[str] = ()  # a refusal after which `general` has refused too
-    slower: tuple[Any, ...] = ()  # the shapes at which the plain loop was faster, and the refusal's arguments
-    pause: int = 0  # for how many more calls that is not looked into again
+    slower: fallback.Pauses = dataclasses.field(default_factory=fallback.Pauses)  # by shapes, with the refusal
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,16 +121,15 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
         known.peeled = peeled
         return loop.state, loop.stacked()
     # A checkpoint must find the same steps traced when it recomputes.
-    may_pause = not (must_fuse(settings) or has_saving_hooks())
-    if known.pause and may_pause and known.slower[0] == _shapes(loop):
-        known.pause -= 1
-        raise Slower(*known.slower[1])
+    shapes = None if must_fuse(settings) or has_saving_hooks() else _shapes(loop)
+    if reason := known.slower.count_call(shapes):
+        raise Slower(*reason)
     try:
         return _peeled(loop, settings)
     except CellError as cause:
         refusal = cause
-    if isinstance(refusal, Slower) and may_pause:
-        known.slower, known.pause = (_shapes(loop), refusal.args), fallback.PAUSE
+    if isinstance(refusal, Slower) and shapes:
+        known.slower.start(shapes, refusal.args)
     if has_saving_hooks():
         # Traced steps bypass saved-tensor hooks, and a checkpoint's hooks must get the same number of tensors when
         # it recomputes. So the same number of steps bypass them, however early the refusal came.
@@ -149,8 +147,8 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
     raise refusal
 
 
-def _shapes(loop: ScanLoop) -> list[Any]:
-    return [loop.device, *[leaf.shape for leaf in (*loop.xs, *loop.statics, *flatten(loop.init)[0])]]
+def _shapes(loop: ScanLoop) -> Hashable:
+    return loop.device, *[leaf.shape for leaf in (*loop.xs, *loop.statics, *flatten(loop.init)[0])]
 
 
 def _with_time_moved(name: str, nest: Any, source: int, target: int) -> Any:
