@@ -73,6 +73,7 @@ FunctionBase = _bound("_C._FunctionBase")
 version_of = _getter("Tensor._version")
 # Methods of a COO tensor. Unlike the public ones, they take one that is not coalesced.
 sparse_indices_of, sparse_values_of = _getter("Tensor._indices"), _getter("Tensor._values")
+hooks_of = _getter("Tensor._backward_hooks")
 is_view = _bound("Tensor._is_view")
 _address_of = _getter("UntypedStorage._cdata")
 output_metadata_of = _getter("_C._FunctionBase._input_metadata")  # the inputs of a node are the Function's outputs

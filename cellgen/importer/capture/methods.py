@@ -100,6 +100,12 @@ def _asks_of_memory(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwa
     return func(tensor, *args, **kwargs)
 
 
+def _reads_gradient(recording: Any, func: Any, tensor: Tensor) -> Any:
+    if recording.has_rows([tensor]):  # a stand-in has none
+        raise recording.refuse(refusals.AUTOGRAD)
+    return func(tensor)
+
+
 def _may_copy(recording: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Whether `reshape` and its like make a view depends on the layout, and a later write in place would show that."""
     result = func(*args, **kwargs)
@@ -173,6 +179,7 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _refused(refusals.GRADIENT_HOOK)),
     Tensor.register_post_accumulate_grad_hook: _refused(refusals.GRADIENT_HOOK),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _refused(refusals.AUTOGRAD)),
+    _PROPERTIES.grad.__get__: _reads_gradient,
     _PROPERTIES.data.__set__: _new_data,
     _PROPERTIES.grad_fn.__get__: _graph,
     **dict.fromkeys((*internals.VALIDITY_CHECKS, Tensor.all), _all),

@@ -93,6 +93,7 @@ def _facts(function: ast.FunctionDef, loop: ast.For, lists: set[str], sees_local
         {mangled(name): is_used for name, is_used in temporaries.items()},
         frozenset(map(mangled, lists)),
         frozenset(map(mangled, changed)),
+        variables.may_write_after(function, loop),
         not changed.isdisjoint(variables.read(loop.iter)),
         any(not variables.assigned([loop.target]).isdisjoint(variables.read(index)) for index in subscripts),
         any(isinstance(node, ast.Break) for node in ast.walk(loop)),

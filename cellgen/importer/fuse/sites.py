@@ -51,6 +51,7 @@ class LoopFacts(NamedTuple):
     temporaries: Mapping[str, bool]  # the other variables that it assigns, and whether each is used afterwards
     joined_lists: frozenset[str]  # the function's lists that are only stacked or joined
     changed: frozenset[str]  # the function's variables whose tensors it may change in place
+    writes_before_join: bool
     changes_items: bool  # whether one of those is in the head of the loop
     indexes: bool  # whether it subscripts anything with its own item
     may_break: bool
@@ -159,7 +160,7 @@ class Site(Unwatched):
         where = location_of(self._file, facts.line)
         changed = [values[name] for name in facts.changed if name in values]
         changed += [column.values for column in steps.columns if facts.changes_items]
-        body = Body(step, (step,), steps, where, self._names, temporaries, joined, changed)
+        body = Body(step, (step,), steps, where, self._names, temporaries, joined, changed, facts.writes_before_join)
         if is_exporting():
             body = body._replace(examples=Examples(steps.length if steps.free_length is None else steps.free_length))
         # A variable that starts as None or 0 usually becomes a tensor in the first step.

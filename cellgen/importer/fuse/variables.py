@@ -92,6 +92,20 @@ def changed_in_place(function: ast.FunctionDef) -> set[str]:
     return found
 
 
+def may_write_after(function: ast.FunctionDef, loop: ast.For) -> bool:
+    """Whether a line that may run after the loop assigns to a part of something, or calls for an effect."""
+    outer = [node for node in ast.walk(function) if isinstance(node, ast.For | ast.While) and loop in ast.walk(node)]
+    inside, first = set(map(id, ast.walk(loop))), min(node.lineno for node in outer)
+    return any(
+        isinstance(node, ast.AugAssign | ast.Expr)
+        or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.Attribute) and node.attr.endswith("_"))
+        or (isinstance(node, ast.keyword) and node.arg in ("out", "inplace"))
+        for node in ast.walk(function)
+        if getattr(node, "lineno", 0) >= first and id(node) not in inside
+    )
+
+
 def declared(function: ast.FunctionDef, kinds: tuple[type, ...] = (ast.Global, ast.Nonlocal)) -> set[str]:
     return {name for node in in_scope(function.body) if isinstance(node, kinds) for name in node.names}  # type: ignore[attr-defined]
 

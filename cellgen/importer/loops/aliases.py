@@ -29,13 +29,25 @@ class Earlier(NamedTuple):
     firsts: list[Tensor]
 
 
+def delays(states: Sequence[Any]) -> dict[int, int | None]:
+    """By the id of each state's stand-in: through how many others it gets its value. None if they go round."""
+    sources, found = {id(state.before): id(state.after) for state in states if state.after is not state.before}, {}
+    for start in sources:
+        key, count = sources[start], 0
+        while key in sources and count < len(sources):
+            key, count = sources[key], count + 1
+        found[start] = None if key in sources else count
+    return found
+
+
 def find_aliases(kept: Sequence[Tensor], others: Sequence[Tensor], states: Sequence[Any], steps: int) -> Any:
     """By the id of each tensor that is an alias. None if some overlap in a way that neither kind can say.
 
     `kept` are in lists that others can see, and `others` in the rest. No step changes `states` in place.
     """
     carried, found = {id(state.before): state for state in states}, dict[int, View | Earlier]()
-    waiting, groups = list(kept), dict[int, dict[int, Tensor]]()
+    circling = [carried[key].before for key, delay in delays(states).items() if delay is None]
+    waiting, groups = [*kept, *circling], dict[int, dict[int, Tensor]]()
     for tensor in waiting:  # which grows
         group = groups.setdefault(storage := storage_of(tensor), {})
         if not group:

@@ -6,7 +6,7 @@ A wrong guess does no harm: the import proves that the rows never meet, or refus
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -47,7 +47,7 @@ def guess_batches(
     """The sequences after `calls` hold slots. `arguments` and `results` each end with so many states."""
     found: list[Batch] = []
     for joins_minor in (False, True):
-        axes = _Axes(tape, joins_minor)
+        axes = Axes(tape, joins_minor)
         for call in calls:
             axes.follow(call)
         for old, new in zip(arguments[::-1], results[::-1][:states]):
@@ -58,26 +58,7 @@ def guess_batches(
     return Guesses(found, any(tape.tensors[slot].dim() > 1 and axes.root((slot, 0)) in reduced for slot in arguments))
 
 
-def unlike_the_batch(tape: Tape, calls: Sequence[TapeCall], size: int, first_axes: Mapping[int, int]) -> list[int]:
-    """The arguments whose first axis has the batch's `size`, but serves as another. Results have the batch first.
-
-    `first_axes` has that axis for the slot of each argument and result.
-    """
-    axes = _Axes(tape, False)
-    for call in calls:
-        axes.follow(call)
-    shapes = axes.shapes
-    firsts = {slot: axis for slot, axis in first_axes.items() if shapes[slot][axis : axis + 1] == (hint(size),)}
-    results = [slot for slot in tape.results if slot in firsts]
-    if not results:
-        return []
-    largest, ends = max(results, key=lambda slot: len(shapes[slot])), (*range(tape.inputs), *results)
-    later = [(slot, axis) for slot in ends for axis in range(len(shapes[slot])) if axis != first_axes[slot]]
-    others = {axes.root(axis) for axis in (*later, *axes.mixed)} - {axes.root((largest, firsts[largest]))}
-    return [slot for slot in range(tape.inputs) if slot in firsts and axes.root((slot, firsts[slot])) in others]
-
-
-class _Axes:
+class Axes:
     """Sets of axes that are lined up with one another, as a union-find forest."""
 
     def __init__(self, tape: Tape, joins_minor: bool) -> None:
@@ -86,6 +67,7 @@ class _Axes:
         self._parents: dict[Axis, Axis] = {}
         self.mixed: list[Axis] = []  # those along which an operation cuts, moves or sums
         self.reduced: list[Axis] = []
+        self.contracted: list[Axis] = []
         self._ranges: set[int] = set()  # the slots that `arange` has made
 
     def root(self, axis: Axis) -> Axis:
@@ -138,6 +120,9 @@ class _Axes:
                     self._join((result, axis), (reads[0], source % len(order)))
             elif name in ("embedding", "one_hot"):
                 self._line_up(reads[-1], range(len(self.shapes[reads[-1]])), result)
+            elif name == "nll_loss_forward" and self.shapes[result]:
+                for slot in reads[:2]:
+                    self._line_up(slot, [0], result)
             elif name in ("index", "index_put"):
                 self._index(call, reads[0], result)
             elif name == "convolution":
@@ -154,7 +139,7 @@ class _Axes:
 
     def _along(self, call: TapeCall, name: str, reads: Sequence[int], result: int) -> None:
         """For a pointwise operation, or one that works along the axes that its `dim` names."""
-        dims, shape = list(_dims_of(call)), self.shapes[result]
+        dims, shape = list(dims_of(call)), self.shapes[result]
         for slot in reads:
             own = self.shapes[slot]
             if name == "stack":
@@ -186,6 +171,7 @@ class _Axes:
                     self._join((slot, axis), (result, letters[-1].index(letter)))
                 else:
                     self.mixed.append((slot, axis))
+                    self.contracted.append((slot, axis))
 
     def _reshape(self, slot: int, result: int) -> None:
         """Lines up axes with equally much before them, or after them if they are the minor part of a merged axis."""
@@ -228,7 +214,7 @@ class _Axes:
         return self.shapes[axis[0]][axis[1]]
 
 
-def _dims_of(call: TapeCall) -> Iterator[int]:
+def dims_of(call: TapeCall) -> Iterator[int]:
     for place, argument in enumerate(call.operator.arguments):
         if argument.name in ("dim", "dims"):
             value: Any = call.args[place] if place < len(call.args) else call.kwargs.get(argument.name)

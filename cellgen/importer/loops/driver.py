@@ -16,7 +16,7 @@ from ..capture.steadiness import Unsteady
 from ..capture.step_trace import StepFailed
 from ..internals import is_transformed
 from .hazards import check_hazards
-from .leftovers import leave, needs_real_step
+from .leftovers import leave, may_spoil_gradients, real_steps
 from .numbers import AS_PYTHON, BRANCHES, Guard, Varying
 from .rehearsal import Body, Learned, Rehearsal
 from .roles import Roles
@@ -99,12 +99,12 @@ class Driver:
                 raise
             self.doubt = type(doubt)(*doubt.args)  # without the frames of its traceback
             return None
-        self._odd_steps, self.doubt, is_cut = 0, None, needs_real_step(roles) and self._policy.flags is None
+        self._odd_steps, self.doubt, cut = 0, None, real_steps(roles) if self._policy.flags is None else 0
         if self._policy.must_gain:
             tape = roles.rehearsal.recording.tape
             numbers = sum(tensor.numel() for tensor in tape.tensors)  # weights too, which each step reads
             self.shortest = fewest_steps(1 + len(tape.events) + numbers / _NUMBERS_PER_OPERATION)
-        if count - is_cut < self.shortest and (self._policy.must_gain or self.fused_steps):
+        if count - cut < self.shortest and (self._policy.must_gain or self.fused_steps):
             self.written_until = step + count
             return None
         with contextlib.ExitStack() as stack:
@@ -112,12 +112,15 @@ class Driver:
                 stack.enter_context(isolated())
                 stack.callback(undo, roles.rehearsal.watch.replaced)
             stretch = Stretch(roles, self._policy.settings, self._policy.joins_rows, self._policy.flags)
-        results, end = self._until_stop(stretch, count, is_cut) if roles.rehearsal.conditions else (None, count)
+        results, end = self._until_stop(stretch, count) if roles.rehearsal.conditions else (None, count)
         stops = results is not None and end < results.steps
-        if end <= is_cut:
+        if end <= cut:
             results = None
-        elif results is None or results.steps != end - is_cut:
-            results = stretch.run(end - is_cut, is_cut)
+        elif results is None or results.steps != end - cut:
+            results = stretch.run(end - cut, cut > 0)
+        if results is not None and may_spoil_gradients(roles, results):
+            self.written_until = step + remaining
+            return None
         self.written_until = step + end + stops
         self.has_ended = results is not None and results.steps == remaining
         return results
@@ -177,7 +180,7 @@ class Driver:
             _check_for_flags(roles)
         return roles.count
 
-    def _until_stop(self, stretch: Stretch, count: int, is_cut: bool) -> tuple[Results | None, int]:
+    def _until_stop(self, stretch: Stretch, count: int) -> tuple[Results | None, int]:
         """A block of steps, and how many of them come before the first at which a condition holds."""
         conditions = stretch.roles.rehearsal.conditions
         if stretch.draws:
@@ -212,7 +215,8 @@ def _check_for_flags(roles: Roles) -> None:
     own = {id(leaf) for place in rehearsal.places if place.change.name == STATE for leaf in place.before.leaves}
     is_counting = any(new is not old for old, new in roles.updates if id(old) in {*map(id, rehearsal.carried)} - own)
     is_changed = any(id(state.before) not in own or roles.is_changed(state.before) for state in roles.states)
-    if is_counting or is_changed or roles.written or sum(bool(one.added) for one in rehearsal.lists.values()) > 1:
+    is_changed = is_changed or bool(roles.written or roles.aliases)
+    if is_counting or is_changed or sum(bool(one.added) for one in rehearsal.lists.values()) > 1:
         raise CellError(
             "with lengths, mask or reset, a step may change only its state, and not in place. Carry the rest as "
             "tensors in the state",

@@ -33,6 +33,8 @@ def check_hazards(roles: Roles, is_repeated: bool) -> None:
         if len({*olds} - others) < len(olds) or len({*afters} - others) < len(afters):
             raise Unsteady(steadiness.IDENTITY, *roles.where)
     if tape.asked:
+        if rehearsal.stacked:
+            raise Unsteady(steadiness.ASKS, *(steadiness.asking_line(watch) or roles.where))
         pairs = [(state.real, state.after) for state in roles.states]
         pairs += [(real, tensor) for real, tensor in zip(reals, rehearsal.recording.lent)]
         if any(_answers(one) != _answers(other) for one, other in pairs):
@@ -44,7 +46,7 @@ def check_hazards(roles: Roles, is_repeated: bool) -> None:
 def _check_collected(roles: Roles, is_repeated: bool) -> None:
     """The items of a list stay views where the loop's are, since a later line may change either in place."""
     rehearsal, befores = roles.rehearsal, {storage_of(state.before) for state in roles.states}
-    lists = [one.added for one in rehearsal.lists.values() if id(one.real) not in rehearsal.body.joined_lists]
+    lists = [one.added for one in rehearsal.lists.values() if not roles.is_private(one)]
     for leaf in filter(roles.is_made, flatten((lists, [alias.base for alias in roles.aliases.values()]))[0]):
         outside = set(map(storage_of, (*roles.tape.captured_tensors(), *roles.constants.values())))
         outside |= {storage_of(one) for one in rehearsal.recording.lent if id(one) in roles.constants}

@@ -7,18 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
+from ...runtime.torch.positions import is_readable
 from ..capture.purity import ATOMS
 from ..capture.structures import LEAF, containers_in, flatten, refilled, unflatten
 from ..internals import storage_of
-from .aliases import View
-from .lists import Block, GrowingList
+from .aliases import View, delays
+from .lists import Block, GrowingList, refuse_watchers
 from .numbers import Varying
 from .roles import Roles
 from .stretch import Results
 
 
-def needs_real_step(roles: Roles) -> bool:
-    """Whether the last step must run as written, as it leaves something that the kernels' results do not give."""
+def real_steps(roles: Roles) -> int:
+    """How many of the last steps must run as written. A value may be handed on through several states."""
+    return _needs_real_step(roles) * (1 + max([0, *filter(None, delays(roles.states).values())]))
+
+
+def _needs_real_step(roles: Roles) -> bool:
+    """Whether the last step leaves something that the kernels' results do not give."""
     rehearsal = roles.rehearsal
     known = {*[id(state.after) for state in roles.states], *map(id, roles.outputs)}
     lasting = [state.after for state in roles.states if id(state.before) not in map(id, _windows(roles))]
@@ -43,6 +49,12 @@ def needs_real_step(roles: Roles) -> bool:
         if not roles.is_made(tensor) or (state is not None and not state.after is state.before is tensor):
             return True
     return False
+
+
+def may_spoil_gradients(roles: Roles, results: Results) -> bool:
+    """A loss may use only some items of a list. Autograd skips the other steps, but kernels multiply theirs by 0."""
+    items = [values for one, values in zip(roles.outputs, results.outputs) if storage_of(one) in roles.kept]
+    return any(one.requires_grad and is_readable(one) and not one.detach().sum().isfinite() for one in items)
 
 
 def leave(roles: Roles, results: Results) -> None:
@@ -118,7 +130,10 @@ class _Columns:
         if alias is not None:
             return (alias.firsts if len(alias.firsts) >= count else [*alias.firsts, *self.of(alias.base)])[:count]
         if id(leaf) in self._blocks:
-            return self._blocks[id(leaf)].items()
+            items = self._blocks[id(leaf)].items()
+            if any(state.after is leaf for state in roles.states):
+                refuse_watchers(items[: count - (self._blocks[id(leaf)].last is not None)])
+            return items
         return leaf.values()[:count] if type(leaf) is Varying else [roles.constants.get(id(leaf), leaf)] * count
 
 

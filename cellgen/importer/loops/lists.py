@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from ...runtime.internals import is_compiling
 from ..capture.purity import Disguised
-from ..internals import is_view, unsafe_view, version_of
+from ..internals import hooks_of, is_view, unsafe_view, version_of
 from .numbers import BRANCHES, Clock, Varying, computed
 
 _READS = (
-    "the step reads a list that it also adds to, so each step is another. Only its last items can be read, as in "
+    "the step reads a list that it also adds to, so each step is another. Only its newest items can be read, as in "
     "outputs[-1]"
 )
 
@@ -42,7 +43,7 @@ class GrowingList(Disguised):
             self.append(item)
 
     def insert(self, index: Any, item: Any) -> None:
-        if index != 0 or self.recalled or (self.added and not self.is_at_front):
+        if index != 0 or ((self.recalled or self.added) and not self.is_at_front):
             self._read()
         self.is_at_front = True
         self.added.append(item)
@@ -52,9 +53,13 @@ class GrowingList(Disguised):
         return self
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is Varying:
+        if type(index) is Varying and not self.is_at_front:
             index = computed(_from_end, index, computed(operator.add, self.length, len(self.added))).fixed()
-        if type(index) is not int or index >= 0 or self.is_at_front:
+        elif type(index) is int and index >= 0 and (self.is_at_front or not (self.recalled or self.added)):
+            self.is_at_front, index = True, -1 - index  # a list that grows there has its newest item first
+        elif self.is_at_front:
+            self._read()
+        if type(index) is not int or index >= 0:
             self._read()
         distance = -index - len(self.added)
         if distance > len(self.real):
@@ -64,7 +69,7 @@ class GrowingList(Disguised):
 
     def recall(self, distance: int) -> Any:
         if distance not in self.recalled:
-            self.recalled[distance] = self.stand_in(self.real[-distance])
+            self.recalled[distance] = self.stand_in(self.real[distance - 1 if self.is_at_front else -distance])
         return self.recalled[distance]
 
     def __bool__(self) -> bool:
@@ -105,6 +110,21 @@ class Block:
         for step in self._constant_steps:
             items[step] = items[step].detach()
         return items if self.last is None else [*items[:-1], self.last]
+
+
+def refuse_watchers(states: Sequence[Tensor]) -> None:
+    """Later steps' gradients stay inside the kernels, so a hook on one of these items would see only a part."""
+    items = list(map(weakref.ref, states))
+
+    def check(_: Any) -> None:
+        if any(item is not None and (item.retains_grad or hooks_of(item)) for item in map(operator.call, items)):
+            raise RuntimeError(
+                "a fused loop has no gradient for the state of each step, which retain_grad or a hook asks for. "
+                "Ask for it inside the loop, which then runs as written"
+            )
+
+    if node := next((item.grad_fn for item in states[::-1] if item.grad_fn), None):
+        node.register_prehook(check)
 
 
 def joined(function: Any, items: Sequence[Any], dim: Any = 0, is_last_use: bool = True) -> Any:

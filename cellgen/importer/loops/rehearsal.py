@@ -67,6 +67,7 @@ class Body(NamedTuple):
     temporaries: Mapping[int, bool] = {}
     joined_lists: frozenset[int] = frozenset()  # the ids of lists that may hold a `Block`
     changed_later: Sequence[Any] = ()  # values that the loop's function may change in place, before its backward
+    writes_before_join: bool = False  # whether it may change an item of a joined list before it joins that
     examples: Examples | None = None  # under export
 
 

@@ -75,9 +75,17 @@ class Roles:
         slot = self.rehearsal.recording.find(value)
         return slot is not None and slot not in self.tape.captured
 
+    def is_private(self, growing: GrowingList) -> bool:
+        """Whether the list is only joined, and nothing can have changed its earlier items by then."""
+        body = self.rehearsal.body
+        if id(growing.real) not in body.joined_lists or not body.writes_before_join:
+            return id(growing.real) in body.joined_lists
+        outside = {*map(storage_of, (*self.rehearsal.recording.lent, *self.tape.captured_tensors()))}
+        return not any(storage_of(leaf) in outside for leaf in flatten(growing.added)[0] if self.is_made(leaf))
+
     def is_block(self, growing: GrowingList) -> bool:
         """Whether the list can take the items of all steps at once, as `Block`s."""
-        is_joined = id(growing.real) in self.rehearsal.body.joined_lists and not growing.is_at_front
+        is_joined = self.is_private(growing) and not growing.is_at_front
         leaves = flatten(growing.added)[0]
         is_computed = len(growing.added) == 1 and {*map(id, leaves)} <= {*map(id, self.outputs)}
         return is_joined and is_computed and self.kept.isdisjoint(map(storage_of, leaves))
@@ -252,8 +260,8 @@ class Roles:
         kept, others = list[Tensor](), list[Tensor]()
         for growing in self.rehearsal.lists.values():
             leaves = [leaf for leaf in flatten(growing.added)[0] if self.is_made(leaf) and not self.window_of(leaf)]
-            (others if id(growing.real) in self.rehearsal.body.joined_lists else kept).extend(leaves)
-        states = [state for state in self.states if kept and not self.is_changed(state.before)]
+            (others if self.is_private(growing) else kept).extend(leaves)
+        states = [state for state in self.states if not self.is_changed(state.before)]
         aliases = find_aliases(kept, others, [one for one in states if not self.window_of(one.before)], self.count)
         if aliases is None:
             raise self.refusal("the step collects views of one tensor that overlap. Collect a clone")
@@ -272,18 +280,23 @@ class Roles:
         sources = {storage_of(copy): storage_of(source) for source, copy in self.rehearsal.windows.picked}
         unsafe = {storage_of(one) for one in (*self.outputs, *[state.after for state in self.states])} & sources.keys()
         made, stale, tensors = set[int](), set[int](), self.tape.tensors
+        returning, ahead = set(map(storage_of, self.rehearsal.windows.written_back)), set[int]()
         for call in decode(self.tape) if sources else ():
             if type(call) is TapeCall:
                 reads = [storage_of(tensors[slot]) for slot in call.reads()]
                 unsafe |= stale.intersection(reads)
+                if not call.operator.overload.is_view:  # a changed copy must go back before its source is used
+                    due = {copy for copy in ahead if sources[copy] in reads}
+                    unsafe, ahead = unsafe | (set() if call.operator.name == "index_copy_" else due), ahead - due
                 made |= {storage_of(tensors[slot]) for slot in call.results if slot is not None} & sources.keys()
                 if call.operator.written:
-                    unsafe |= made & {reads[0]}
+                    ahead |= made & {reads[0]}
                     stale |= {copy for copy in made if sources[copy] == reads[0]}
-        if unsafe:
+                    unsafe |= ahead - returning
+        if unsafe or ahead:
             raise self.refusal(
                 "the step keeps or changes a view of its own tensor at an index that moves. Write v[:, i].clone(), "
-                "and v[:, i] = v[:, i] + y in place of +="
+                "and assign to v[:, i]"
             )
 
     def _output(self, tensor: Tensor) -> None:

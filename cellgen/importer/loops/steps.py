@@ -118,4 +118,7 @@ def are_alike(values: Any) -> bool:
     """Whether it is a list or a tuple of plain tensors that `stack` joins without changing any."""
     if type(values) not in (list, tuple) or not all(type(one) is Tensor and is_plain(one) for one in values):
         return False
-    return len({(one.shape, one.dtype, one.device, one.requires_grad) for one in values}) == 1
+    return (
+        not any(map(vars, values))
+        and len({(one.shape, one.dtype, one.device, one.requires_grad) for one in values}) == 1
+    )

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...runtime.uploads import to_device
 from .. import internals
 from ..capture.recording import Recording
+from ..internals import storage_of
 from .numbers import AS_PYTHON, Varying, as_range, computed, has_varying, mapped
 from .steps import is_plain
 
@@ -96,6 +97,8 @@ class Windows:
         self.written_without_gradient: list[Tensor] = []  # sources
         self.copies: list[Tensor] = []  # of several windows together, where the loop has a view
         self.picked: list[tuple[Tensor, Tensor]] = []  # the step's own tensors, and copies where the loop has a view
+        self.written_back: list[Tensor] = []  # those of the copies that went back to their place, as after `+=`
+        self._last_pick: tuple[Any, ...] = ()
 
     def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         if not has_varying(args) and not (kwargs and has_varying(kwargs.values())):
@@ -188,11 +191,14 @@ class Windows:
         axis += sum((item is None) - (type(item) is int) for item in items[:place])
         if not value:
             self.picked.append((view, copy := view.index_select(axis, at)))
+            self._last_pick = items[place], id(source), repr(others)
             return Tensor.squeeze, (copy, axis), {}
         if not isinstance(value[0], Tensor):
             return Tensor.index_fill_, (view, axis, at, value[0]), {}
         if value[0].dim() >= view.dim() or value[0].device != view.device:
             return None
+        if self.picked and self._last_pick[0] is items[place] and self._last_pick[1:] == (id(source), repr(others)):
+            self.written_back += [copy for _, copy in self.picked[-1:] if storage_of(copy) == storage_of(value[0])]
         new = value[0].to(view.dtype).expand_as(view.select(axis, 0)).unsqueeze(axis).clone()
         return Tensor.index_copy_, (view, axis, at, new), {}
 

@@ -15,6 +15,7 @@ from ...runtime.arguments import checks
 from ...runtime.internals import is_compiling
 from ...runtime.uploads import to_device
 from ..capture import structures
+from ..capture.snapshots import Change
 from ..capture.structures import LEAF, arranged, flatten, parts_of, shown, unflatten
 from ..loops.lists import Block, joined
 from .repeats import Repeats
@@ -59,6 +60,7 @@ class ScanLoop:
         self.given: Any = None  # for each row, the state before its last real step
         # The shapes of the leaves that only seem to have rows, by their place among those of x, static and the state.
         self.shared: dict[int, torch.Size] = {}
+        self.attributes: list[Change] = []  # those with rows that the step writes, which a skipped step must keep
         self.find_shared: Callable[[ScanLoop], None] | None = None
         self._searched: list[int] | None = None  # which leaves of the state seemed to have rows then
 
@@ -176,6 +178,7 @@ class ScanLoop:
             if flags is not None:
                 self.given = chosen(flags[row], state, self.given) if self.done else state
                 state = self._but_shared(self._each_by_row(repeats.state, self.given), state, first_state)
+            held = [(change, change.present()) for change in self.attributes]
             yield state, x, static
             (state, y), self.result = pair_of(self.result), None
             if flags is not None:
@@ -185,6 +188,9 @@ class ScanLoop:
                 check_outputs(leaves)
                 y = unflatten([_where(runs, v, 0) if is_busy else torch.zeros_like(v) for v in leaves], own)
                 state = self._but_shared(chosen(runs, state, before, is_busy), state, first_state)
+                for change, old in held:
+                    if _has_rows(new := change.present(), self.batch):
+                        change.put(_where(runs, new, old if getattr(old, "shape", None) == new.shape else 0))
             self.ys.append(y)
             self.state, self.done = state, self.done + 1
 

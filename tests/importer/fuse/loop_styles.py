@@ -311,3 +311,21 @@ def over_pieces(x, y, z):
     for a in reversed(x.unbind(dim=-2)):
         h = h * a.cos()
     return torch.stack(outputs), h, a, c
+
+
+@style(lambda: (numbers(T, B, H), numbers(B, H)))
+def synaptic_delays(spikes, v):
+    arriving = torch.zeros(B, 3, H)
+    for t in range(T):
+        v = 0.5 * v + arriving[:, t % 3]
+        arriving[:, t % 3] = 0
+        arriving[:, (t + 2) % 3] += spikes[t] * v.tanh()
+    return v, arriving
+
+
+@style(lambda: (numbers(T, B), numbers(B)))
+def returns_at_the_front(rewards, last):
+    returns = [last]
+    for reward in reversed(rewards):
+        returns.insert(0, reward + 0.9 * returns[0])
+    return torch.stack(returns)

@@ -532,78 +532,19 @@ def kept(x):
     return outputs
 
 
-@pytest.mark.parametrize("function", [overwritten, written_through, kept])
+def read_before_it_is_back(x):
+    line = torch.ones(3, 4)
+    for t in range(len(x)):
+        line, at = line.clone(), t % 4
+        column = line[:, at]
+        column += x[t]
+        mean = line.mean(1, keepdim=True)
+        line[:, at] = column
+        line = line - mean
+    return line
+
+
+@pytest.mark.parametrize("function", [overwritten, written_through, kept, read_before_it_is_back])
 def test_a_view_at_a_moving_index_is_not_taken_for_a_copy(function):
     with pytest.raises(CellError, match="an index that moves"):
         fuse(function, backend="torch")(torch.randn(9, 3))
-
-
-def before_and_after(x, h):
-    older, old, lists = h * 2, h * 3, ([], [], [], [])
-    for t in range(len(x)):
-        lists[0].append(older)
-        lists[1].append(h)
-        older, old, h = old, h, torch.tanh(h * 0.5 + older + x[t])
-        lists[2].append(h)
-        lists[3].append(old)
-    return *lists, [older, old, h]
-
-
-def views(x, h):
-    columns, earlier, traces, outputs = [], [], [], []
-    for t in range(len(x)):
-        earlier.append(h[:, 1:].T)
-        h = torch.tanh(h * 0.5 + x[t])
-        columns.append(h[:, 1])
-        traces.append(h.detach())
-        outputs.append(h)
-    traces[3].mul_(2)
-    return columns, earlier, traces, [torch.stack(outputs), h]
-
-
-def swapped(x, h):
-    other, total, lists = h * 2, h * 3, ([], [])
-    for t in range(len(x)):
-        h, other = other, h
-        total = total * h + x[t]
-        lists[0].append(h)
-        lists[1].append(other)
-    return *lists, [h, other, total]
-
-
-def halves(x, h):
-    lefts, rights = [], []
-    for t in range(len(x)):
-        left, right = (h + x[t]).chunk(2, 1)
-        lefts.append(left)
-        rights.append(right)
-        h = torch.cat((right, left), 1).tanh()
-    return lefts, rights
-
-
-@pytest.mark.parametrize("function", [before_and_after, views, swapped, halves])
-def test_collected_items_share_memory_where_the_loops_do(function):
-    x, h = torch.randn(9, B, H, dtype=torch.float64), torch.randn(B, H, dtype=torch.float64)
-    sides = []
-    for run in (fuse(function, backend="torch"), function):
-        sides.append(lists := run(x, h.clone()))
-        for place, item in enumerate(item for items in lists for item in items):
-            item.add_(place)
-    torch.testing.assert_close(*sides)
-    if function is not views:  # which spoils its own backward
-        assert_fused(function, x.requires_grad_(), h)
-
-
-def overlapping(x, h):
-    lefts, rights = [], []
-    for t in range(len(x)):
-        v = h + x[t]
-        lefts.append(v[:, :-1])
-        rights.append(v[:, 1:])
-        h = v.tanh()
-    return lefts, rights
-
-
-def test_collected_views_that_overlap_are_not_fused():
-    with pytest.raises(CellError, match="views of one tensor that overlap"):
-        fuse(overlapping, backend="torch")(torch.randn(9, B, H), torch.randn(B, H))

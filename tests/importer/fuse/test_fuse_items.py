@@ -1,0 +1,159 @@
+"""The tensors that a fused loop collects, hands on or goes over are objects of their own, as the original's are."""
+
+import pytest
+import torch
+from fusing import assert_fused
+
+from cellgen import CellError, fuse
+
+B, H = 3, 4
+
+
+def before_and_after(x, h):
+    older, old, lists = h * 2, h * 3, ([], [], [], [])
+    for t in range(len(x)):
+        lists[0].append(older)
+        lists[1].append(h)
+        older, old, h = old, h, torch.tanh(h * 0.5 + older + x[t])
+        lists[2].append(h)
+        lists[3].append(old)
+    return *lists, [older, old, h]
+
+
+def views(x, h):
+    columns, earlier, traces, outputs = [], [], [], []
+    for t in range(len(x)):
+        earlier.append(h[:, 1:].T)
+        h = torch.tanh(h * 0.5 + x[t])
+        columns.append(h[:, 1])
+        traces.append(h.detach())
+        outputs.append(h)
+    traces[3].mul_(2)
+    return columns, earlier, traces, [torch.stack(outputs), h]
+
+
+def swapped(x, h):
+    other, total, lists = h * 2, h * 3, ([], [])
+    for t in range(len(x)):
+        h, other = other, h
+        total = total * h + x[t]
+        lists[0].append(h)
+        lists[1].append(other)
+    return *lists, [h, other, total]
+
+
+def halves(x, h):
+    lefts, rights = [], []
+    for t in range(len(x)):
+        left, right = (h + x[t]).chunk(2, 1)
+        lefts.append(left)
+        rights.append(right)
+        h = torch.cat((right, left), 1).tanh()
+    return lefts, rights
+
+
+@pytest.mark.parametrize("function", [before_and_after, views, swapped, halves])
+def test_collected_items_share_memory_where_the_loops_do(function):
+    x, h = torch.randn(9, B, H, dtype=torch.float64), torch.randn(B, H, dtype=torch.float64)
+    sides = []
+    for run in (fuse(function, backend="torch"), function):
+        sides.append(lists := run(x, h.clone()))
+        for place, item in enumerate(item for items in lists for item in items):
+            item.add_(place)
+    torch.testing.assert_close(*sides)
+    if function is not views:  # which spoils its own backward
+        assert_fused(function, x.requires_grad_(), h)
+
+
+def overlapping(x, h):
+    lefts, rights = [], []
+    for t in range(len(x)):
+        v = h + x[t]
+        lefts.append(v[:, :-1])
+        rights.append(v[:, 1:])
+        h = v.tanh()
+    return lefts, rights
+
+
+def test_collected_views_that_overlap_are_not_fused():
+    with pytest.raises(CellError, match="views of one tensor that overlap"):
+        fuse(overlapping, backend="torch")(torch.randn(9, B, H), torch.randn(B, H))
+
+
+def stacked_after_a_write(x, state):
+    h, before, seen = state, [], []
+    for v in x:
+        before.append(h)
+        seen.append(v)
+        h = 0.5 * h + v
+    state.copy_(h)
+    x.mul_(2)
+    return torch.stack(before), torch.stack(seen)
+
+
+def delayed(x, h):
+    p = q = first = second = h
+    outputs = []
+    for v in x:
+        q, p, second, first = p, h, first, v
+        h = 0.5 * h + 0.1 * q + second
+        outputs.append(h)
+    q.zero_()
+    x.add_(1)
+    return torch.stack(outputs), p, first, second
+
+
+@pytest.mark.parametrize("function", [stacked_after_a_write, delayed])
+def test_a_write_after_the_loop_reaches_what_it_would(function):
+    assert_fused(function, torch.randn(9, B, H, dtype=torch.float64), torch.randn(B, H, dtype=torch.float64))
+
+
+def collecting(x, w):
+    h, outputs = torch.zeros(B, H), []
+    for v in x:
+        h = (h * w + v).tanh()
+        outputs.append(h)
+    return outputs
+
+
+def test_steps_whose_items_the_loss_leaves_out_give_it_no_nan():
+    x, w = torch.randn(9, B, H), torch.rand(H, requires_grad=True)
+    x[6:] = torch.nan
+    found = [torch.autograd.grad(run(x, w)[5].sum(), w)[0] for run in (fuse(collecting, backend="torch"), collecting)]
+    assert found[0].isfinite().all()
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda item: item.register_hook(torch.neg)])
+def test_asking_for_the_gradient_of_a_collected_state_is_an_error(watch):
+    outputs = fuse(collecting, backend="torch")(torch.randn(9, B, H), torch.rand(H, requires_grad=True))
+    watch(outputs[4])
+    with pytest.raises(RuntimeError, match="no gradient for the state of each step"):
+        torch.stack(outputs).sum().backward()
+
+
+def by_gradient(items, h):
+    for item in items:
+        h = h + (item if item.grad is None else item.grad)
+    return h
+
+
+def by_attribute(items, h):
+    for item in items:
+        h = h + item * getattr(item, "scale", 1.0)
+    return h
+
+
+def by_layout(items, h):
+    for item in items:
+        h = h + (item if item.is_contiguous() else -item)
+    return h
+
+
+@pytest.mark.parametrize("function", [by_gradient, by_attribute, by_layout])
+def test_a_step_sees_what_is_particular_to_one_item(function):
+    items = [torch.ones(B, H, requires_grad=True) for _ in range(9)]
+    items[4].grad, items[6] = torch.zeros(B, H), torch.ones(H, B).T.requires_grad_()
+    if function is by_attribute:
+        items[5].scale = 7.0
+    torch.testing.assert_close(*(run(items, torch.zeros(B, H)) for run in (fuse(function, backend="torch"), function)))
