@@ -107,6 +107,7 @@ ALONG = {
     "group_norm": lambda a: F.group_norm(a, a.shape[1]),
     "batch_norm": lambda a: F.batch_norm(a.mT, a.new_ones(4), a.new_ones(4)).mT,
     "max_pool": lambda a: F.max_pool1d(a, 2, 2, 1),
+    "pools that overhang": lambda a: F.max_pool1d(a, 3, 2, ceil_mode=True) + F.avg_pool1d(a, 3, 3, 1, ceil_mode=True),
     "avg_pool": lambda a: F.avg_pool1d(a, 2, 2, 1),
     "cross_entropy": lambda a, b: F.cross_entropy(a.flatten(0, 1), b.argmax(-1).flatten(), reduction="none"),
     "cosine_similarity": lambda a, b: F.cosine_similarity(a, b, -1),

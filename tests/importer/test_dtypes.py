@@ -70,6 +70,22 @@ def test_other_tests_see_a_value_as_the_loop_does():
     assert_as_the_loop(step, None, xs, "torch")
 
 
+def test_a_gradient_goes_by_the_rounded_operand():
+    def step(h, x):
+        return h, (h + x).clamp(max=2) + torch.maximum(h + x, h + h)
+
+    one, xs = torch.ones(1, 1, dtype=BF16), torch.full((3, 1, 1), 1 + 2**-7, dtype=BF16, requires_grad=True)
+    ours, theirs = scan(step, one, xs, backend="cpu")[1], by_hand(step, one, xs)[1]
+    assert torch.equal(*(torch.autograd.grad(ys.sum(), xs)[0] for ys in (ours, theirs)))
+
+
+def test_the_checks_own_numbers_refuse_no_step():
+    def step(h, x):
+        return h + x[0] // 2, (h.log().long(), 7 % x[1])
+
+    assert_as_the_loop(step, torch.full((2, 1), 30.0), (torch.rand(3, 2, 1) * 9, torch.full((3, 2, 1), 4096)), "torch")
+
+
 def test_integers_wrap_round(backend, device):
     def step(previous, x):
         small, total = x.to(torch.int8), x.int() * 2**23

@@ -21,6 +21,9 @@ from cellgen.runtime.calls.parts import Parts
 from cellgen.runtime.layouts import Steps
 
 
+FEEDBACK = torch.tensor([2 * 0.9997 * math.cos(0.003), -(0.9997**2)])  # 20 Hz at 44.1 kHz
+
+
 @cell
 def delta(
     q: Annotated[Input, 4],
@@ -31,6 +34,18 @@ def delta(
 ):
     S = keep[..., None] * S
     S = S + outer(k, v - k @ S)
+    return q @ S, (S,)
+
+
+@cell
+def gated(
+    q: Annotated[Input, 4],
+    k: Annotated[Input, 4],
+    v: Annotated[Input, 3],
+    keep: Annotated[Input, 1],
+    S: Annotated[State, (4, 3)],
+):
+    S = keep[..., None] * S + outer(k, v)
     return q @ S, (S,)
 
 
@@ -91,12 +106,14 @@ def test_hard_decays_and_a_flaw_before_a_reset(equations, backend, device):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "keep"])
-def test_a_flawed_input_gives_no_finite_gradient_that_is_wrong(name):
-    layer = delta(backend="cpu", dtype=torch.float64)
+@pytest.mark.parametrize("equations", [delta, gated])
+def test_a_flawed_input_gives_no_finite_gradient_that_is_wrong(equations, name):
+    layer = equations(backend="cpu", dtype=torch.float64)
     given, found = inputs_of(layer, 20), []
-    given[name].detach()[7, 0, 0] = math.inf
+    given[name].detach()[7, 0, 0], reset = math.inf, torch.arange(20)[:, None].expand(20, 2) == 10
     for layer.chunked in (False, True):
-        found.append(torch.autograd.grad(output_of(layer, given).sum(), list(given.values())))
+        losses = output_of(layer, given).sum(), output_of(layer, given, reset=reset).sum()
+        found.append([one for loss in losses for one in torch.autograd.grad(loss, list(given.values()))])
     for loop, chunks in zip(*found):
         assert_close(chunks[chunks.isfinite()], loop[chunks.isfinite()])
 
@@ -130,6 +147,20 @@ def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
     exact = results_of(layer, False, {name: value.detach().double().requires_grad_() for name, value in given.items()})
     for loop, chunks, wanted in zip(results_of(layer, False, given), results_of(layer, True, given), exact):
         assert (chunks - wanted).norm() <= 2 * (loop - wanted).norm()
+
+
+def test_a_resonant_filter_is_as_accurate_in_chunks():
+    def step(s, x):
+        w = torch.where(x == 0.1, 0, x) + FEEDBACK[0] * s[0] + FEEDBACK[1] * s[1]
+        return (w, s[0]), w
+
+    xs, zero = torch.randn(8192, 1), torch.zeros(1)
+    xs[::5] = 0.1
+    loop, chunks = (scan(step, (zero, zero), xs, backend="cpu", chunked=chunked)[1] for chunked in (False, True))
+    exact = [0.0, 0.0]
+    for x in torch.where(xs == 0.1, 0, xs)[:, 0].tolist():
+        exact.append(x + float(FEEDBACK[0]) * exact[-1] + float(FEEDBACK[1]) * exact[-2])
+    assert (chunks[:, 0] - torch.tensor(exact[2:])).norm() <= 2 * (loop[:, 0] - torch.tensor(exact[2:])).norm()
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -282,6 +313,9 @@ SPELLINGS = {
     "diag_embed and eye": lambda S, k, v, a: (torch.eye(9) - k @ k.mT) @ (torch.diag_embed(a[..., 0]) @ S) + k @ v.mT,
     "two writes, then lerp": lambda S, k, v, a: torch.lerp(
         (S := S + torch.cat((k, v), -1) @ torch.cat((v, a), -1).mT), S + k @ v.mT, a[:, :, :1]
+    ),
+    "keys that are a flattened matrix": lambda S, k, v, a: (
+        S + (key := (k[:, :, :3] * a[:, :, :3].mT).view_as(k)) * (v.mT - key.mT @ S)
     ),
     "a mask": lambda S, k, v, a: torch.where(a[:, :, :1] > 0.5, S, S + k @ (v.mT - k.mT @ S)),
 }

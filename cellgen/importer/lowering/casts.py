@@ -30,6 +30,10 @@ _TESTS = frozenset(
     "sign sgn isinf isposinf isneginf nan_to_num heaviside threshold hardshrink argmax argmin max min topk "  # noqa: SIM905
     "floor ceil round trunc frac sort logical_not logical_and logical_or logical_xor any all count_nonzero".split()
 )
+# A last bit of their operand can decide where the gradient goes.
+_KINKS = frozenset(
+    "clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin amax amin max_pool2d_with_indices".split()  # noqa: SIM905
+)
 _PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution"))
 # The torch functions whose casts the user wrote. TorchScript has no name for its own.
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float", "copy_", "__setitem__", "as_tensor", "asarray", "")
@@ -107,10 +111,12 @@ class Casts:
             assert dtype is not None
             is_exact = source == dtype and (is_integer(dtype) or storage_of(tensor) in self._outside)
             return None if is_exact else dtype
-        if name in _TESTS and source.is_floating_point:
+        # A tensor without axes does not widen the others.
+        is_narrowed = dtype is not None and not tensor.dim() and torch.promote_types(source, dtype) != dtype
+        is_test = name in _TESTS or (name in _KINKS and source.itemsize == 2 and not is_narrowed)
+        if is_test and source.is_floating_point:
             return None if storage_of(tensor) in self._outside else source
-        if dtype is not None:  # a tensor without axes does not widen the others
-            is_narrowed = not tensor.dim() and torch.promote_types(source, dtype) != dtype
+        if dtype is not None:
             return dtype if is_narrowed and name != "scatter" else None
         target = self.result(call)
         if name not in ("_to_copy", "copy") or target is None or in_backward:

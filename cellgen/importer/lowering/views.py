@@ -203,7 +203,7 @@ class Views:
         if not choices:
             raise splits_length()
         cuts, axis = min(choices, key=lambda choice: len(choice[0]))
-        if len(cuts) >= _FEW_PIECES and (period := _period(line_of(features, axis))):
+        if len(cuts) >= _FEW_PIECES and (period := _period(line_of(features, axis)) or self._row(features, axis)):
             return self.graph.reshape(self.exactly(features.unflatten(axis, (-1, period))), self.widths(features.shape))
         if len(cuts) >= MOST_PIECES:
             raise error(
@@ -212,6 +212,15 @@ class Views:
             )
         parts = [Value(self.exactly(part)) for part in features.tensor_split(cuts, axis)]
         return concat(parts, axis - features.dim())._node
+
+    def _row(self, features: Tensor, axis: int) -> int | None:
+        """The length of the rows that `axis` is made of, if they have few pieces, as those of a padded image do."""
+        extent = features.shape[axis]
+        for size in (size for size in range(2, extent // 2 + 1) if extent % size == 0):
+            rows = features.unflatten(axis, (-1, size))
+            if all(0 < len(self._cuts(rows, at)) < _FEW_PIECES < rows.shape[at] for at in (axis, axis + 1)):
+                return size
+        return None
 
     def _cuts(self, features: Tensor, axis: int) -> list[int]:
         """Where along `axis` another node begins, or else another run."""

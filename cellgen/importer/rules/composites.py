@@ -6,6 +6,7 @@ A setting that changes between calls arrives as a tensor. A result that is left 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import string
 from collections.abc import Callable
@@ -53,15 +54,24 @@ def _trilinear(a: Tensor, weight: Tensor, b: Tensor, *axes: Any) -> Tensor:
     return torch.einsum(f"{first},{middle},{last}->{result}", a, weight, b)
 
 
-def _windows(v: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, fill: float) -> Tensor:
-    """The pooling windows over the last two axes, with each window's elements on a new last axis."""
-    if ceil_mode:
-        raise unfusable("pooling with ceil_mode cannot be fused")
+def _windows(
+    v: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, fill: float, beyond: float
+) -> Tensor:
+    """The pooling windows over the last two axes, with each window's elements on a new last axis.
+
+    The padding is `fill`. With `ceil_mode` the last window may reach past that, where it holds `beyond`.
+    """
     size, stride, padding, dilation = ((list(one) * 2)[:2] for one in (size, stride or size, padding, dilation))
-    v = F.pad(v, [padding[1]] * 2 + [padding[0]] * 2, value=fill) if any(padding) else v
-    for axis, count, step, gap in zip((v.dim() - 2, v.dim() - 1), size, stride, dilation):
-        v = v.unfold(axis, gap * (count - 1) + 1, step)[..., ::gap]
-    return v.flatten(-2)
+    v, shifts = F.pad(v, [padding[1]] * 2 + [padding[0]] * 2, value=fill) if any(padding) else v, []
+    for axis, count, step, pad, gap in zip((-2, -1), size, stride, padding, dilation):
+        extent, span = v.shape[axis], gap * (count - 1) + 1
+        last = (extent - span + (step - 1) * ceil_mode) // step * step
+        last -= step * (ceil_mode and last >= extent - pad)  # no window starts in the padding
+        if last + span > extent:
+            v = F.pad(v, [0, 0] * (-1 - axis) + [0, last + span - extent], value=beyond)
+        shifts.append([slice(start, start + last + 1, step) for start in range(0, span, gap)])
+    v = v / 1  # kernels store a quotient, so each shift is a slice of one value
+    return torch.stack([v[..., rows, columns] for rows, columns in itertools.product(*shifts)], -1)
 
 
 def _is_largest(v: Tensor) -> Tensor:
@@ -74,10 +84,10 @@ def _max_pool(
     v: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> tuple[Tensor]:
     """The gradient goes to a window's last NaN, or else to its first maximum, and never to the padding."""
-    windows = _windows(v, size, stride, padding, dilation, ceil_mode, -math.inf)
+    windows = _windows(v, size, stride, padding, dilation, ceil_mode, -math.inf, -math.inf)
     wins = _is_largest(windows)
     if any(padding):
-        wins = wins & (_windows(v.new_ones(v.shape[-2:]), size, stride, padding, dilation, ceil_mode, 0) > 0)
+        wins = wins & (_windows(v.new_ones(v.shape[-2:]), size, stride, padding, dilation, ceil_mode, 0, 0) > 0)
     ranks = torch.where(windows.isnan(), torch.arange(windows.shape[-1]) + 2.0, wins.to(v.dtype))
     return (windows.gather(-1, ranks.argmax(-1, keepdim=True)).squeeze(-1),)
 
@@ -91,10 +101,11 @@ def _average_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    windows = _windows(v, size, stride, padding, (1,), ceil_mode, 0)
-    if divisor or counts_padding:
+    windows = _windows(v, size, stride, padding, (1,), ceil_mode, 0, 0)
+    if divisor or (counts_padding and not ceil_mode):
         return windows.sum(-1) / (divisor or windows.shape[-1])
-    return windows.sum(-1) / _windows(v.new_ones(v.shape[-2:]), size, stride, padding, (1,), ceil_mode, 0).sum(-1)
+    counted = _windows(v.new_ones(v.shape[-2:]), size, stride, padding, (1,), ceil_mode, float(counts_padding), 0)
+    return windows.sum(-1) / counted.sum(-1)
 
 
 def _sort(v: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:

@@ -88,6 +88,8 @@ def find_difference(
             with noise.keys_from(seed):
                 outputs, last = fused.run(plan, values, given, expected, (1, batch), precision, {"backend": "torch"})
         except InexactInteger as cause:
+            if kind != "near":  # the numbers are made up, as are those that make the step itself fail
+                raise
             raise CellError(str(cause), *convention.definition()) from None
         sources = {name: tensor for (name, _), tensor in zip(convention.arguments, own)} | dict(captured)
         sides = [expected, [*(output[0] for output in outputs), *last]]
@@ -134,18 +136,30 @@ def summarise(
     weights = [torch.randn(value.shape, generator=generator, device="cpu").to(value.device) for value in sides[0]]
 
     def summary(values: Sequence[Tensor]) -> Summary:
-        gradients: Sequence[Tensor] = ()
-        if wanted:
-            start = sum(fused.as_reals(tensor).flatten()[:0].sum() for tensor in wanted.values())
-            loss: Any = sum(((value * weight).sum() for value, weight in zip(values, weights)), start)
-            try:
-                found = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
-                gradients = list(map(fused.as_reals, found))
-            except RuntimeError as cause:
-                raise CellError(f"the step's backward fails: {cause}", *convention.definition()) from cause
-        return {label: value.detach().cpu().double() for label, value in zip((*labels, *wanted), (*values, *gradients))}
+        found = dict(zip(labels, values))
+        start = sum(fused.as_reals(tensor).flatten()[:0].sum() for tensor in wanted.values())
+        loss: Any = sum(((value * weight).sum() for value, weight in zip(values, weights)), start)
+        try:
+            found |= _gradients(loss, wanted)
+        except RuntimeError as cause:
+            raise CellError(f"the step's backward fails: {cause}", *convention.definition()) from cause
+        return {label: fused.as_reals(value).detach().cpu().double() for label, value in found.items()}
 
     return list(map(summary, sides))
+
+
+def _gradients(loss: Tensor, sources: Mapping[str, Tensor]) -> Summary:
+    """Leaves out those that pass through an operation for which torch has no derivative, such as `//`."""
+    if not sources:
+        return {}
+    try:
+        gradients = torch.autograd.grad(loss, list(sources.values()), retain_graph=True, materialize_grads=True)
+        return dict(zip(sources, gradients))
+    except RuntimeError as cause:
+        if not str(cause).startswith("derivative for"):
+            raise
+    singly = [_gradients(loss, {name: one}) for name, one in sources.items() if len(sources) > 1]
+    return {name: gradient for found in singly for name, gradient in found.items()}
 
 
 def _differing(expected: Summary, found: Summary, tolerance: float) -> list[str]:

@@ -62,7 +62,7 @@ class Sandbox:
         if copy.dtype == torch.bool and kind != "near":
             return self._uniform(copy.shape, torch.float32) < 0.5
         if not copy.is_floating_point():  # each call checks its own integers, and one import serves them all
-            return copy.fmod(1 << 12) if copy.dtype == torch.int64 else copy
+            return copy.sign() + (copy - copy.sign()).fmod(1 << 12) if copy.dtype == torch.int64 else copy
         noise = torch.randn(copy.shape, dtype=copy.dtype, generator=self.generator)
         if kind == "near":
             noise = copy.nan_to_num(1, 1, 1) * (1 + 1e-3 * noise) + 1e-3 * noise.abs()

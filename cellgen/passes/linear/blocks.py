@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from ...ir.cell import Argument, StateSpec, TracedCell
 from ...ir.graph import Graph, Node, ancestors
+from ...ir.ops import Kind
 from ...ir.types import PARAM, STEP, size_of, strides_of, without_ones
 from ...ir.width import ONE, ZERO, Width
-from .groups import Group, NotChunked, StateFlow, named, update_of
+from .groups import Group, NotChunked, StateFlow, fed_by, named, update_of
 
 LARGEST_BLOCK = 8
 _MOST_TRIES = 256
@@ -165,6 +166,18 @@ def summary_cell(cell: TracedCell, blocks: Mapping[str, Blocks]) -> TracedCell:
         output=graph.full(0, STEP),
         emitted={},
     )
+
+
+def with_float32_factors(cell: TracedCell) -> TracedCell:
+    """For a summary in float64: all that no state feeds is rounded, so it has the factors and choices of float32."""
+    graph, fed = cell.output.graph, fed_by(range(len(cell.states)), ancestors(cell.new_states))
+
+    def rounded(node: Node, args: list[Node]) -> Node | None:
+        computes = node.op == "const" or node.kind in (Kind.POINTWISE, Kind.FOLD, Kind.PRODUCT)
+        return graph.copy(node, args).map("to_float32") if computes and node not in fed else None
+
+    new = graph.rewrite(cell.new_states, rounded)
+    return cell._replace(new_states=tuple(new[node] for node in cell.new_states))
 
 
 def _unit(graph: Graph, blocks: Blocks, entry: int, spec: StateSpec) -> float | Node:

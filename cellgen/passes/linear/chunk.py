@@ -76,7 +76,7 @@ class _Chunk:
         self.levels: list[_Level] = []
         if update.decay is not None:
             given = self._input("is running", (*self.ones, ONE)).select(self._of(update.decay), 1)
-            self.decay = self.graph.add("custom_grad", finite(given), given, self.graph.value(1))
+            self.decay = _made_finite(given)
             self.flawed_decay = flaw(given)
             self.total = self._multiply_decays(self.decay)
 
@@ -171,7 +171,8 @@ class _Chunk:
             weights = _times(table, weights)
         multiply = decayed if is_per_key else plain
         # A masked score has a gradient of 0, which a query or a key that is not finite would turn into NaN.
-        scores = graph.add("custom_grad", multiply(query, key), multiply(finite(query), finite(key)), graph.value(1))
+        safe = multiply(_made_finite(query), _made_finite(key))
+        scores = graph.add("custom_grad", multiply(query, key), safe, graph.value(1))
         return _times(seen.select(scores, 0), seen.select(weights, 0))
 
     def _by_level(self, diagonal: Node, between: Callable[[_Level], Node]) -> Node:
@@ -239,6 +240,11 @@ class _Chunk:
         node = self.graph.add("input", name=name, type=self.arguments.setdefault(name, Argument(name, whole)).type)
         node.name = name
         return node
+
+
+def _made_finite(value: Node) -> Node:
+    """An entry that counts as 0 still gets its gradient."""
+    return value.graph.add("custom_grad", finite(value), value, value.graph.value(1))
 
 
 def _block(time: Node, size: int) -> Node:

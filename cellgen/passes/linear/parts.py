@@ -22,7 +22,7 @@ from ...ir.graph import Graph, Node, ancestors, descendants
 from ...ir.ops import Kind
 from ...ir.types import STEP, Outer, size_of
 from ...ir.width import ONE, Width
-from .blocks import Blocks, carry_cell, find_blocks, summary_cell
+from .blocks import Blocks, carry_cell, find_blocks, summary_cell, with_float32_factors
 from .chunk import chunk_cell
 from .groups import Group, NotChunked, StateFlow, check_linear, fed_by
 from .matrix import MatrixUpdate, find_matrix_update, viewed
@@ -77,8 +77,11 @@ def all_parts(cell: TracedCell, steps: Iterable[int]) -> Iterator[tuple[str, Tra
         found = split(cell)
     except NotChunked:
         return
-    chunks = [f"chunk_{count}{resets}" for count in steps for resets in ("", "_resets")]
-    for name in (name for part in found.parts for name in (chunks if part == "chunk" else [part])):
+    variants = {
+        "chunk": [f"chunk_{count}{resets}" for count in steps for resets in ("", "_resets")],
+        "summary": ["summary", *["summary_wide"] * (found.sizes.block > 1)],
+    }
+    for name in (name for part in found.parts for name in variants.get(part, [part])):
         yield name, found.part(name), bool({"before": found.earlier, "after": found.later}.get(name))
 
 
@@ -144,7 +147,7 @@ class Split:
         return Sizes(width, update.key.extent, update.value.extent, len(update.writes), recalls, decays, 0)
 
     def part(self, name: str) -> TracedCell:
-        """A chunk is asked for by its steps, as `chunk_32` or `chunk_32_resets`."""
+        """A chunk is asked for by its steps, as `chunk_32` or `chunk_32_resets`. `summary_wide` runs in float64."""
         if name.startswith("chunk"):
             assert self.update is not None
             _, steps, *resets = name.split("_")
@@ -153,7 +156,9 @@ class Split:
             return self._cut_out(name)
         rerun = self._cut_out("rerun")
         summary = summary_cell(rerun, self.blocks)
-        return summary if name == "summary" else carry_cell(rerun, summary, self.blocks)
+        if name == "carry":
+            return carry_cell(rerun, summary, self.blocks)
+        return summary if name == "summary" else with_float32_factors(summary)
 
     def _operands(self) -> list[Node]:
         """What a chunk needs of each step."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir.graph import Node, is_sum
 from ...ir.types import size_of, without_ones
@@ -33,7 +33,8 @@ class Label(NamedTuple):
     number: int
     extent: Width
     role: Role
-    place: int = 0  # of the entry that is picked
+    place: int = 0  # of the entry that is picked, or of this piece
+    whole: Any = None  # the label of which this is a piece, below a reshape that divides its axis
 
     @property
     def is_inner(self) -> bool:
@@ -101,6 +102,8 @@ class Expansion:
             return [Term((whole,))]
         if node in self._fed or len(whole.inner) > 1:
             return self._expanded(node, index)
+        if any(label.whole for labels in index for label in labels):
+            return [Term((whole,))]
         # A vector is split into its factors too, so that `k` is recognised in `rate * k`.
         is_scaled = node.op == "div" and not node.args[1].args and node.args[1].type.size == ONE
         is_regrouped = node.op == "reshape" and _through_reshape(node, index) is not None
@@ -138,7 +141,7 @@ class Expansion:
                 return of(args[0])
             case "permute":
                 return self.terms(args[0], tuple(index[node.attrs["order"].index(at)] for at in range(len(index))))
-            case "reshape" if (inner := _through_reshape(node, index)) is not None:
+            case "reshape" if (inner := _through_reshape(node, index) or _in_pieces(node, index)) is not None:
                 return self.terms(args[0], inner)
             case "reduce" if is_sum(node):
                 return self._summed(node, index)
@@ -191,7 +194,13 @@ class Expansion:
 
 
 def _whole(node: Node, index: Index) -> Factor:
-    return Factor(node, tuple(itertools.chain(*index)))
+    labels = list[Label]()
+    for whole, group in itertools.groupby(itertools.chain(*index), key=lambda label: label.whole):
+        pieces = list(group)
+        if whole and [piece.place for piece in pieces] != [0, 1]:
+            raise NotChunked("this takes the keys or the values apart", node)
+        labels += [whole] if whole else pieces
+    return Factor(node, tuple(labels))
 
 
 def _of_arg(arg: Node, index: Index) -> Index:
@@ -206,6 +215,17 @@ def _through_reshape(node: Node, index: Index) -> Index | None:
         return regrouped(list(itertools.chain(*index)), shape)
     kept = iter(labels for extent, labels in zip(node.shape, index) if extent != ONE)
     return tuple(() if extent == ONE else next(kept) for extent in shape)
+
+
+def _in_pieces(node: Node, index: Index) -> Index | None:
+    """For a reshape whose argument has keys or values on two axes, as where the keys are a flattened matrix."""
+    labels, shape = _whole(node, index).labels, node.args[0].shape
+    for (at, label), (first, second) in itertools.product(enumerate(labels), itertools.pairwise(without_ones(shape))):
+        if label.is_inner and first * second == label.extent:
+            pieces = (label._replace(extent=one, place=place, whole=label) for place, one in enumerate((first, second)))
+            if found := regrouped([*labels[:at], *pieces, *labels[at + 1 :]], shape):
+                return found
+    return None
 
 
 def _without_identity(term: Term, label: Label) -> Term:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..arguments.batching import Batching, Padded, Rows
 from ..internals import is_static
 from ..layouts import Steps
-from ..precision import Precision
+from ..precision import PLAIN, Precision
 from ..request import Stack
 from ..signature import OUTPUT, LinearForm, SizedCell, load_part
 from ..uploads import to_device
@@ -84,7 +84,10 @@ def _plan_parts(stack: Stack, batch: Batching, whole: Launch, steps: int) -> Par
     assert isinstance(layout, Steps)
     chunks, launches = (layout.steps + steps - 1) // steps, {}
     resets = batch.resets and not (type(layout.steps) is int and layout.steps == 1)  # as in `split_resets`
-    names = [f"chunk_{steps}{'_resets' * resets}" if part == "chunk" else part for part in form.parts]
+    # The gains within a block may be large and nearly cancel, as a filter's do with poles near 1.
+    widens = form.block > 1 and whole.precision.exact == torch.float32 and job.device.type != "mps"
+    variants = {"chunk": f"chunk_{steps}{'_resets' * resets}", "summary": "summary" + "_wide" * widens}
+    names = [variants.get(part, part) for part in form.parts]
     for name in names:
         load_part(job.cell.key, name)
     cells = [job.cell.parts[name] for name in names]
@@ -108,7 +111,8 @@ def _plan_parts(stack: Stack, batch: Batching, whole: Launch, steps: int) -> Par
         places = [at for name, at in outputs.items() if part != "summary" and _is_used(name, handed_on + results)]
         wanted = tuple([at == 0 or at in places for at in range(len(cell.signature.outputs))])
         own = _stack_of(stack, whole, cell)._replace(chunked=None if may_split else False)
-        launch = plan_level(own, rows, precision, 0, reverse, wanted)[0]
+        is_wide = widens and part in ("summary", "carry")
+        launch = plan_level(own, rows, PLAIN[torch.float64] if is_wide else precision, 0, reverse, wanted)[0]
         if isinstance(launch, Launch) and rows is not batch and _is_rowwise(cell) and stack.schedule == "auto":
             launch = launch._replace(job=launch.job._replace(schedule="step"))  # one step needs no persistent kernel
         launches[part] = _with_dtypes(launch, [outputs[name] for name in narrow if name in outputs])
@@ -243,7 +247,7 @@ class _Call:
         starts = dict(zip([state.name for state in cell.states], self._initial_states(cell, chunks * batch)))
         sums = self._launch("summary", given, starts, layout, resets, reset_states)[1]
         carried = self._launch("carry", sums, self.states)[0]
-        starts = {state.name: carried[f"start of {state.name}"] for state in self._cell("rerun").states}
+        starts = {name: carried[f"start of {name}"].to(self.exact) for name, _, _ in self._cell("rerun").states}
         outputs, finals = self._launch("rerun", given, starts, layout, resets, reset_states)
         for name, rows in outputs.items():
             self.values[name] = self._as_rows(
@@ -265,15 +269,21 @@ class _Call:
     ) -> tuple[Values, Values]:
         """What the part emits, and its final states. A state that `reset_states` lacks is reset to 0."""
         planned, cell = self.plan.launches[part], self._cell(part)
-        x, *further = [values[argument.name] for argument in cell.signature.arguments]
+        stack, dtype = _stack_of(self.stack, self.plan.whole, cell), whole_of(planned).precision.exact
+
+        def widened(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [one.to(dtype) if dtype != self.exact and one.is_floating_point() else one for one in tensors]
+
+        x, *further = widened([values[argument.name] for argument in cell.signature.arguments])
         names = [state.name for state in cell.states]
-        initial = None if states is None else [[states[name] for name in names]]
+        initial = None if states is None else [widened([states[name] for name in names])]
         after_reset = None
         if resets is not None and states is not None and reset_states is not None:
-            after_reset = [[reset_states[n] if n in reset_states else torch.zeros_like(states[n]) for n in names]]
+            found = [reset_states[n] if n in reset_states else torch.zeros_like(states[n]) for n in names]
+            after_reset = [widened(found)]
         supplied = {} if resets is None else {"reset": resets}
         shared = Shared(layout, further, supplied, (), initial, after_reset, self.shared.needs_grad)
-        results = run_level(planned, _stack_of(self.stack, self.plan.whole, cell), shared, x)
+        results = run_level(planned, stack._replace(parameters=[widened(stack.parameters[0])]), shared, x)
         places = [(name, at) for name, at in cell.compiled.collectable.items() if name not in names]
         finals = results[len(cell.signature.outputs) :]
         outputs = {name: results[at] for name, at in places if results[at] is not None}
