@@ -20,7 +20,6 @@ from cellgen.runtime.calls import chunking
 from cellgen.runtime.calls.parts import Parts
 from cellgen.runtime.layouts import Steps
 
-
 FEEDBACK = torch.tensor([2 * 0.9997 * math.cos(0.003), -(0.9997**2)])  # 20 Hz at 44.1 kHz
 
 
@@ -329,6 +328,24 @@ def test_a_spelling_in_plain_torch_is_a_matrix_state(name, monkeypatch):
 
     update, S, xs = SPELLINGS[name], torch.randn(3, 2, 9, 9), tuple(torch.rand(3, 4, 3, 2, 9, 1) * 0.6)
     monkeypatch.setattr(chunking, "_row_chunk", None)
+    assert_close(*(scan(step, S, xs, backend="torch", chunked=chunked) for chunked in (True, False)))
+
+
+QUERIES = torch.randn(3, 9)
+READS = {
+    "over heads too": lambda q, S: torch.einsum("bnk,bnkv->bv", q, S),
+    "over heads first": lambda q, S: (q[..., None] * S).sum((1, 2)),
+    "by a weight": lambda q, S: QUERIES @ S,
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_spelling_of_a_read(name):
+    def step(S, x):
+        S = S + x[0][..., None] * (x[1] - (x[0][..., None] * S).sum(2))[..., None, :]
+        return S, read(x[2], S)
+
+    read, S, xs = READS[name], torch.randn(3, 2, 9, 9), tuple(torch.rand(3, 4, 3, 2, 9) * 0.6)
     assert_close(*(scan(step, S, xs, backend="torch", chunked=chunked) for chunked in (True, False)))
 
 

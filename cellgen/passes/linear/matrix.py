@@ -124,7 +124,7 @@ class _Reader:
 
     def update(self) -> MatrixUpdate:
         index = regrouped(self.labels, self.new.shape)
-        if index is None or not any(node.op == "reduce" for node in self.fed):
+        if index is None or not any(node.op in ("reduce", "matmul") for node in self.fed):
             raise NotChunked("the state is never multiplied by a vector", self.new)
         terms = Expansion(self.fed, self.old, len(self.labels)).terms(self.new, index)
         orders = dict.fromkeys(self.old, self.labels)
@@ -227,14 +227,40 @@ class _Reader:
         for node in ancestors(roots, stop=orders.__contains__):
             if node in whole or whole.isdisjoint(node.args):
                 continue
-            found = self._as_reads(node, orders) if node.op == "reduce" and is_sum(node) else None
-            if found is None:
-                whole.add(node)
+            for total, rest in self._sums(node):
+                if (found := self._as_reads(total, orders)) is not None:
+                    found = self.graph.reduce("sum", found, rest) if rest else found
+                    replaced[node] = self.graph.reshape(found, node.shape)
+                    break
             else:
-                replaced[node] = found
+                whole.add(node)
         if used := next((root for root in roots if root in whole), None):
             raise NotChunked("this needs the whole state at every step, and not only its product with a vector", used)
         return replaced
+
+    def _sums(self, node: Node) -> Iterator[tuple[Node, int | None]]:
+        """Ways to spell a node as a sum over keys, each with the axis of heads that is summed after it, if any."""
+        graph, keys = self.graph, self.key.extent
+
+        def fed(new: Node) -> Node:
+            self.fed.add(new)
+            return new
+
+        if node.op == "matmul" and len(node.shape) == 1:  # the queries are a weight
+            (rows, weight), groups = node.args, node.attrs["groups"]
+            if (count := node.width.quotient(groups)) is not None:
+                queries = graph.reshape(weight, (groups, count, weight.width))
+                products = fed(fed(graph.reshape(rows, (groups, ONE, weight.width))) * queries)
+                yield fed(graph.reduce("sum", products)), None
+        elif node.op == "reduce" and is_sum(node):
+            yield node, None
+            (arg,), axis = node.args, node.attrs["axis"]
+            if is_sum(arg):
+                yield fed(graph.reduce("sum", arg.args[0], axis)), arg.attrs["axis"]
+            before, after = arg.shape[:axis], arg.shape[len(arg.shape) + axis + 1 :]
+            if (heads := arg.shape[axis].quotient(keys)) is not None and heads != ONE:
+                for pair, own, rest in (((heads, keys), axis, axis - 1), ((keys, heads), axis - 1, axis)):
+                    yield fed(graph.reduce("sum", fed(graph.reshape(arg, (*before, *pair, *after))), own)), rest
 
     def _as_reads(self, node: Node, orders: dict[Node, Labels]) -> Node | None:
         """A sum in terms of reads. A head may have several queries, on one more axis."""
