@@ -76,7 +76,7 @@ def ran_in_chunks(layer):
     return isinstance(layer._sized[0].plans[0].plan.levels[0][0], Parts)
 
 
-@pytest.mark.parametrize(("name", "seed"), [("torch", 1), ("torch", 62), ("cpu", 5)])
+@pytest.mark.parametrize(("name", "seed"), [*(("torch", seed) for seed in (1, 62, 564, 624)), ("cpu", 5)])
 def test_random_linear_cell(name, seed):
     check_cell(seed, name)
 

@@ -61,7 +61,8 @@ class MatrixUpdate(NamedTuple):
 def find_matrix_update(flow: StateFlow, index: int, vectors: bool = False) -> MatrixUpdate:
     """Tries each pair of axes as keys and values. With `vectors`, the state has keys alone."""
     cell, failure = flow.cell, NotChunked("the state is no matrix", flow.cell.new_states[index])
-    for shape in _shapes(cell, index):
+    # Without the first round, a part of the keys could pass for heads that are summed.
+    for sums_heads, shape in itertools.product((False, True), _shapes(cell, index)):
         shape = (*shape, *[ONE] * vectors)
         pairs = [pair for pair in itertools.permutations(range(len(shape)), 2) if shape[pair[0]] != ONE]
         pairs = [pair for pair in pairs if (shape[pair[1]] == ONE) == vectors]
@@ -69,7 +70,7 @@ def find_matrix_update(flow: StateFlow, index: int, vectors: bool = False) -> Ma
             roles = {key: Role.KEY, value: Role.VALUE}
             labels = tuple(Label(axis, extent, roles.get(axis, Role.HEAD)) for axis, extent in enumerate(shape))
             try:
-                return _Reader(cell, index, labels).update()
+                return _Reader(cell, index, labels, sums_heads).update()
             except NotChunked as cause:
                 failure = cause
     raise failure
@@ -112,11 +113,11 @@ def viewed(node: Node) -> Node:
 
 
 class _Reader:
-    def __init__(self, cell: TracedCell, index: int, labels: Labels) -> None:
+    def __init__(self, cell: TracedCell, index: int, labels: Labels, sums_heads: bool) -> None:
         self.cell, self.index, self.labels, self.new = cell, index, labels, cell.new_states[index]
         self.key, self.value = (next(one for one in labels if one.role is role) for role in (Role.KEY, Role.VALUE))
         self.heads = tuple(label for label in labels if label.role is Role.HEAD)
-        self.graph = self.new.graph
+        self.graph, self.sums_heads = self.new.graph, sums_heads
         self.fed = fed_by([index], ancestors(cell.roots))
         self.old = {node for node in self.fed if node.op == "state"}
         self.decay: tuple[Factor, ...] | None = None  # if it is a single product
@@ -254,6 +255,7 @@ class _Reader:
                 yield fed(graph.reduce("sum", products)), None
         elif node.op == "reduce" and is_sum(node):
             yield node, None
+        if node.op == "reduce" and is_sum(node) and self.sums_heads:
             (arg,), axis = node.args, node.attrs["axis"]
             if is_sum(arg):
                 yield fed(graph.reduce("sum", arg.args[0], axis)), arg.attrs["axis"]

@@ -76,7 +76,9 @@ def regrouped(labels: Sequence[Label], shape: Sequence[Width]) -> Index | None:
     for axis, extent in enumerate(shape):
         counts = [count for count in range(len(rest) + 1) if size_of([one.extent for one in rest[:count]]) == extent]
         if rest and extent != ONE and not without_ones(shape[axis + 1 :]):  # its width may be spelled otherwise
-            counts = [len(rest)]
+            size = size_of([one.extent for one in rest])
+            counts = [len(rest)] * ({size.quotient(extent), extent.quotient(size)} <= {None, ONE})
+            counts *= None in (size.number, extent.number) or size == extent
         if not counts:
             return None
         index.append(tuple(rest[: counts[0]]))
@@ -123,6 +125,9 @@ class Expansion:
         graph, args = node.graph, node.args
         minus = [Term((Factor(graph.value(-1)),))]
         match node.op:
+            case "add" | "sub" if self._decays(*args):  # apart, the two would each make a write of every earlier key
+                rate = args[1].args[args[1].args[0] is args[0]]
+                return scaled(of(args[0]), of(graph.value(1).map(node.op, rate)))
             case "add":
                 return of(args[0]) + of(args[1])
             case "sub":
@@ -146,6 +151,10 @@ class Expansion:
             case "reduce" if is_sum(node):
                 return self._summed(node, index)
         raise NotChunked("this is no sum of a few outer products", node)
+
+    def _decays(self, state: Node, change: Node) -> bool:
+        """Whether `change` is `state` times something else, as in `S - rate * S`."""
+        return change.op == "mul" and [arg for arg in change.args if arg in self._fed] == [state]
 
     def _selected(self, node: Node, index: Index) -> list[Term]:
         """A choice for each head, as in a mask or in `lerp`, is a choice of factors. A diagonal matrix is a product."""
