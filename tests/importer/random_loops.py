@@ -18,7 +18,7 @@ import traceback
 import warnings
 
 import torch
-from fusing import differences, run_with_reports
+from fusing import differences, run_with_reports, seen
 from torch import nn
 
 from cellgen import fuse
@@ -297,11 +297,20 @@ def compare(seed):
         own = [str(one.message).split(",")[0] for one in caught if str(one.message).startswith("fuse")]
         if failures := [str(one.message) for one in caught if "fusing it failed" in str(one.message)]:
             return failures, is_fused
-        if wrong := differences(found, expected, 1e-7, may_spoil_backward=True) or ["the warnings"] * (
-            len(own) > len(set(own))
-        ):
+        if has_stale_view(expected):
+            break  # the original leaves a tensor that autograd refuses to look at
+        wrong = differences(found, expected, 1e-7, may_spoil_backward=True)
+        if wrong := wrong or ["the warnings"] * (len(own) > len(set(own))):
             return [f"T={T}", *wrong, *[side[0] for side in (found, expected) if side[0][0] == "raised"]], is_fused
     return [], is_fused
+
+
+def has_stale_view(outcome):
+    try:
+        [value.grad_fn for value in seen(outcome).values() if isinstance(value, torch.Tensor)]
+    except RuntimeError:
+        return True
+    return False
 
 
 @contextlib.contextmanager

@@ -124,7 +124,8 @@ class _Columns:
     def _made(self, leaf: Any) -> Sequence[Any]:
         roles, count = self._roles, self._count
         if isinstance(leaf, Tensor) and (window := roles.window_of(leaf)) is not None and window.holds(leaf):
-            return [window.source.select(window.axis, place) for place in window.positions.values()[:count]]
+            source = window.source.detach() if leaf.requires_grad < window.tensor.requires_grad else window.source
+            return [source.select(window.axis, place) for place in window.positions.values()[:count]]
         if isinstance(alias := roles.aliases.get(id(leaf)), View):
             return [alias.like(leaf, item) for item in self.of(alias.base)]
         if alias is not None:

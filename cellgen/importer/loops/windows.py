@@ -54,7 +54,8 @@ class Window:
 
     def holds(self, view: Tensor) -> bool:
         """Whether this view of `tensor` is the whole of it."""
-        return (view.shape, view.stride()) == (self.tensor.shape, self.tensor.stride()) and self.is_view
+        forms = {(one.shape, one.stride(), one.dtype, one.is_conj()) for one in (view, self.tensor)}
+        return len(forms) == 1 and self.is_view
 
     def write(self, positions: Sequence[int], values: Tensor) -> None:
         evenly = as_range(positions)

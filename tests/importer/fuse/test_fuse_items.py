@@ -157,3 +157,14 @@ def test_a_step_sees_what_is_particular_to_one_item(function):
     if function is by_attribute:
         items[5].scale = 7.0
     torch.testing.assert_close(*(run(items, torch.zeros(B, H)) for run in (fuse(function, backend="torch"), function)))
+
+
+def test_a_detached_slice_of_an_input_stays_detached():
+    def logged(x, h):
+        log = []
+        for t in range(len(x)):
+            h = torch.tanh(h + x[t])
+            log.append(x[t].detach())
+        return h, log
+
+    assert_fused(logged, torch.randn(9, B, H, dtype=torch.float64, requires_grad=True), torch.zeros(B, H).double())
