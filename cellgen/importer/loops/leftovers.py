@@ -40,7 +40,7 @@ def _needs_real_step(roles: Roles) -> bool:
             return True
     # What is a view of another tensor, or is one from outside, has to stay so.
     owners = {storage_of(one): one for one in roles.outputs}
-    outside = {storage_of(one) for one in (*_windows(roles), *roles.constants.values())}
+    outside = {storage_of(one) for one in (*_windows(roles), *roles.constants.values(), *roles.tape.captured_tensors())}
     lent = {storage_of(state.before): state for state in roles.states}
     for tensor in lasting:
         state = lent.get(storage_of(tensor))
@@ -83,7 +83,7 @@ def leave(roles: Roles, results: Results) -> None:
     blocks = {key: Block(outputs[key], lasts.get(key), steps) for key, steps in zip(outputs, results.constant_steps)}
     uses = [id(leaf) for growing in rehearsal.lists.values() for leaf in flatten(growing.added)[0]]
     column = _Columns(roles, blocks, count).of
-    states |= {id(old): column(new)[-1] for _, old, new in roles.states if id(new) in roles.aliases}
+    states |= {id(old): column(new)[-1] for _, old, new in roles.states if {id(old), id(new)} & roles.aliases.keys()}
     for growing in rehearsal.lists.values():
         leaves, structure = flatten(growing.added)
         if roles.is_block(growing):

@@ -168,3 +168,23 @@ def test_a_detached_slice_of_an_input_stays_detached():
         return h, log
 
     assert_fused(logged, torch.randn(9, B, H, dtype=torch.float64, requires_grad=True), torch.zeros(B, H).double())
+
+
+def test_views_of_an_input_stay_views_through_a_state():
+    def delayed(x, h):
+        x, earlier, row = x * 1, [], h
+        for t in range(len(x)):
+            earlier.append(row)
+            h, row = torch.tanh(h + row), x[t]
+        earlier[-1].detach().add_(1)
+        return x, earlier
+
+    def fixed(x, h):
+        table, row = x.detach() * 1, h
+        for t in range(len(x)):
+            h, row = torch.tanh(h + row + x[t]), table[0]
+        row += 1
+        return table
+
+    for function in (delayed, fixed):
+        assert_fused(function, torch.randn(9, B, H), torch.zeros(B, H))
