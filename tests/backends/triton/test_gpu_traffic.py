@@ -119,7 +119,7 @@ def test_a_plain_attribute_follows_its_layer_to_the_gpu_once():
     torch.testing.assert_close(layer(x)[0][0], layer.cells[0].bias + x[0] * Scaled.scale.cuda())
 
 
-@pytest.mark.parametrize(("where", "waits", "uploads"), [("cpu", 0, 2), ("cuda", 1, 0)])
+@pytest.mark.parametrize(("where", "waits", "uploads"), [("cpu", 0, 1), ("cuda", 1, 0)])
 def test_a_scan_with_lengths_and_a_counter_waits_only_for_lengths_on_the_gpu(where, waits, uploads):
     head, x, lengths = torch.nn.Linear(4, 4, device="cuda"), randn(2, 2, 4), torch.tensor([2, 1], device=where)
     zeros = torch.zeros(2, dtype=torch.long, device="cuda")
