@@ -148,6 +148,16 @@ def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
         assert (chunks - wanted).norm() <= 2 * (loop - wanted).norm()
 
 
+@pytest.mark.parametrize("scale", [1e20, 1e-22])
+def test_queries_and_keys_whose_product_is_out_of_range(scale):
+    layer = gated(backend="cpu")
+    given = {name: value.detach() for name, value in inputs_of(layer, 20, dtype=torch.float32).items()}
+    given |= {"q": given["q"] * scale, "k": given["k"] * scale, "v": given["v"] / scale}
+    loop, chunks = (output_of(layer, given) / scale for layer.chunked in (False, True))
+    assert loop.isfinite().all()
+    assert_close(chunks, loop)
+
+
 def test_a_resonant_filter_is_as_accurate_in_chunks():
     def step(s, x):
         w = torch.where(x == 0.1, 0, x) + FEEDBACK[0] * s[0] + FEEDBACK[1] * s[1]
@@ -230,9 +240,7 @@ def test_the_forms_of_the_specs():
         ("gated_delta", 512, "cpu", 512, 1, 32),
         ("gated_delta", 512, "cpu", 20, 1, 0),
         ("gated_delta", 32, "cpu", 512, 1, 0),
-        ("gated_delta", 512, "triton", 8192, 1, 64),
-        ("gated_delta", 256, "triton", 8192, 1, 32),
-        ("gated_delta", 512, "triton", 256, 1, 0),
+        ("gated_delta", 512, "triton", 8192, 1, 0),
         ("gated_delta", 512, "torch", 8192, 1, 0),
         ("min_gru", 512, "triton", 4096, 1, 0),
         ("min_gru", 512, "triton", 65536, 1, 256),

@@ -48,6 +48,15 @@ def check_growth(decays: Tensor, dtype: torch.dtype) -> None:
         raise Overflow
 
 
+def check_magnitudes(factors: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """A chunk multiplies queries by keys, which the loop never does. Any three finite factors must fit together."""
+    limit = torch.finfo(dtype).max ** (1 / 3)
+    for factor in [factor.detach() for factor in factors if is_readable(factor) and factor.numel()]:
+        least, most = torch.aminmax(factor)
+        if not -limit < float(least) <= float(most) < limit and float(factor.nan_to_num(0, 0, 0).abs().max()) >= limit:
+            raise Overflow
+
+
 def steps_of_chunk(cell: SizedCell, chunked: bool | None, layout: Steps, backend: str, results: Sequence[str]) -> int:
     """0 for step by step. `results` name what the call collects. The answer follows from sizes, never from a timing."""
     form = check_chunked(cell) if chunked else cell.signature.linear
@@ -74,10 +83,8 @@ def _pays(form: LinearForm, layout: Steps, backend: str) -> bool:
     if backend == "cpu":  # on which time as rows is three times the work, and copies besides
         least = 128 * 256 if form.decays > 1 or form.writes > 1 else 64 * 64
         return bool(form.writes) and layout.steps >= 64 and area >= least
-    if backend != "triton":
+    if backend != "triton" or form.writes:  # checking the range of a chunk's products would mean waiting for the GPU
         return False
-    if form.writes:  # the loop then has more launches than the chunks, and some milliseconds of latency
-        return layout.steps >= 512 and area >= 64 * 64
     # A GPU's loop takes as long for a few numbers as for enough to fill it. Another state's loop would do so too.
     return not form.leaves_a_loop and layout.steps >= 32768 and layout.batch * form.width * (1 + form.block) <= 8192
 

@@ -20,7 +20,7 @@ from ..signature import OUTPUT, LinearForm, SizedCell, load_part
 from ..uploads import to_device
 from .autograd import backend_under_transforms
 from .backends import preferred
-from .chunking import check_chunked, check_growth, steps_of_chunk
+from .chunking import check_chunked, check_growth, check_magnitudes, steps_of_chunk
 from .job import output_dtypes
 from .launch import Launch, Shared, check_reports, launch_on, plan_launch, run_launch
 from .ordering import packed_positions, running_steps
@@ -216,6 +216,7 @@ class _Call:
                 given[name] = self._regrouped(torch.where(self.running, by_step, 0) if self.skips else by_step, 1)
         if self.plan.form.decay is not None:
             check_growth(given[self.plan.form.decay].unflatten(1, (steps, -1)), self.exact)
+        check_magnitudes(list(given.values()), self.exact)
         layout = None
         if self.device.type == "cpu" and (self.skips or self.positions is not None):  # a GPU would run them anyway
             layout = Steps(self.chunks, batch, mask=given["is running"].any(1).view(self.chunks, batch))
