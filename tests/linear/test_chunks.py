@@ -127,16 +127,58 @@ def test_a_state_that_overflows_starts_afresh_after_a_reset(equations):
     assert_close([chunks[0][:15], *(one[27:] for one in chunks)], [loop[0][:15], *(one[27:] for one in loop)])
 
 
-@pytest.mark.parametrize("start", [0, 1e-300])
-def test_decays_whose_product_overflows_where_the_state_does_not(start):
-    layer, zeros = delta(backend="cpu", dtype=torch.float64), torch.zeros(1, 2, 4, 3, dtype=torch.float64)
-    given = {name: value.detach() for name, value in inputs_of(layer, 40).items()}
-    given["keep"][:16], given["v"][:16] = 1e20, 0
-    found = [output_of(layer, given, hx=zeros + start) for layer.chunked in (False, True)]
-    assert found[0].isfinite().all()
-    assert_close(*found)
-    with pytest.raises(RuntimeError, match=r"overflows\. Set chunked=False"):
-        output_of(torch.compile(layer, backend="eager", fullgraph=True), given)
+def growing_from_zero(given, start):
+    given["keep"][:16], given.get("v", given.get("x"))[:16] = 1e10, 0
+
+
+def growing_from_tiny(given, start):
+    given["keep"][:5], given.get("v", given.get("x"))[:16] = 1e10, 0
+    start += 1e-30
+
+
+def dipping(given, start):
+    given["keep"][:8], given["x"][:16] = torch.tensor([1e-12] * 4 + [1e12] * 4)[:, None, None], 0
+    start += 1e12
+
+
+def large_keys_that_write_nothing(given, start):
+    given["k"][:16], given["v"][:16] = 30, 0
+
+
+def scaled(scale):
+    return lambda given, start: [given[name].mul_(scale**power) for name, power in (("q", 1), ("k", 1), ("v", -1))]
+
+
+OUT_OF_RANGE = [
+    *[(equations, change) for equations in (delta, average) for change in (growing_from_zero, growing_from_tiny)],
+    *((average, dipping), (delta, large_keys_that_write_nothing), (gated, scaled(1e20)), (gated, scaled(1e-22))),
+]
+
+
+def out_of_range(layer, change, device="cpu"):
+    given = {name: value.detach() for name, value in inputs_of(layer, 64, 2, torch.float32).items()}
+    start = torch.zeros(1, 2, *layer._sized[0].signature.state_shapes[0])
+    change(given, start)
+    return {name: value.to(device) for name, value in given.items()}, start.to(device)
+
+
+@pytest.mark.parametrize(("equations", "change"), OUT_OF_RANGE)
+def test_products_that_leave_the_range_where_the_loops_do_not(equations, change, backend, device):
+    layer = equations(backend=backend, device=device)
+    given, start = out_of_range(layer, change, device)
+    loop, chunks = (output_of(layer, given, hx=start) for layer.chunked in (False, True))
+    assert loop.isfinite().all()
+    assert torch.equal(chunks, loop)
+
+
+@pytest.mark.parametrize(("equations", "change"), OUT_OF_RANGE[::2])
+def test_a_product_out_of_range_is_an_error_where_the_host_cannot_look(equations, change):
+    layer = equations(chunked=True)
+    given, start = out_of_range(layer, change)
+    with pytest.raises(RuntimeError, match=r"range\. Set chunked=False"):
+        output_of(torch.compile(layer, backend="eager", fullgraph=True), given, hx=start)
+    with pytest.raises(RuntimeError, match=r"range\. Set chunked=False"):
+        torch.func.vmap(lambda hx: output_of(layer, given, hx=hx))(start[None])
 
 
 @pytest.mark.parametrize("equations", [delta, average])
@@ -146,16 +188,6 @@ def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
     exact = results_of(layer, False, {name: value.detach().double().requires_grad_() for name, value in given.items()})
     for loop, chunks, wanted in zip(results_of(layer, False, given), results_of(layer, True, given), exact):
         assert (chunks - wanted).norm() <= 2 * (loop - wanted).norm()
-
-
-@pytest.mark.parametrize("scale", [1e20, 1e-22])
-def test_queries_and_keys_whose_product_is_out_of_range(scale):
-    layer = gated(backend="cpu")
-    given = {name: value.detach() for name, value in inputs_of(layer, 20, dtype=torch.float32).items()}
-    given |= {"q": given["q"] * scale, "k": given["k"] * scale, "v": given["v"] / scale}
-    loop, chunks = (output_of(layer, given) / scale for layer.chunked in (False, True))
-    assert loop.isfinite().all()
-    assert_close(chunks, loop)
 
 
 def test_a_resonant_filter_is_as_accurate_in_chunks():
@@ -240,7 +272,9 @@ def test_the_forms_of_the_specs():
         ("gated_delta", 512, "cpu", 512, 1, 32),
         ("gated_delta", 512, "cpu", 20, 1, 0),
         ("gated_delta", 32, "cpu", 512, 1, 0),
-        ("gated_delta", 512, "triton", 8192, 1, 0),
+        ("gated_delta", 512, "triton", 8192, 1, 64),
+        ("gated_delta", 256, "triton", 8192, 1, 32),
+        ("gated_delta", 512, "triton", 256, 1, 0),
         ("gated_delta", 512, "torch", 8192, 1, 0),
         ("min_gru", 512, "triton", 4096, 1, 0),
         ("min_gru", 512, "triton", 65536, 1, 256),
@@ -383,8 +417,9 @@ def test_the_keyword_gives_way_to_a_cells_own_name():
 
 
 @pytest.mark.parametrize("batching", ["lengths", "mask and reset"])
-def test_a_stack_with_the_batch_first(batching):
-    settings = {"batch_first": True, "bidirectional": batching == "lengths", "backend": "torch", "dtype": torch.float64}
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_a_stack_with_the_batch_first(batching, backend):
+    settings = {"batch_first": True, "bidirectional": batching == "lengths", "backend": backend, "dtype": torch.float64}
     layer, given = (
         specs.mlstm(4, 4, 1 + (batching != "lengths"), heads=2, **settings),
         {"x": torch.randn(3, 18, 4).double().requires_grad_()},
@@ -392,3 +427,12 @@ def test_a_stack_with_the_batch_first(batching):
     flags = {"mask": torch.rand(3, 18) < 0.8, "reset": torch.rand(3, 18) < 0.2}
     keywords = {"lengths": [18, 2, 17]} if batching == "lengths" else flags
     assert_close(*(results_of(layer, chunked, given, **keywords) for chunked in (True, False)))
+
+
+@pytest.mark.parametrize("equations", [gated, average])
+def test_the_batch_first_gives_the_same(equations, backend, device):
+    layer = equations(backend=backend, dtype=torch.float64, device=device)
+    given, reset = inputs_of(layer, 20, 3, device=device), torch.rand(20, 3, device=device) < 0.1
+    wanted, layer.batch_first = results_of(layer, False, given, reset=reset), True
+    swapped = {name: value.detach().transpose(0, 1).contiguous().requires_grad_() for name, value in given.items()}
+    assert_close([one.transpose(0, 1) for one in results_of(layer, True, swapped, reset=reset.T)], wanted)

@@ -38,8 +38,10 @@ def assert_right(spec, layer, call):
 
 @pytest.mark.parametrize("name", CELLS)
 @pytest.mark.parametrize("bidirectional", [False, True])
-def test_every_batching_across_lanes(name, bidirectional, threads):
-    spec, layer = narrow_layer(name, backend="cpu", dtype=torch.float64, bidirectional=bidirectional)
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_every_batching_across_lanes(name, bidirectional, batch_first, threads):
+    settings = {"bidirectional": bidirectional, "batch_first": batch_first}
+    spec, layer = narrow_layer(name, backend="cpu", dtype=torch.float64, **settings)
     rng = random.Random(name)
     for steps, batch in [(1, 1), (5, 1), (3, 2), (4, 9), (2, 16), (5, 17), (3, 37)] * 2:
         threads(rng.choice([1, 3]))
@@ -48,10 +50,12 @@ def test_every_batching_across_lanes(name, bidirectional, threads):
 
 
 @pytest.mark.parametrize("ragged", [False, True])
-def test_many_blocks_of_steps_on_several_threads(ragged, threads):
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_many_blocks_of_steps_on_several_threads(ragged, batch_first, threads):
     threads(3)
-    _, layer = narrow_layer("bucket", dtype=torch.float64, bidirectional=True)
-    x, site = 3 * torch.rand(600, 50, 2).double().requires_grad_(), torch.randn(50, 4).double().requires_grad_()
+    _, layer = narrow_layer("bucket", dtype=torch.float64, bidirectional=True, batch_first=batch_first)
+    x = 3 * torch.rand((50, 600, 2) if batch_first else (600, 50, 2)).double().requires_grad_()
+    site = torch.randn(50, 4).double().requires_grad_()
     lengths, found = torch.randint(0, 601, (50,)) if ragged else None, []
     for layer.backend in ("cpu", "torch"):
         flow, state = layer(x, site=site, lengths=lengths)

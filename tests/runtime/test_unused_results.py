@@ -287,3 +287,19 @@ def test_an_infinite_weight_on_the_way_to_an_output_outside_the_loss(backend, de
     for run in (layer, Oracle(read_early, layer)):
         results.append(torch.autograd.grad(run(x)[1][0].sum(), [x, *layer.parameters()], materialize_grads=True))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+@pytest.mark.parametrize("keywords", [(), ("lengths",), ("reset",), ("mask", "reset")])
+def test_the_same_rows_are_left_out_with_the_batch_first(keywords, backend):
+    """The last steps' inputs are 0, where the derivative of the root is not finite."""
+    layer, x, found = delayed(2, 2, backend=backend, dtype=torch.float64), torch.randn(7, 3, 2).double(), []
+    x[-2:] = 0
+    given = {"lengths": torch.tensor([7, 4, 6]), "reset": torch.rand(7, 3) < 0.3, "mask": torch.rand(7, 3) < 0.8}
+    for layer.batch_first in (False, True):
+        x_, *others = [one.movedim(0, layer.batch_first * (one.dim() > 1)).contiguous() for one in (x, *given.values())]
+        y = layer(x_.requires_grad_(), **{name: one for name, one in zip(given, others) if name in keywords})[0]
+        found.append([one.movedim(0, int(layer.batch_first)) for one in (y, *torch.autograd.grad(y.sum(), x_))])
+        x = x.detach()
+    assert found[0][1].isfinite().all()
+    torch.testing.assert_close(*found)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.torch.positions import is_readable
+from ...runtime.arguments.assertions import is_hidden
 from ..capture.purity import ATOMS
 from ..capture.structures import LEAF, containers_in, flatten, refilled, unflatten
 from ..internals import storage_of
@@ -54,7 +54,7 @@ def _needs_real_step(roles: Roles) -> bool:
 def may_spoil_gradients(roles: Roles, results: Results) -> bool:
     """A loss may use only some items of a list. Autograd skips the other steps, but kernels multiply theirs by 0."""
     items = [values for one, values in zip(roles.outputs, results.outputs) if storage_of(one) in roles.kept]
-    return any(one.requires_grad and is_readable(one) and not one.detach().sum().isfinite() for one in items)
+    return any(one.requires_grad and not is_hidden(one) and not one.detach().sum().isfinite() for one in items)
 
 
 def leave(roles: Roles, results: Results) -> None:

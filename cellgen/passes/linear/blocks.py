@@ -230,9 +230,7 @@ def carry_cell(cell: TracedCell, summary: TracedCell, blocks: Mapping[str, Block
                 if (name := f"gain of {spec.name} by {source.name} {entry}") in given:
                     start = graph.slice(graph.reshape(state, other.shape), Width.of(entry), ONE, other.axis)
                     start = graph.reshape(start, STEP.shaped(*own.shape).resized(ONE, own.axis).shape)
-                    start, gain = is_linked.select(start, 0), is_linked.select(read(name, own), 0)
-                    # Decays above 1 may overflow the gain of a state that is 0, and stays so in the loop.
-                    terms.append(start.select(gain, (gain * 0).select(0, gain)) * start)
+                    terms.append(is_linked.select(read(name, own), 0) * is_linked.select(start, 0))
         updates.append(graph.reshape(reduce(Node.__add__, terms), spec.type.shape))
     return cell._replace(
         name=f"{cell.name}, from chunk to chunk",

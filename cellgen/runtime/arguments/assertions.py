@@ -7,7 +7,16 @@ from torch import Tensor
 
 from ..calls.autograd import is_plain_autograd
 from ..calls.custom_op import NAMESPACE
-from ..internals import is_compiling
+from ..export.mode import is_symbolic
+from ..internals import is_compiling, is_traced
+from ..memory import is_plain
+
+
+def is_hidden(tensor: Tensor) -> bool:
+    """Whether Python cannot look at its values, even by waiting for them."""
+    if is_symbolic() or is_traced() or tensor.is_meta or not (is_plain(tensor) and is_plain_autograd()):
+        return True
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def everywhere(holds: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Batching:
     supplied: Mapping[str, Sequence[Tensor]]  # row inputs that describe the batch, by source
     resets = False
     can_chunk = True
+    rows_batch_first = False  # whether the rows are in the order of `[B, T]`
 
     def _describe(self, layout: Steps, device: torch.device, axes: Axes, is_batched: bool = True) -> None:
         self.layout, self.device, self.rows, self.sequences = layout, device, layout.steps * layout.batch, layout.batch
@@ -111,8 +112,6 @@ class OneStep(Batching):
 class Padded(Batching):
     """`[T, B, ...]`, `[B, T, ...]`, or `[T, ...]` without a batch."""
 
-    rows_by_sequence = False  # the rows keep the order of `[B, T]`, which only chunks can take
-
     def __init__(self, x: Any, batch_first: bool, shape: tuple[int, ...]) -> None:
         sizes = checks.leading_sizes("x", x, shape, "B, T" if batch_first else "T, B", "T")
         if len(sizes) not in (1, 2):
@@ -125,16 +124,20 @@ class Padded(Batching):
         names = "B, T, " if self._is_swapped else "T, " + "B, " * self._is_batched
         self._describe(Steps(self._steps, batch), x.device, (sizes, names), self._is_batched)
 
+    def keep_order(self) -> None:
+        """Leaves the rows in the order of the caller's tensors."""
+        self.rows_batch_first = self._is_swapped
+
     def by_step(self, value: Tensor) -> Tensor:
         return value.transpose(0, 1) if self._is_swapped else value if self._is_batched else value.unsqueeze(1)
 
     def to_rows(self, value: Tensor) -> Tensor:
-        return (value if self.rows_by_sequence else self.by_step(value)).reshape(self.rows, value.shape[-1])
+        return (value if self.rows_batch_first else self.by_step(value)).reshape(self.rows, value.shape[-1])
 
     def from_rows(self, rows: Tensor) -> Any:
         if not self._is_batched:
             return rows
-        if self.rows_by_sequence:
+        if self.rows_batch_first:
             return rows.view(self.sequences, self._steps, *rows.shape[1:])
         padded = rows.view(self._steps, self.sequences, *rows.shape[1:])
         return padded.transpose(0, 1) if self._is_swapped else padded
@@ -249,7 +252,7 @@ def with_mask(layout: Steps, mask: Tensor) -> Steps:
 
 
 def split_resets(layout: Steps, reset: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Whether each sequence's first running step is reset, `[B, 1]`; and the next one after each row, `[rows, 1]`."""
+    """Whether each sequence's first running step is reset, `[B, 1]`; and the next one after each step, `[T, B]`."""
     if type(layout.steps) is int and layout.steps == 1:  # there is no next one
         is_dense = layout.mask is None and layout.lengths is None
         return (reset.clone() if is_dense else reset & running_steps(layout, reset.device)).T, None
@@ -258,8 +261,8 @@ def split_resets(layout: Steps, reset: Tensor) -> tuple[Tensor, Tensor | None]:
         counts = layout.mask.long().cumsum(0)
         table = reset.new_zeros(layout.steps + 2, layout.batch)
         table = table.scatter(0, torch.where(layout.mask, counts, 0), reset & layout.mask)
-        return table[1, :, None].clone(), table.gather(0, counts + 1).reshape(layout.steps * layout.batch, 1)
+        return table[1, :, None].clone(), table.gather(0, counts + 1)
     if layout.lengths is not None:
         reset = reset & running_steps(layout, reset.device)
     never = reset.new_zeros(1, layout.batch)
-    return reset[0, :, None].clone(), torch.cat([reset[1:], never]).view(layout.steps * layout.batch, 1)
+    return reset[0, :, None].clone(), torch.cat([reset[1:], never])

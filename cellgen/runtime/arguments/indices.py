@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..calls.autograd import is_plain_autograd
 from ..calls.custom_op import NAMESPACE
 from ..export.mode import is_symbolic
 from ..internals import assert_on_device, is_traced
 from ..memory import is_plain
 from ..signature import Form
 from . import checks
-from .assertions import everywhere
+from .assertions import everywhere, is_hidden
 
 FROM_BELOW = "the output of the layer below"
 _EXACT = 1 << 24  # the limit of an index that chooses no element
@@ -65,8 +64,7 @@ def as_floats(name: str, value: Tensor, limit: int, counts: Tensor | None, dtype
 def check_computed(reports: Tensor, line: str) -> None:
     """Each row has a pair for each direction: 0, or else a negative index or 1 more than a large one; and the limit."""
     codes, limits = reports.detach().unflatten(-1, (-1, 2)).unbind(-1)
-    is_hidden = is_symbolic() or is_traced() or codes.is_meta or not (is_plain(codes) and is_plain_autograd())
-    if is_hidden or (codes.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_hidden(codes):
         assert_on_device(everywhere(codes == 0), "the cell has computed an index that is out of range")
     elif codes.any():
         code, limit = (int(one[codes != 0][0].clamp(-_LARGEST, _LARGEST)) for one in (codes, limits))

@@ -153,13 +153,13 @@ class CBackend:
     def _call(self, job: Job, built: _Built, program: int, saved: Tensor | None, tensors: Tensors) -> None:
         layout = job.layout
         if isinstance(layout, Steps) and layout.lengths is None and layout.mask is None and layout.batch_sizes is None:
-            sizes: Any = (layout.steps, layout.batch, 0, 0, 0, 0, *_NO_FOREST)
+            sizes: Any = (layout.steps, layout.batch, job.batch_first, 0, 0, 0, 0, *_NO_FOREST)
         elif isinstance(layout, Steps):
             tables = _contiguous(layout[2:])
-            sizes = (layout.steps, layout.batch, *_addresses(tables), 0, *_NO_FOREST)
+            sizes = (layout.steps, layout.batch, job.batch_first, *_addresses(tables), 0, *_NO_FOREST)
         else:
             tables = _contiguous(layout)
-            sizes = (len(layout.node_starts) - 1, 0, 0, 0, 0, 0, *_addresses(tables))
+            sizes = (len(layout.node_starts) - 1, 0, 0, 0, 0, 0, 0, *_addresses(tables))
         kept = (0, 1) if saved is None else (saved.data_ptr(), self._blocks(job))
         head = (len(job.reverse), job.reverse[0], job.rows, job.edges, *kept)
         _invoke(built.run, program, (*head, *sizes, *_addresses(tensors)))
@@ -172,7 +172,7 @@ class CBackend:
         """
         built, empty = self._built_for(job), _LIKE[job.dtype].new_empty
         models = [empty(job.rows, self._signature.outputs[0]), *[empty(1, job.rows, w) for w in self._state_widths]]
-        run, program, head = built.run, built.forward, (1, False, job.rows, 0, 0, 1, 1, job.rows, 0, 0, 0)
+        run, program, head = built.run, built.forward, (1, False, job.rows, 0, 0, 1, 1, job.rows, False, 0, 0, 0)
         unwanted = (empty(0),) * (len(job.wanted) - 1)
 
         def step(operands: Sequence[Tensor], from_zero: Tensor) -> list[Tensor]:

@@ -5,18 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from ..errors import CellError
-from ..internals import assert_on_device, is_compiling, is_static
+from ..internals import is_static
 from ..layouts import Steps
 from ..signature import LinearForm, SizedCell
-from ..torch.positions import is_readable
 
 CHUNK_STEPS = (16, 32, 64)  # of a matrix state. A smaller product has no use for tensor cores
 _MANY_STEPS = 1024  # what a symbolic number of steps counts as
-_LARGEST_FACTOR = 1000  # of the queries and keys that a product of decays is multiplied by
 
 
 def check_setting(chunked: object) -> None:
@@ -29,32 +24,6 @@ def check_chunked(cell: SizedCell) -> LinearForm:
     if not isinstance(form, LinearForm):
         raise CellError(f"chunked=True needs a linear recurrence, but {form.reason}", *form.location)
     return form
-
-
-class Overflow(Exception):
-    """This call has to run step by step."""
-
-
-def check_growth(decays: Tensor, dtype: torch.dtype) -> None:
-    """For `[chunks, steps, width]`. Their product may overflow where the loop's state, being 0 or tiny, does not."""
-    is_known = is_readable(decays := decays.detach())
-    if not (is_known or (decays.is_cpu and is_compiling())) or (is_known and decays.abs().max() <= 1):
-        return
-    growth = decays.to(dtype).nan_to_num(1, 1, 1).abs().clamp(min=1).log().sum(1)
-    fits = (growth < math.log(torch.finfo(dtype).max / _LARGEST_FACTOR)).all()
-    if not is_known:
-        assert_on_device(fits, "the product of the decays over a chunk overflows. Set chunked=False")
-    elif not fits:
-        raise Overflow
-
-
-def check_magnitudes(factors: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """A chunk multiplies queries by keys, which the loop never does. Any three finite factors must fit together."""
-    limit = torch.finfo(dtype).max ** (1 / 3)
-    for factor in [factor.detach() for factor in factors if is_readable(factor) and factor.numel()]:
-        least, most = torch.aminmax(factor)
-        if not -limit < float(least) <= float(most) < limit and float(factor.nan_to_num(0, 0, 0).abs().max()) >= limit:
-            raise Overflow
 
 
 def steps_of_chunk(cell: SizedCell, chunked: bool | None, layout: Steps, backend: str, results: Sequence[str]) -> int:
@@ -83,8 +52,10 @@ def _pays(form: LinearForm, layout: Steps, backend: str) -> bool:
     if backend == "cpu":  # on which time as rows is three times the work, and copies besides
         least = 128 * 256 if form.decays > 1 or form.writes > 1 else 64 * 64
         return bool(form.writes) and layout.steps >= 64 and area >= least
-    if backend != "triton" or form.writes:  # checking the range of a chunk's products would mean waiting for the GPU
+    if backend != "triton":
         return False
+    if form.writes:  # the loop then has more launches than the chunks, and some milliseconds of latency
+        return layout.steps >= 512 and area >= 64 * 64
     # A GPU's loop takes as long for a few numbers as for enough to fill it. Another state's loop would do so too.
     return not form.leaves_a_loop and layout.steps >= 32768 and layout.batch * form.width * (1 + form.block) <= 8192
 

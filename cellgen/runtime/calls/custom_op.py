@@ -30,7 +30,7 @@ def execute(job: Job, backend: str, operands: Tensors) -> list[Tensor | None]:
     tensors = [*with_initial_states(job, operands), *indices]
     save = torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands)
     present = [tensor is not None for tensor in tensors]
-    switches = [save, job.rounds_factors, job.mixed, *job.wide_outputs]
+    switches = [save, job.rounds_factors, job.mixed, job.batch_first, *job.wide_outputs]
     flags = [_bits(job.reverse), _bits(job.wanted), _bits(present), _bits(switches)]
     recipe = "|".join([job.cell.key, "torch" if is_false(job.rows != 0) else backend, job.schedule, *flags])
     return _of_results(job, _forward(recipe, [job.rows, job.edges, *sizes], job.dtype, _present(tensors))[1:])
@@ -76,12 +76,13 @@ def _unpack(
     recipe: str, sizes: Sequence[int], dtype: torch.dtype, tensors: Sequence[Tensor]
 ) -> tuple[Job, Backend, Tensors, bool]:
     key, backend, schedule, *flags = recipe.split("|")
-    reverse, wanted, present, (save, rounds, mixed, *wide) = (tuple(bit == "1" for bit in bits) for bits in flags)
+    reverse, wanted, present, switches = (tuple(bit == "1" for bit in bits) for bits in flags)
+    save, rounds, mixed, batch_first, *wide = switches
     cell = cell_of_key(key)
     layout, operands = cell.compiled.layout.taken_from(sizes[2:], _spread(tensors, present))
     exact = torch.promote_types(dtype, torch.float32)
     job = Job(cell, layout, sizes[0], sizes[1], reverse, dtype, tensors[0].device, wanted, schedule, exact, rounds)
-    job = job._replace(mixed=mixed, wide_outputs=tuple(wide))
+    job = job._replace(mixed=mixed, wide_outputs=tuple(wide), batch_first=batch_first)
     kernels = kernels_of(cell, backend, dtype) if backend != "torch" else torch_backend.TorchBackend()
     return job, kernels, operands, save
 

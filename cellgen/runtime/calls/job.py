@@ -30,6 +30,7 @@ class Job(NamedTuple):
     rounds_factors: bool = False  # though `dtype` is float32, products may round their operands to bfloat16
     mixed: bool = False  # as under autocast: `dtype` has 16 bits, and what is not a product's stays float32
     wide_outputs: tuple[bool, ...] = ()  # in a mixed job, which outputs are float32
+    batch_first: bool = False  # step `t` of sequence `b` is row `b * steps + t`. Never for Triton, or packed rows
 
 
 def output_dtypes(job: Job) -> list[torch.dtype]:

@@ -21,7 +21,7 @@ from ..uploads import to_device
 from .autograd import backend_under_transforms, execute
 from .backends import TRITON_OR_TORCH, choose
 from .job import Job, Tensors, with_initial_states
-from .ordering import running_steps
+from .ordering import as_rows, as_steps, running_steps
 
 
 class Launch(NamedTuple):
@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     precision: Precision
     working: torch.dtype  # of torch's share of the work
     takes_any_dtype: bool  # see `job.Backend`
+    transposes: bool  # the call's rows have the batch first, and the job's cannot
     casts: bool = True  # False if the call is known to have one dtype throughout
 
 
@@ -79,16 +80,18 @@ def launch_on(
     job = Job(
         cell, batch.layout, batch.rows, batch.edges, reverse, dtype, device, wanted, stack.schedule, finals, rounds
     )
+    job = job._replace(batch_first=batch.rows_batch_first and not on_triton)
     if mixed:
         exact_outputs = enumerate(cell.signature.exact_outputs)
         wide = tuple([exact or precision.of_output(cell, place) != dtype for place, exact in exact_outputs])
         job = job._replace(mixed=True, wide_outputs=wide)
-    return Launch(job, first, backend, precision, precision.parameters if is_narrow else precision.exact, on_triton)
+    working = precision.parameters if is_narrow else precision.exact
+    return Launch(job, first, backend, precision, working, on_triton, batch.rows_batch_first and on_triton)
 
 
 def run_launch(launch: Launch, stack: Stack, shared: Shared, x: Tensor) -> Sequence[Any]:
     """The job's outputs as rows, None where not wanted, and then its final states."""
-    job, first, backend, precision, working, takes_any_dtype, casts = launch
+    job, first, backend, precision, working, takes_any_dtype, transposes, casts = launch
     layout, further, supplied, extents, initial, reset_states, needs_grad = shared
     job = job if layout is None else job._replace(layout=layout)
     cell, layout, members = job.cell, job.layout, range(first, first + len(job.reverse))
@@ -117,13 +120,22 @@ def run_launch(launch: Launch, stack: Stack, shared: Shared, x: Tensor) -> Seque
         if reset_states is not None:
             sources["reset_state"] = reset_states[member]
         rows = [sources[source][position] if source in sources else None for source, position in cell.input_places]
+        if transposes:
+            pairs = zip(rows, cell.signature.inputs)
+            rows = [one if spec.by_sequence else _transposed(one, layout, True) for one, spec in pairs]
         states = [None] * len(cell.states) if initial is None else initial[member]
         operands += _in_jobs_dtypes(launch, weights, rows, states) if casts or supplied else (*weights, *rows, *states)
 
     given = with_initial_states(job, operands) if initial is None and not takes_any_dtype else operands
     results = execute(job, backend, given, needs_grad) if stack.execute is None else stack.execute(job, given)
     check_reports(cell, results)
+    if transposes:
+        return [*[_transposed(rows, layout, False) for rows in results[: len(job.wanted)]], *results[len(job.wanted) :]]
     return results
+
+
+def _transposed(rows: Tensor | None, layout: Any, batch_first: bool) -> Tensor | None:
+    return None if rows is None else as_rows(as_steps(rows, layout, batch_first), not batch_first)
 
 
 def check_reports(cell: SizedCell, outputs: Sequence[Any]) -> None:

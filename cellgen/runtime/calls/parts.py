@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments.batching import Batching, Padded, Rows
+from ..arguments.batching import Batching, Rows
 from ..internals import is_static
 from ..layouts import Steps
 from ..precision import PLAIN, Precision
@@ -20,10 +20,11 @@ from ..signature import OUTPUT, LinearForm, SizedCell, load_part
 from ..uploads import to_device
 from .autograd import backend_under_transforms
 from .backends import preferred
-from .chunking import check_chunked, check_growth, check_magnitudes, steps_of_chunk
+from .chunking import check_chunked, steps_of_chunk
 from .job import output_dtypes
 from .launch import Launch, Shared, check_reports, launch_on, plan_launch, run_launch
-from .ordering import packed_positions, running_steps
+from .ordering import as_rows, as_steps, packed_positions, running_steps
+from .overflow import check_products, check_starts
 
 Values = dict[str, Tensor]
 
@@ -35,7 +36,7 @@ class Parts(NamedTuple):
     form: LinearForm
     steps: int  # of a chunk
     launches: Mapping[str, Launch | Parts]
-    by_sequence: bool = False  # see `Padded.rows_by_sequence`
+    batch_first: bool  # the order of the rows
 
 
 def plan_level(
@@ -57,16 +58,14 @@ def plan_level(
     return [_plan_parts(stack, batch, launch_on(backend, stack, batch, precision, first, reverse, wanted), steps)]
 
 
-def in_callers_layout(stack: Stack, batch: Batching, levels: list[list[Launch | Parts]]) -> list[list[Launch | Parts]]:
-    """Chunks regroup their rows anyway. If all levels have them, tensors with the batch first need one copy less."""
-    if not (stack.batch_first and isinstance(batch, Padded)):
-        return levels
-    draws = stack.dropout or [cell for cell in stack.cells if cell.compiled.random_spaces]  # which go by the row
-    others = [one for level in levels for one in level if not (isinstance(one, Parts) and one.form.writes)]
-    if others or draws or stack.cells[0].converts:
-        return levels
-    batch.rows_by_sequence = True
-    return [[one._replace(by_sequence=True) if isinstance(one, Parts) else one for one in level] for level in levels]
+def can_keep_order(stack: Stack, batch: Batching) -> bool:
+    """Whether rows with the batch first save a copy. Triton's kernels cannot take them, but chunks regroup anyway."""
+    cell, layout = stack.cells[0], batch.layout
+    draws = stack.dropout or [one for one in stack.cells if one.compiled.random_spaces]  # which go by the row
+    if not stack.batch_first or draws or cell.converts or stack.execute is not None or type(layout) is not Steps:
+        return False
+    backend = preferred(backend_under_transforms(stack.backend), batch.device.type)
+    return backend != "triton" or steps_of_chunk(cell, stack.chunked, layout, backend, ()) > 0
 
 
 def whole_of(planned: Launch | Parts) -> Launch:
@@ -102,6 +101,7 @@ def _plan_parts(stack: Stack, batch: Batching, whole: Launch, steps: int) -> Par
 
     for part, cell in zip(form.parts, cells):
         rows, reverse, may_split = Rows(Steps(chunks, layout.batch), job.device), (False,), False
+        rows.rows_batch_first = part == "chunk" and batch.rows_batch_first
         if part in ("summary", "rerun"):
             rows = Rows(Steps(steps, chunks * layout.batch), job.device)
         elif part in ("before", "after"):
@@ -116,7 +116,7 @@ def _plan_parts(stack: Stack, batch: Batching, whole: Launch, steps: int) -> Par
         if isinstance(launch, Launch) and rows is not batch and _is_rowwise(cell) and stack.schedule == "auto":
             launch = launch._replace(job=launch.job._replace(schedule="step"))  # one step needs no persistent kernel
         launches[part] = _with_dtypes(launch, [outputs[name] for name in narrow if name in outputs])
-    return Parts(whole, form, steps, launches)
+    return Parts(whole, form, steps, launches, batch.rows_batch_first)
 
 
 def _is_used(name: str, used: Sequence[str]) -> bool:
@@ -188,41 +188,39 @@ class _Call:
     def run_steps(self, part: str) -> None:
         """Runs `before` or `after` on the caller's rows."""
         cell, layout, given = self._cell(part), self.shared.layout, self.values
-        reorders = self.plan.by_sequence and not _is_rowwise(cell)
         if _is_rowwise(cell):
             layout = Steps(1, self.plan.whole.job.rows, mask=self._as_rows(self.running).T) if self.skips else None
-        elif reorders:
-            steps = [name for name, kind, _ in cell.signature.arguments if kind == "Input"]
-            given = given | {name: self._by_step(given[name]).flatten(0, 1) for name in steps}
         if _has_no_state(cell):
             outputs = self._launch(part, given, None, layout)[0]
         else:
             resets = self.shared.supplied.get("reset")
             outputs, finals = self._launch(part, given, self.states, layout, resets, self.reset_states)
             self.states.update(finals)
-        for name, rows in outputs.items():
-            self.values[name] = self._as_rows(torch.unflatten(rows, 0, self.layout[:2])) if reorders else rows
+        self.values.update(outputs)
 
     def run_chunks(self) -> None:
-        cell, batch, steps = self._cell("chunk"), self.layout.batch, self.plan.steps
+        cell, steps, batch_first = self._cell("chunk"), self.plan.steps, self.plan.batch_first
+        whole = Steps(self.chunks, self.layout.batch)
         given = {"is running": self._regrouped(self.running.to(self.exact), 1)}
         if "reset" in self.shared.supplied:
-            cuts = self.shared.supplied["reset"][0].view_as(self.running) & self.running
+            cuts = self._by_step(self.shared.supplied["reset"][0]) & self.running
             given["is cut"] = self._regrouped(cuts.to(self.exact), 1)
             given["reset state"] = self.reset_states[cell.states[0].name]
         for name, _, _ in cell.signature.arguments:
             if name not in given:
                 by_step = self._by_step(self.values[name])
                 given[name] = self._regrouped(torch.where(self.running, by_step, 0) if self.skips else by_step, 1)
-        if self.plan.form.decay is not None:
-            check_growth(given[self.plan.form.decay].unflatten(1, (steps, -1)), self.exact)
-        check_magnitudes(list(given.values()), self.exact)
         layout = None
         if self.device.type == "cpu" and (self.skips or self.positions is not None):  # a GPU would run them anyway
-            layout = Steps(self.chunks, batch, mask=given["is running"].any(1).view(self.chunks, batch))
+            layout = whole._replace(mask=as_steps(given["is running"].any(1), whole, batch_first).contiguous())
         outputs, finals = self._launch("chunk", given, self.states, layout)
+        decays = None if (decay := self.plan.form.decay) is None else given[decay].unflatten(1, (steps, -1))
+        start = self.states[cell.states[0].name].to(self.exact)
+        check_products(list(given.values()), decays, start, [*outputs.values(), *finals.values()], batch_first)
         for name, rows in outputs.items():
-            by_step = self._in_callers_order(rows.view(self.chunks, batch, steps, -1).transpose(1, 2))
+            by_step = self._in_callers_order(
+                as_steps(rows.view(len(rows), steps, -1), whole, batch_first).transpose(1, 2)
+            )
             self.values[name] = self._as_rows(torch.where(self.running, by_step, 0) if self.skips else by_step)
         self.states.update(finals)
 
@@ -241,7 +239,7 @@ class _Call:
         elif self.skips or self.pads or self.positions is not None:
             layout = Steps(steps, chunks * batch, mask=self._regrouped(self.running, 0).view(steps, chunks * batch))
         if resets is not None:
-            resets = [self._regrouped(resets[0].view_as(self.running), 0)]
+            resets = [self._regrouped(self._by_step(resets[0]), 0)]
             reset_states = {name: state.repeat(chunks, 1) for name, state in self.reset_states.items()}
 
         cell = self._cell("summary")
@@ -250,6 +248,7 @@ class _Call:
         carried = self._launch("carry", sums, self.states)[0]
         starts = {name: carried[f"start of {name}"].to(self.exact) for name, _, _ in self._cell("rerun").states}
         outputs, finals = self._launch("rerun", given, starts, layout, resets, reset_states)
+        check_starts(list(starts.values()), list(finals.values()), batch)
         for name, rows in outputs.items():
             self.values[name] = self._as_rows(
                 self._in_callers_order(rows.view(steps, chunks, batch, -1).transpose(0, 1))
@@ -305,12 +304,10 @@ class _Call:
         steps, batch = self.layout[:2]
         if self.positions is not None:
             rows = rows.new_zeros(steps * batch, rows.shape[1]).index_copy(0, self.positions, rows)
-        if self.plan.by_sequence:
-            return torch.unflatten(rows, 0, (batch, steps)).transpose(0, 1)
-        return torch.unflatten(rows, 0, (steps, batch))
+        return as_steps(rows, self.layout, self.plan.batch_first)
 
     def _as_rows(self, by_step: Tensor) -> Tensor:
-        rows = (by_step.transpose(0, 1) if self.plan.by_sequence else by_step).flatten(0, 1).contiguous()
+        rows = as_rows(by_step, self.plan.batch_first).contiguous()
         return rows if self.positions is None else rows.index_select(0, self.positions)
 
     def _regrouped(self, by_step: Tensor, axis: int) -> Tensor:
@@ -320,10 +317,11 @@ class _Call:
         if self.pads:
             by_step = torch.nn.functional.pad(by_step, (0, 0, 0, 0, 0, self.padding))
         chunks = torch.unflatten(by_step, 0, (self.chunks, self.plan.steps)).transpose(axis, axis + 1)
+        chunks = chunks.transpose(0, 1) if axis and self.plan.batch_first else chunks
         return chunks.contiguous().view(-1, by_step.shape[2] * (self.plan.steps if axis else 1))
 
     def _in_callers_order(self, chunks: Tensor) -> Tensor:
         """From `[chunks, steps, B, width]` in running order to `[T, B, width]`."""
-        by_step = chunks.movedim(2, 0).flatten(1, 2).movedim(0, 1) if self.plan.by_sequence else chunks.flatten(0, 1)
+        by_step = chunks.movedim(2, 0).flatten(1, 2).movedim(0, 1) if self.plan.batch_first else chunks.flatten(0, 1)
         by_step = by_step[: self.layout.steps] if self.pads else by_step
         return by_step.flip(0) if self.plan.whole.job.reverse[0] else by_step

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import checks, indices
-from ..arguments.batching import Batching, batch_of
+from ..arguments.batching import Batching, Padded, batch_of
 from ..arguments.states import check_states
 from ..internals import is_plain_eager, tensor_guard
 from ..memory import is_plain, span
@@ -22,7 +22,7 @@ from .autograd import backend_under_transforms
 from .backends import preferred
 from .job import Job
 from .launch import Launch
-from .parts import Parts, in_callers_layout, plan_level, whole_of
+from .parts import Parts, can_keep_order, plan_level, whole_of
 
 _MOST_PLANS = 8  # for each cell and set of sizes
 _FEWEST_PLACES = 32  # in a cell's `Tables`. Fewer are as quickly copied
@@ -119,12 +119,14 @@ def _make_plan(stack: Stack, request: Request) -> CallPlan:
     if _can_stay_in_place(stack, request, batch.device):
         cells = [cell.parts[IN_PLACE] for cell in cells if load_part(cell.key, IN_PLACE)]
         stack = stack._replace(cells=cells)
+    if isinstance(batch, Padded) and can_keep_order(stack, batch):
+        batch.keep_order()
     reverse, levels = (False, True) if stack.bidirectional else (request.reverse,), []
     for first in range(0, len(cells), len(reverse)):
         end = first + len(reverse)
         wanted = _wanted(cells[first], request.collect if end == len(cells) else ())
         levels.append(plan_level(stack, batch, precision, first, reverse, wanted))
-    return CallPlan(batch, precision, in_callers_layout(stack, batch, levels))
+    return CallPlan(batch, precision, levels)
 
 
 def _can_stay_in_place(stack: Stack, request: Request, device: torch.device) -> bool:

@@ -17,8 +17,9 @@ from ..precision import Precision
 from ..request import Request, Stack
 from ..signature import Form, SizedCell
 from .autograd import execute
-from .chunking import Overflow
 from .launch import Shared
+from .ordering import as_rows
+from .overflow import Overflow
 from .parts import run_level, whole_of
 from .plan import CallPlan, Direct, plan_of
 
@@ -119,11 +120,12 @@ def _enter(plan: CallPlan, stack: Stack, request: Request, conversion: Conversio
         initial = initial_states(stack, batch, exact)
     if request.reset is not None:
         assert isinstance(layout, Steps)
-        at_start, after_row = split_resets(layout, batch.by_step(checks.as_flags("reset", request.reset, batch.device)))
+        at_start, later = split_resets(layout, batch.by_step(checks.as_flags("reset", request.reset, batch.device)))
         reset_states = reset_states or initial_states(stack, batch, exact)
         pairs = zip(reset_states, initial or initial_states(stack, batch, exact))
         initial = [[torch.where(at_start, *pair) for pair in zip(*level)] for level in pairs]
-        supplied, reset_states = ({}, None) if after_row is None else ({"reset": [after_row]}, reset_states)
+        supplied = {} if later is None else {"reset": [as_rows(later, batch.rows_batch_first).unsqueeze(1)]}
+        reset_states = None if later is None else reset_states
     if conversion is not None:
         initial, reset_states = conversion.start(initial), conversion.start(reset_states)
         supplied = {**supplied, "length": [extent.counts for extent in extents]}

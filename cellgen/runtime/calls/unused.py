@@ -16,7 +16,7 @@ from ..layouts import Steps, Waves
 from ..signature import SizedCell
 from ..uploads import to_device
 from .job import Backend, Job, Tensors
-from .ordering import packed_positions, running_steps
+from .ordering import as_rows, as_steps, packed_positions, running_steps
 
 
 class _Course(NamedTuple):
@@ -104,12 +104,12 @@ class Usage:
         job, course = self._job, _course(self._job.cell.base, self._given)
         assert isinstance(job.layout, Steps)
         steps = job.layout.steps
-        flags = torch.zeros(steps, job.layout.batch, dtype=job.dtype, device=job.device)
+        flags = torch.zeros(job.rows, 1, dtype=job.dtype, device=job.device)
         for position in (position for position, is_set in enumerate(pattern[:steps]) if is_set):
             period = steps if position < course.cycle else len(pattern) - course.cycle
             first, stop = (position, steps) if reverse else ((steps - 1 - position) % period, steps - position)
-            flags[first:stop:period] = 1
-        return flags.view(job.rows, 1)
+            as_steps(flags, job.layout, job.batch_first)[first:stop:period] = 1
+        return flags
 
     def _positions(self, reverse: bool, reset: Tensor | None) -> Tensor:
         """Each row's place in `_courses`, laid end to end."""
@@ -123,11 +123,12 @@ class Usage:
             positions = to_the_end.position(done - 1 if reverse else done[-1] - done)
         else:
             never = layout.steps + 1
-            stops = torch.where(runs & (reset.reshape(runs.shape) != 0), done, never).flip(0).cummin(0).values.flip(0)
+            is_reset = as_steps(reset.flatten(), layout, job.batch_first) != 0
+            stops = torch.where(runs & is_reset, done, never).flip(0).cummin(0).values.flip(0)
             before_reset = to_a_reset[0].position(stops - done) + len(to_the_end.used)
             positions = torch.where(stops == never, to_the_end.position(done[-1] - done), before_reset)
         if layout.batch_sizes is None:
-            return positions.flatten()
+            return as_rows(positions, job.batch_first)
         return positions.flatten()[to_device(packed_positions(layout, job.rows), job.device)]
 
 

@@ -93,7 +93,7 @@ def _run_direction(job: Job, operands: Any, reverse: bool, dtype: torch.dtype) -
         rows, edge_rows, sequences = layout.node_rows, layout.edge_rows, layout.node_rows[:0]
         everything = Wave(job.rows, job.edges, torch.repeat_interleave(layout.child_starts.diff()))
     else:
-        sizes, rows, sequences = order_steps(layout, reverse)
+        sizes, rows, sequences = order_steps(layout, reverse, job.batch_first)
         rows = edge_rows = upload(rows, job.device)
         sequences = upload(sequences, job.device)
         everything = Wave(len(rows))

@@ -269,11 +269,12 @@ static void run_blocks(const Run *run, const Worker *worker, const Worker *again
 static void zero_skipped_rows(const Run *run, const Worker *worker, const View *view, int64_t width) {
     const Call *call = run->call;
     const Team *team = worker->team;
-    for (int64_t slot = worker->rank; !call->batch_sizes && slot < team->slots; slot += run->plan.size)
+    for (int64_t slot = worker->rank; !call->batch_sizes && slot < team->slots; slot += run->plan.size) {
+        real *first = view->data + team->sequences[slot] * sequence_pitch(call) * view->stride;
         for (int64_t step = 0; team->counts[slot] < call->steps && step < call->steps; step++)
             if (!step_runs(call, step, team->sequences[slot]))
-                memset(view->data + (step * call->batch + team->sequences[slot]) * view->stride, 0,
-                       width * sizeof(real));
+                memset(first + step * step_pitch(call) * view->stride, 0, width * sizeof(real));
+    }
 }
 
 static void start_worker(const Run *run, const Worker *worker) {

@@ -14,7 +14,8 @@ typedef struct {
 
 INLINE int64_t callers_row(const Call *call, const Team *team, int64_t slot, int64_t wave) {
     if (team->rows[0]) return team->rows[0][team->starts[0][wave] + slot];
-    return (is_reversed(call, team) ? team->counts[slot] - 1 - wave : wave) * call->batch + team->sequences[slot];
+    const int64_t step = is_reversed(call, team) ? team->counts[slot] - 1 - wave : wave;
+    return step * step_pitch(call) + team->sequences[slot] * sequence_pitch(call);
 }
 
 // Transposes up to `most_columns` columns of some rows into the lanes of those columns, or back unless `inward`.
@@ -42,13 +43,22 @@ INLINE void transpose_packed(real *restrict rows, real *restrict lanes, const in
     }
 }
 
+// Whether each sequence's steps lie end to end. They are then staged as one long row, so in the order of time.
+INLINE int is_one_row(const Call *call, const Team *team, const View *view, int64_t width) {
+    return call->batch_first && !team->rows[0] && view->stride == width;
+}
+
 INLINE void stage_rows(const Run *run, const Team *team, const Stretch *s, const View *view, int64_t width,
                        real *staged, const int inward) {
-    const int64_t pace = (is_reversed(run->call, team) ? -1 : 1) * run->call->batch * view->stride;
+    const int reversed = is_reversed(run->call, team);
+    const int64_t pace = (reversed ? -1 : 1) * step_pitch(run->call) * view->stride;
+    int64_t first = s->first_wave, last = s->last_wave;
+    if (is_one_row(run->call, team, view, width))
+        width *= last - first, first = reversed ? last - 1 : first, last = first + 1;
     const int is_solid = s->together && s->count == LANES && view->stride == width;
     real *rows[LANES];
-    for (int64_t wave = s->first_wave, offset = 0; wave < s->last_wave; wave++, staged += width * s->count) {
-        if (wave > s->first_wave && !team->rows[0]) offset += pace;
+    for (int64_t wave = first, offset = 0; wave < last; wave++, staged += width * s->count) {
+        if (wave > first && !team->rows[0]) offset += pace;
         else
             for (int i = 0; i < LANES; i++)
                 rows[i] =
@@ -93,12 +103,14 @@ static void run_stretch(const Run *run, const Worker *worker, const Stretch *s) 
             view->stride *= s->count;
         } else if (s->together && (s->count == 1 || view->stride == 1)) {
             view->data += callers_row(call, team, s->slot, s->first_wave) * view->stride;
-            view->stride *= is_reversed(call, team) ? -call->batch : call->batch;
+            view->stride *= is_reversed(call, team) ? -step_pitch(call) : step_pitch(call);
         } else {
             if (is_read(buffer)) stage_rows(run, team, s, view, buffer->width, spare, 1);
             else staged[b] = spare;
-            *view = (View){spare, buffer->width * s->count, 0, 0};
-            spare += steps * view->stride;
+            const int64_t stride = buffer->width * s->count;
+            const int falls = is_reversed(call, team) && is_one_row(call, team, view, buffer->width);
+            *view = (View){spare + falls * (steps - 1) * stride, falls ? -stride : stride, 0, 0};
+            spare += steps * stride;
         }
         if (program->backward) view->data += (steps - 1) * view->stride, view->stride = -view->stride;
     }

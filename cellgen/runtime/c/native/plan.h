@@ -27,6 +27,7 @@ typedef struct {
     char *saved;
     int64_t blocks;        // if more than 1, only the states between so many blocks of steps are saved
     int64_t steps, batch;  // a forest has a step per wave
+    int64_t batch_first;   // the caller's rows are in the order of [batch, steps]
     const int64_t *lengths;
     const uint8_t *mask;
     const int64_t *batch_sizes;
@@ -35,6 +36,10 @@ typedef struct {
         *parent_edges;
     real *tensors[];
 } Call;
+
+// How many of the caller's rows lie between two steps of a sequence, and between two sequences. Unless they are packed.
+INLINE int64_t step_pitch(const Call *call) { return call->batch_first ? 1 : call->batch; }
+INLINE int64_t sequence_pitch(const Call *call) { return call->batch_first ? call->steps : 1; }
 
 INLINE int has_edges(const Call *call) { return call->node_starts != 0; }
 
@@ -120,7 +125,7 @@ static int64_t *order_rows(const Call *call, Team *team, const int64_t *step_row
             const int64_t step = is_reversed(call, team) ? call->steps - 1 - i : i, sequence = team->sequences[slot];
             if (!step_runs(call, step, sequence)) continue;
             const int64_t row = starts[wave++] + slot;
-            rows[row] = step_rows[step] + sequence, sequence_of[row] = sequence;
+            rows[row] = step_rows[step] + sequence * sequence_pitch(call), sequence_of[row] = sequence;
         }
     team->starts[0] = starts, team->rows[0] = rows, team->sequence_of = sequence_of;
     return sequence_of + starts[team->waves];
@@ -132,7 +137,8 @@ static void order_sequences(const Program *program, const Call *call, Plan *plan
     const int64_t steps = call->steps, batch = call->batch, shards = plan->shards;
     const int has_gaps = call->mask || call->batch_sizes, dense = !has_gaps && !call->lengths;
     const int listed = has_gaps || !program->across;
-    const int64_t batch_unit = !program->across ? 1 : dense ? most(whole_vectors(parts_of(batch, shards)), 1) : LANES;
+    const int64_t even = dense && batch % shards == 0 ? most(batch / shards, 1) : 1;
+    const int64_t batch_unit = !program->across ? even : dense ? most(whole_vectors(parts_of(batch, shards)), 1) : LANES;
     int64_t *counts = memory, *sorted = counts + batch, *places = sorted + batch, *step_rows = places + steps + 2;
     memory = step_rows + steps;
     for (int64_t b = 0; b < batch; b++) counts[b] = steps_that_run(call, b), sorted[b] = b;
@@ -143,7 +149,7 @@ static void order_sequences(const Program *program, const Call *call, Plan *plan
         for (int64_t b = 0; b < batch; b++) sorted[places[steps - counts[b]]++] = b;
     }
     for (int64_t t = 0, row = 0; listed && t < steps; t++)
-        step_rows[t] = row, row += call->batch_sizes ? call->batch_sizes[t] : batch;
+        step_rows[t] = row, row += call->batch_sizes ? call->batch_sizes[t] : step_pitch(call);
 
     int64_t saved_row = 0;
     for (Team *team = plan->teams; team < plan->teams + call->directions * shards; team++) {
