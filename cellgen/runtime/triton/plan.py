@@ -194,5 +194,7 @@ def plan_for(request: PassRequest, schedule: Schedule) -> Plan:
     key, plans = (schedule, request.card, *request.variant()), request.machine.plans.setdefault(request.job.cell, {})
     plan: Plan | None = plans.get(key)
     if plan is None:
-        plan = plans[key] = Plan(request, schedule)
+        with request.machine.preparing_together():
+            plan = Plan(request, schedule)
+        plans[key] = plan
     return plan

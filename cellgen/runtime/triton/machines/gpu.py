@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Gpu(Machine):
         self.device = device
         self._graphs = Graphs(device)
         self._loaded: dict[int, object] = {}
+        self._waiting: list[Callable[[], None]] | None = None  # loads, while kernels compile side by side
 
     @property
     def tunes(self) -> bool:  # type: ignore[override]
@@ -37,17 +39,45 @@ class Gpu(Machine):
         self._graphs.note_caller()
         return torch.cuda.device(self.device.index)  # Triton launches on the current device, and on its current stream
 
-    def prepare(self, kernel: Kernel, arguments: Sequence[object], options: Options) -> Launcher:
+    @contextmanager
+    def preparing_together(self) -> Iterator[None]:
         with language_lock:
-            compiled = kernel.warmup(*arguments, grid=(1,), **options.keywords(nvidia=not torch.version.hip))
+            self._waiting = waiting = []
+            try:
+                # A kernel that fails is compiled again when it is loaded, and raises then.
+                with (
+                    ThreadPoolExecutor(torch.get_num_threads()) as pool,
+                    triton.AsyncCompileMode(pool, ignore_errors=True),
+                ):
+                    yield
+            finally:
+                self._waiting = None
+            for load in waiting:
+                load()
+
+    def prepare(self, kernel: Kernel, arguments: Sequence[object], options: Options) -> Launcher:
+        build = partial(kernel.warmup, *arguments, grid=(1,), **options.keywords(nvidia=not torch.version.hip))
+        stream, index = triton.runtime.driver.active.get_current_stream, self.device.index
+        run: Any = None
+        handles: tuple[object, ...] = ()
+
+        def load() -> None:
+            nonlocal run, handles
+            compiled = build()
             try:
                 compiled[1, 1, 1]  # loads the binary, which a graph capture must not see
             except triton.OutOfResources as error:
                 raise DoesNotFit(f"{kernel.__name__} does not fit on {self.device}: {error}") from error
-        stream, index = triton.runtime.driver.active.get_current_stream, self.device.index
-        # As Inductor does, this skips the dispatch and the launch hooks, which are most of a launch's cost.
-        run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-        self._loaded[id(compiled)] = compiled  # keeps the handles alive
+            # As Inductor does, this skips the dispatch and the launch hooks, which are most of a launch's cost.
+            run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+            self._loaded[id(compiled)] = compiled  # keeps the handles alive
+
+        with language_lock:
+            if self._waiting is None:
+                load()
+            else:
+                build()
+                self._waiting.append(load)
         return lambda grid, values: run(*grid, stream(index), *handles, *values)
 
     def repeat(self, key: Hashable, launches: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,6 +104,10 @@ class Machine(ABC):
     @abstractmethod
     def prepare(self, kernel: Kernel, arguments: Sequence[object], options: Options) -> Launcher:
         """Compiles for example `arguments`. The launcher takes integers as wide, and an address for each `Pointer`."""
+
+    def preparing_together(self) -> AbstractContextManager[object]:
+        """Within it, `prepare` may compile in other threads. Its launchers then work only afterwards."""
+        return nullcontext()
 
     def watch(self, memory: Sequence[MemoryRange]) -> None:  # noqa: B027
         """Says what the next launches may touch."""
