@@ -12,7 +12,8 @@ import operator
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ _PRE_DISPATCH = _bound("_C.DispatchKey.PreDispatch")
 is_forward_grad_enabled = _bound("_C._is_fwd_grad_enabled")
 set_forward_grad_enabled = _bound("_C._set_fwd_grad_enabled")
 any_requires_grad = _bound("_C._any_requires_grad")
+_RUN_BACKWARD = _bound("autograd.graph._engine_run_backward.__code__")
 top_saved_tensor_hooks = _bound("_C._autograd._top_saved_tensors_default_hooks")
 
 # Tensors, and the nodes of `autograd.Function`s.
@@ -73,7 +75,7 @@ FunctionBase = _bound("_C._FunctionBase")
 version_of = _getter("Tensor._version")
 # Methods of a COO tensor. Unlike the public ones, they take one that is not coalesced.
 sparse_indices_of, sparse_values_of = _getter("Tensor._indices"), _getter("Tensor._values")
-hooks_of = _getter("Tensor._backward_hooks")
+_bound("Tensor._backward_hooks"), _bound("_C._FunctionBase._register_hook_dict")
 is_view = _bound("Tensor._is_view")
 _address_of = _getter("UntypedStorage._cdata")
 output_metadata_of = _getter("_C._FunctionBase._input_metadata")  # the inputs of a node are the Function's outputs
@@ -166,6 +168,20 @@ def storage_of(tensor: Tensor) -> int:
     """A key that is the same for all views of one tensor, and unique while any of them is alive."""
     key: int = _address_of(tensor.untyped_storage())
     return key
+
+
+def set_hooks(tensor: Any, hooks: dict[Any, Any]) -> None:
+    """Gives a result of an `autograd.Function` the dict to which `register_hook` adds."""
+    tensor._backward_hooks = hooks
+    tensor.grad_fn._register_hook_dict(tensor)
+
+
+def inputs_of_backward(frame: FrameType | None) -> Iterator[Any]:
+    """The `inputs` of each `autograd.grad` or `backward` that this frame is running within."""
+    while frame is not None:
+        if frame.f_code is _RUN_BACKWARD:
+            yield from frame.f_locals["args"][3]
+        frame = frame.f_back
 
 
 def unwrapped(tensor: Tensor) -> tuple[Tensor, int]:

@@ -77,7 +77,8 @@ class Driver:
         if results is None:
             return 0
         assert self.roles is not None
-        leave(self.roles, results)
+        flags = self._policy.flags
+        leave(self.roles, results, flags is not None and flags.running is not None)
         self.fused_steps += results.steps
         return results.steps
 

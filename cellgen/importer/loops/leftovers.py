@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...runtime.arguments.assertions import is_hidden
+from ...runtime.internals import is_compiling
 from ..capture.purity import ATOMS
 from ..capture.structures import LEAF, containers_in, flatten, refilled, unflatten
 from ..internals import storage_of
+from ..scan.partial_gradients import Result, guarded
 from .aliases import View, delays
-from .lists import Block, GrowingList, refuse_watchers
+from .lists import Block, GrowingList
 from .numbers import Varying
 from .roles import Roles
 from .stretch import Results
@@ -57,8 +60,37 @@ def may_spoil_gradients(roles: Roles, results: Results) -> bool:
     return any(one.requires_grad and not is_hidden(one) and not one.detach().sum().isfinite() for one in items)
 
 
-def leave(roles: Roles, results: Results) -> None:
+def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict[int, list[Tensor]]]:
+    """`results`, and for each output the items that others get to see: all, the last one or none."""
+    lasting = {id(leaf) for change in roles.temporaries for leaf in flatten(change.new)[0]}
+    items: dict[int, list[Tensor]] = {}
+    for one, values, constant_steps in zip(roles.outputs, results.outputs, results.constant_steps):
+        if storage_of(one) in roles.kept:
+            items[id(one)] = Block(values, None, constant_steps).items()
+        elif id(one) in lasting:
+            items[id(one)] = [(values.detach() if results.steps - 1 in constant_steps else values)[-1].clone()]
+    if skips or is_compiling() or not torch.is_grad_enabled():  # a skip makes a copy of the state
+        return results, items
+    slot = roles.rehearsal.recording.slot
+    found = [Result(values, slot(one), None) for one, values in zip(roles.outputs, results.outputs)]
+    found += [Result(value, slot(state.after), -1) for state, value in zip(roles.states, results.states)]
+    for one in roles.outputs:
+        own = items.get(id(one), [])
+        found += [Result(item, slot(one), step) for step, item in enumerate(own, -len(own))]
+    distinct = {id(result.tensor): result for result in found}
+    carries = [(slot(state.before), slot(state.after)) for state in roles.states]
+    new = dict(zip(distinct, guarded(list(distinct.values()), roles.tape, carries)))
+
+    def renewed(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [new[id(tensor)] for tensor in tensors]
+
+    results = results._replace(outputs=renewed(results.outputs), states=renewed(results.states))
+    return results, {key: renewed(own) for key, own in items.items()}
+
+
+def leave(roles: Roles, results: Results, skips: bool) -> None:
     rehearsal, count = roles.rehearsal, results.steps
+    results, items = _guarded(roles, results, skips)
     outputs = dict(zip(map(id, roles.outputs), results.outputs))
     for window in roles.written:
         window.write(window.positions.values()[:count], outputs[id(window.tensor)])
@@ -70,10 +102,8 @@ def leave(roles: Roles, results: Results) -> None:
     def last(leaf: Any) -> Any:
         if type(leaf) is Varying:
             return leaf.values()[count - 1]
-        if id(leaf) in outputs and id(leaf) not in lasts:
-            value = outputs[id(leaf)][-1].clone()
-            is_constant = count - 1 in results.constant_steps[list(outputs).index(id(leaf))]
-            lasts[id(leaf)] = value.detach() if is_constant else value
+        if id(leaf) in items:
+            lasts.setdefault(id(leaf), items[id(leaf)][-1])
         return leaf.real if type(leaf) is GrowingList else lasts.get(id(leaf), roles.constants.get(id(leaf), leaf))
 
     for change in roles.temporaries:
@@ -82,7 +112,8 @@ def leave(roles: Roles, results: Results) -> None:
 
     blocks = {key: Block(outputs[key], lasts.get(key), steps) for key, steps in zip(outputs, results.constant_steps)}
     uses = [id(leaf) for growing in rehearsal.lists.values() for leaf in flatten(growing.added)[0]]
-    column = _Columns(roles, blocks, count).of
+    seen = {key: [*own[:-1], lasts.get(key, own[-1])] for key, own in items.items() if len(own) == count}
+    column = _Columns(roles, blocks, count, seen).of
     states |= {id(old): column(new)[-1] for _, old, new in roles.states if {id(old), id(new)} & roles.aliases.keys()}
     for growing in rehearsal.lists.values():
         leaves, structure = flatten(growing.added)
@@ -92,14 +123,14 @@ def leave(roles: Roles, results: Results) -> None:
             growing.real.append(unflatten([blocks[id(leaf)] for leaf in leaves], structure)[0])
             continue
         if structure.children == (LEAF,):  # type: ignore[union-attr]
-            items = list(column(leaves[0]))
+            added = list(column(leaves[0]))
         else:
             rows = zip(*map(column, leaves)) if leaves else [()] * count
-            items = [item for row in rows for item in unflatten(row, structure)]
+            added = [item for row in rows for item in unflatten(row, structure)]
         if growing.is_at_front:
-            growing.real[:0] = items[::-1]
+            growing.real[:0] = added[::-1]
         else:
-            growing.real += items
+            growing.real += added
 
     for change, before, after in rehearsal.places:
         if change.place[0] in rehearsal.body.temporaries:
@@ -112,8 +143,9 @@ def leave(roles: Roles, results: Results) -> None:
 
 
 class _Columns:
-    def __init__(self, roles: Roles, blocks: Mapping[int, Block], count: int) -> None:
-        self._roles, self._blocks, self._count, self._known = roles, blocks, count, dict[int, Sequence[Any]]()
+    def __init__(self, roles: Roles, blocks: Mapping[int, Block], count: int, items: Mapping[int, Any]) -> None:
+        self._roles, self._blocks, self._count, self._items = roles, blocks, count, items
+        self._known: dict[int, Sequence[Any]] = {}
 
     def of(self, leaf: Any) -> Sequence[Any]:
         """What the loop has at each step, where the rehearsal has `leaf`."""
@@ -131,10 +163,7 @@ class _Columns:
         if alias is not None:
             return (alias.firsts if len(alias.firsts) >= count else [*alias.firsts, *self.of(alias.base)])[:count]
         if id(leaf) in self._blocks:
-            items = self._blocks[id(leaf)].items()
-            if any(state.after is leaf for state in roles.states):
-                refuse_watchers(items[: count - (self._blocks[id(leaf)].last is not None)])
-            return items
+            return self._items.get(id(leaf)) or self._blocks[id(leaf)].items()
         return leaf.values()[:count] if type(leaf) is Varying else [roles.constants.get(id(leaf), leaf)] * count
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ...runtime.internals import is_compiling
 from ..capture.purity import Disguised
-from ..internals import hooks_of, is_view, unsafe_view, version_of
+from ..internals import is_view, unsafe_view, version_of
 from .numbers import BRANCHES, Clock, Varying, computed
 
 _READS = (
@@ -110,21 +109,6 @@ class Block:
         for step in self._constant_steps:
             items[step] = items[step].detach()
         return items if self.last is None else [*items[:-1], self.last]
-
-
-def refuse_watchers(states: Sequence[Tensor]) -> None:
-    """Later steps' gradients stay inside the kernels, so a hook on one of these items would see only a part."""
-    items = list(map(weakref.ref, states))
-
-    def check(_: Any) -> None:
-        if any(item is not None and (item.retains_grad or hooks_of(item)) for item in map(operator.call, items)):
-            raise RuntimeError(
-                "a fused loop has no gradient for the state of each step, which retain_grad or a hook asks for. "
-                "Ask for it inside the loop, which then runs as written"
-            )
-
-    if node := next((item.grad_fn for item in states[::-1] if item.grad_fn), None):
-        node.register_prehook(check)
 
 
 def joined(function: Any, items: Sequence[Any], dim: Any = 0, is_last_use: bool = True) -> Any:

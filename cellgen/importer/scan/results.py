@@ -10,8 +10,9 @@ from torch import Tensor
 from ...errors import CellError
 from ..capture.step_trace import Convention, StepTrace
 from ..capture.structures import flatten, unflatten
-from ..internals import is_view, storage_of, unsafe_view
+from ..internals import storage_of
 from .loop import ScanLoop
+from .partial_gradients import Result, guarded
 
 
 def check_changed_inputs(loop: ScanLoop, traced: StepTrace, convention: Convention) -> None:
@@ -41,18 +42,23 @@ def unshared(traced: StepTrace, sources: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
+def owned(loop: ScanLoop, traced: StepTrace, values: Sequence[Tensor]) -> list[Tensor]:
+    """The kernels' results as the loop makes them: contiguous, no views, and sharing no memory."""
+    tape, storages, found = traced.tape, set(), []
+    for slot, value in zip(tape.results[: traced.outputs], values):
+        found.append(Result(value, slot, None, storage_of(value) in storages or not value.is_contiguous()))
+        storages.add(storage_of(value))
+    slots, step = tape.results[traced.outputs :], None if loop.skips else -1  # a skip makes a copy of the state
+    found += [Result(value, slot, step, True) for slot, value in zip(slots, values[traced.outputs :])]
+    return guarded(found, tape, list(zip(range(tape.inputs - traced.states, tape.inputs), slots)))
+
+
 def outputs(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
-    """The ys, as from `torch.stack`: contiguous, no views, and sharing no memory. It also writes the changed xs."""
-    count, found, storages = traced.outputs - traced.tape.changed_inputs, [], set()
+    """The ys. It also writes the changed xs."""
+    count = traced.outputs - traced.tape.changed_inputs
     for slot, value in zip(traced.tape.results[count:], () if loop.skips else values[count:]):
         given[slot].copy_(value)
-    for output in values[:count]:
-        if storage_of(output) in storages or not output.is_contiguous():
-            output = output.clone(memory_format=torch.contiguous_format)
-        storages.add(storage_of(output))
-        # Backward never reads the kernels' outputs, so they need not share a version counter with anything.
-        found.append(unsafe_view(output, output.shape) if is_view(output) else output)
-    return found
+    return list(values[:count])
 
 
 def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
@@ -62,7 +68,7 @@ def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], valu
     for place, (slot, value) in enumerate(zip(slots, values)):
         if loop.skips or slots.index(slot) == place:
             own = None if loop.has_flags else _argument(loop, traced, given, slot, value)
-            found.append(value.clone(memory_format=torch.contiguous_format) if own is None else own)
+            found.append(value if own is None else own)
         else:
             found.append(found[slots.index(slot)])
     if loop.done and loop.skips:  # a row may have had its last real step already, which the watched step repeated

@@ -92,5 +92,9 @@ class _Recurrence(torch.autograd.Function):
         return None, None, *Usage(job, gradients).gradients(operands, needed, by_kernels)
 
 
-# `Function.apply` without its Python wrapper, which only serves transforms and costs a tenth of a small step.
-_apply: Any = super(torch.autograd.Function, _Recurrence).apply
+def plain_apply(function: Any) -> Any:
+    """`Function.apply` without its Python wrapper, which only serves transforms and costs a tenth of a small step."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+_apply = plain_apply(_Recurrence)

@@ -124,14 +124,6 @@ def test_steps_whose_items_the_loss_leaves_out_give_it_no_nan():
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda item: item.register_hook(torch.neg)])
-def test_asking_for_the_gradient_of_a_collected_state_is_an_error(watch):
-    outputs = fuse(collecting, backend="torch")(torch.randn(9, B, H), torch.rand(H, requires_grad=True))
-    watch(outputs[4])
-    with pytest.raises(RuntimeError, match="no gradient for the state of each step"):
-        torch.stack(outputs).sum().backward()
-
-
 def by_gradient(items, h):
     for item in items:
         h = h + (item if item.grad is None else item.grad)

@@ -131,7 +131,8 @@ def test_only_one_file_spells_private_names_of_torch():
     assert not internals.RECORDING.problem() and not internals.EXPORTING.problem()
     importer = Path(internals.__file__).parent
     sources = "".join(path.read_text(encoding="utf-8") for path in importer.parent.rglob("*.py"))
-    known = {*re.findall(r"(?:def |self\.|    )(_\w+)[(:, ]", sources), "_replace", "_make", "_getframe"}
+    known = {*re.findall(r"(?:def |self\.|    )(_\w+)[(:, ]", sources), "_replace", "_make"}
+    known |= {"_getframe", "_current_frames"}
     known |= vars(nn.Module()).keys()  # the tables of members and hooks
     for folder in ("scan", "capture", "specialize", "lowering", "rules"):
         for path in (importer / folder).glob("*.py"):
