@@ -225,7 +225,7 @@ def is_exporter_listening() -> bool:
 
 def is_transformed() -> bool:
     """Whether tensors are wrapped, so that a recording would see other operations than the step's."""
-    require(RECORDING)
+    require(RUNTIME)
     return is_under_functorch() or has_dual_numbers() or is_jit_tracing()
 
 

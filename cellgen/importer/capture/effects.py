@@ -108,7 +108,7 @@ class Watch(Reachable):
     def __enter__(self) -> Self:
         self.snapshot.wholes.append((None, MODES, _modes, _modes(None)))
         for hooks in internals.GLOBAL_HOOKS:
-            self._reach(hooks, _ALL_HOOKS) if hooks else self._table(hooks, _ALL_HOOKS, hooks)
+            self._reach(hooks, _ALL_HOOKS) if hooks else self.snapshot.tables.append((hooks, _ALL_HOOKS, hooks, {}))
         for root in self._roots:
             self._reach(root, "state" if isinstance(root, list | dict) else "step")
         self._outer = running_watch(), sys.gettrace(), gc.isenabled()

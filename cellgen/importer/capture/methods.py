@@ -35,22 +35,23 @@ class MethodWatcher(TorchFunctionMode):
 
     @hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, kwargs = self._recording, kwargs or {}
-        if recording.busy or recording.is_over:
-            return func(*args, **kwargs)
+        if get_ident() != self._thread:
+            return self._call(func, args, kwargs or {})
         # Following the lines of torch and of the recording would double the time, so the watch is paused. It stays on
         # where torch may call the user's code: for a callable argument, or a tensor subclass.
-        is_plain = _PLAIN.issuperset(types) or all(one in _PLAIN or issubclass(one, Unwatched) for one in types)
-        if not is_plain or any(map(callable, (*args, *kwargs.values()))) or get_ident() != self._thread:
-            return self._call(func, args, kwargs)
         self._pause()
         try:
-            return self._call(func, args, kwargs)
+            is_plain = _PLAIN.issuperset(types) or all(one in _PLAIN or issubclass(one, Unwatched) for one in types)
+            if is_plain and not any(map(callable, (*args, *kwargs.values()) if kwargs else args)):
+                return self._call(func, args, kwargs or {})
+            return sys.call_tracing(self._call, (func, args, kwargs or {}))
         finally:
             self._resume()
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         recording = self._recording
+        if recording.busy or recording.is_over:
+            return func(*args, **kwargs)
         if (name := getattr(func, "__name__", "")) not in _QUESTIONS:
             recording.tape.methods.append(name)
             recording.method = name

@@ -36,6 +36,7 @@ _IMPLICIT = frozenset(
     )
 ) - {"__class__", "__doc__"}
 _MODULES_OWN = frozenset(vars(nn.Module()))
+_FUNCTION_BASES = torch.autograd.Function.__mro__  # whose `forward` only raises
 _IMMUTABLE = 1 << 8  # among a class's flags: it cannot be given attributes
 # These give the items of a container without running a method of its subclass.
 _ITEMS: dict[type, Any] = {
@@ -199,7 +200,7 @@ class Reachable:
                 self._classes.add(id(base))
                 if base is nn.Module or base is Tensor or base.__flags__ & _IMMUTABLE:
                     continue
-                if purity.is_watched(base.__module__) or "forward" in vars(base):
+                if purity.is_watched(base.__module__) or ("forward" in vars(base) and base not in _FUNCTION_BASES):
                     self._scope(base, base.__name__, vars(base))
 
     def _module(self, module: types.ModuleType, name: str) -> None:
@@ -228,7 +229,9 @@ class Reachable:
 
     def _torch_module(self, module: Any, table: dict[str, Any]) -> None:
         for name in MEMBERS:
-            if type(members := table.get(name)) is dict or isinstance(members, collections.OrderedDict):
+            if type(members := table.get(name)) is dict and not members:
+                self.snapshot.tables.append((members, name, members, {}))
+            elif type(members) is dict or isinstance(members, collections.OrderedDict):
                 self._scope(members, name, members)
             elif members is not None and name == MEMBERS[-1]:  # the submodules of a TorchScript module
                 for label, method in internals.script_methods(module).items():
@@ -265,6 +268,8 @@ class Reachable:
         self._mutates |= isinstance(wrapper, types.MethodWrapperType)
         if type(wrapper) is purity.MEMOIZED:  # a step that fills a cache does more than later ones
             self.snapshot.wholes.append((wrapper, name, _misses, _misses(wrapper)))
+        if type(wrapper) in (staticmethod, classmethod):  # whose other attributes no lookup finds
+            return self._reach(wrapper.__func__, name)
         for item in [wrapper()] if isinstance(wrapper, weakref.ref) else gc.get_referents(wrapper):
             if item is not type(wrapper):
                 self._reach(item, name)

@@ -153,9 +153,8 @@ class Recording(LocalDispatchMode):
             if operator.is_special and (result := self._special(operator, args, kwargs)) is not NotImplemented:
                 return result
             stored = tuple(map(self._stored, args, operator.sizes))
-            named = tuple(
-                [(k, self._stored(v, k in operator.sizes_by_name)) for k, v in kwargs.items()] if kwargs else ()
-            )
+            by_name = operator.sizes_by_name
+            named = tuple([(k, self._stored(v, k in by_name)) for k, v in kwargs.items()]) if kwargs else ()
             if operator.written:
                 self._check_writable(operator, args, kwargs)
             if self._real:

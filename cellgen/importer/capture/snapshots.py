@@ -17,6 +17,7 @@ import torch
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
 _PLAIN_TABLES = (dict, types.MappingProxyType)
+_SIZED_TABLES = (dict, collections.OrderedDict)  # whose length runs no code of the user's
 _COMPARED = (int, float, str, bytes, torch.device, types.MethodType)
 
 
@@ -50,7 +51,7 @@ class Snapshot:
 
     def changes(self) -> Iterator[Change]:
         for owner, label, table, old in self.tables:
-            if type(table) is dict and not table and not old:
+            if not old and type(table) in _SIZED_TABLES and not table:
                 continue
             now: Any = table if type(table) in _PLAIN_TABLES else copy_of(table)
             if not _is_copy(now, old):

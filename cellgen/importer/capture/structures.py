@@ -109,11 +109,12 @@ def arranged(value: Any, structure: Structure) -> list[Any] | None:
 
 def containers_in(value: Any) -> Iterator[Any]:
     """The lists, dicts and dataclasses of a nest, which a step may change in place."""
-    if (parts := parts_of(value)) is not None:
+    if type(value) is not Tensor and (parts := parts_of(value)) is not None:
         if not isinstance(value, tuple):
             yield value
         for item in parts.values():
-            yield from containers_in(item)
+            if type(item) is not Tensor:
+                yield from containers_in(item)
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
@@ -125,7 +126,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 
 def refilled(old: Any, new: Any, lasting: Collection[int]) -> Any:
     """The nest `new`, written into those containers of `old` whose ids are in `lasting`. Both have one structure."""
-    if not any(id(container) in lasting for container in containers_in(old)):
+    if not lasting or not any(id(container) in lasting for container in containers_in(old)):
         return new
     news = parts_of(new) or {}
     items = {key: refilled(part, news[key], lasting) for key, part in (parts_of(old) or {}).items()}

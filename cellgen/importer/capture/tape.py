@@ -121,7 +121,7 @@ class Tape:
         for event in (*self.events, *(events or ())):
             if type(event) is tuple and not event[0].takes_shape_only:
                 operator, args, kwargs, results, _ = event
-                if operator.draws or any(storages[slot] in found for slot in slots_in((*args, *kwargs))):
+                if operator.draws or not found.isdisjoint(map(storages.__getitem__, slots_in(args + kwargs))):
                     found.update([storages[slot] for slot in results if slot is not None])
         return found
 

@@ -42,7 +42,7 @@ def with_fresh_starts(loop: ScanLoop) -> ScanLoop:
 
     The step of the loop that this returns calls `step` both ways, and picks by row.
     """
-    if not _holds_none(loop.init) or not loop.has_flags:
+    if not loop.has_flags or not _holds_none(loop.init):
         return loop
     running, reset = (None if one is None else one.movedim(loop.dim, 0) for one in (loop.running(), loop.reset))
     running = torch.ones_like(reset) if running is None else running  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -120,8 +119,8 @@ class ScanLoop:
 
     def at(self, done: int, state: Any) -> ScanLoop:
         """The same loop as it was after so many steps."""
-        loop = copy.copy(self)
-        loop.done, loop.ys, loop.state = done, self.ys[:done], state
+        loop = object.__new__(ScanLoop)
+        vars(loop).update(vars(self), done=done, ys=self.ys[:done], state=state)
         return loop
 
     def run(self, count: int) -> None:

@@ -77,9 +77,8 @@ class WeightProgram(NamedTuple):
         if self.instructions or self.literals:
             slots = {slot: moved(tensor, like).contiguous() for slot, tensor in slots.items()}
             slots.update({slot: moved(tensor, like).clone() for slot, tensor in self.literals.items()})
-            for (namespace, name, overload), args, kwargs, results in self.instructions:
-                is_own = namespace == SLOPED[0]
-                operator = sloped_zeros if is_own else getattr(getattr(getattr(torch.ops, namespace), name), overload)
+            for names, args, kwargs, results in self.instructions:
+                operator = _DIRECT.get(names) or getattr(getattr(getattr(torch.ops, names[0]), names[1]), names[2])
                 keywords = {key: _fill(value, slots, like, numbers) for key, value in kwargs.items()}
                 made = operator(*[_fill(value, slots, like, numbers) for value in args], **keywords)
                 for slot, value in zip(results, made if isinstance(made, list | tuple) else (made,)):
@@ -94,6 +93,14 @@ def sloped_zeros(wrt: Tensor, slope: Tensor, limit: GradientLimit | None) -> Ten
         return (wrt - wrt.detach()) * slope.detach()
     zeros = custom_grad(slope.new_zeros(torch.broadcast_shapes(wrt.shape, slope.shape)), wrt, slope)
     return zeros if limit is None else limited_grad(zeros, limit)
+
+
+# Every parameter passes through the last two, which take a tenth of the time as methods.
+_DIRECT: dict[tuple[str, str, str], Any] = {
+    SLOPED: sloped_zeros,
+    ("aten", "reshape", "default"): Tensor.reshape,
+    ("aten", "to", "dtype"): Tensor.to,
+}
 
 
 def read_attributes(root: nn.Module, paths: Sequence[Path], run_hooks: bool) -> list[Tensor]:
