@@ -51,6 +51,24 @@ def by_fuse(x, fused):
     return (fuse(collecting, backend="torch") if fused else collecting)(x)
 
 
+def integrating(x):
+    total, ys = x[0] * 2, []
+    for row in x:
+        total += row
+        ys.append(total * 3)
+    return [total, torch.stack(ys)]
+
+
+def in_place_by_fuse(x, fused):
+    return (fuse(integrating, backend="torch") if fused else integrating)(x)
+
+
+def in_place_by_scan(x, fused):
+    return (
+        scan(lambda total, row: (total.add_(row), total * 3), x[0] * 2, x, backend="torch") if fused else integrating(x)
+    )
+
+
 def by_grad(loss, asked):
     return torch.autograd.grad(loss, asked, retain_graph=True, materialize_grads=True)[0]
 
@@ -59,11 +77,12 @@ def by_grad_with_the_input(loss, asked, x):
     return torch.autograd.grad(loss, [asked, x], retain_graph=True, materialize_grads=True)[0]
 
 
-@pytest.mark.parametrize("run", [by_scan, by_fuse])
+@pytest.mark.parametrize("run", [by_scan, by_fuse, in_place_by_scan, in_place_by_fuse])
 def test_each_result_by_each_other(run):
     x = torch.randn(T, B, H, requires_grad=True)
     fused, plain = run(x, True), run(x, False)
     for asked, used in itertools.product(range(len(plain)), repeat=2):
+        torch.testing.assert_close(*[by_grad(side[used].square().sum(), x) for side in (fused, plain)])
         wanted = by_grad(plain[used].square().sum(), plain[asked])
         for ask in (by_grad, lambda loss, one: by_grad_with_the_input(loss, one, x)):
             try:

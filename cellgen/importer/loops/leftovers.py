@@ -61,7 +61,10 @@ def may_spoil_gradients(roles: Roles, results: Results) -> bool:
 
 
 def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict[int, list[Tensor]]]:
-    """`results`, and for each output the items that others get to see: all, the last one or none."""
+    """`results`, and for each output the items that others get to see: all, the last one or none.
+
+    It writes the states that the loop changes in place.
+    """
     lasting = {id(leaf) for change in roles.temporaries for leaf in flatten(change.new)[0]}
     items: dict[int, list[Tensor]] = {}
     for one, values, constant_steps in zip(roles.outputs, results.outputs, results.constant_steps):
@@ -69,15 +72,18 @@ def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict
             items[id(one)] = Block(values, None, constant_steps).items()
         elif id(one) in lasting:
             items[id(one)] = [(values.detach() if results.steps - 1 in constant_steps else values)[-1].clone()]
+    targets = [state.real if state.after is state.before else None for state in roles.states]
     if skips or is_compiling() or not torch.is_grad_enabled():  # a skip makes a copy of the state
-        return results, items
+        states = [value if target is None else target.copy_(value) for target, value in zip(targets, results.states)]
+        return results._replace(states=states), items
     slot = roles.rehearsal.recording.slot
     found = [Result(values, slot(one), None) for one, values in zip(roles.outputs, results.outputs)]
-    found += [Result(value, slot(state.after), -1) for state, value in zip(roles.states, results.states)]
+    for state, value, target in zip(roles.states, results.states, targets):
+        found.append(Result(value, slot(state.after), -1, target=target))
     for one in roles.outputs:
         own = items.get(id(one), [])
         found += [Result(item, slot(one), step) for step, item in enumerate(own, -len(own))]
-    distinct = {id(result.tensor): result for result in found}
+    distinct = {id(result.tensor): result for result in sorted(found, key=lambda result: result.target is not None)}
     carries = [(slot(state.before), slot(state.after)) for state in roles.states]
     new = dict(zip(distinct, guarded(list(distinct.values()), roles.tape, carries)))
 
@@ -96,8 +102,8 @@ def leave(roles: Roles, results: Results, skips: bool) -> None:
         window.write(window.positions.values()[:count], outputs[id(window.tensor)])
 
     states, lasts = {}, {}  # by the id of the stand-in, and of the step's result
-    for (real, old, new), value in zip(roles.states, results.states):
-        states[id(old)] = lasts[id(new)] = real.copy_(value) if new is old else value
+    for (_, old, new), value in zip(roles.states, results.states):
+        states[id(old)] = lasts[id(new)] = value
 
     def last(leaf: Any) -> Any:
         if type(leaf) is Varying:

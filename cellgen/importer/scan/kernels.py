@@ -65,7 +65,7 @@ def run_fused(
         both = [*ys, *last]
         if traced.backward is not None:
             both = backward_guard.followed(loop, traced, sources, reset_states, both)
-        both = results.owned(loop, traced, reach.applied(both))
+        both = results.owned(loop, traced, given, reach.applied(both))
         ys = results.outputs(loop, traced, given, both[: traced.outputs])
         last = results.last_values(loop, traced, given, both[traced.outputs :])
         results.write_attributes(traced, last)

@@ -18,7 +18,7 @@ from ...frontend.context import is_library_file
 from ...runtime.calls.autograd import plain_apply
 from ..capture.step_trace import code_of
 from ..capture.tape import Tape, slots_in
-from ..internals import inputs_of_backward, set_hooks
+from ..internals import inputs_of_backward, is_view, set_hooks
 
 _PARTIAL = (
     "autograd.grad, retain_grad or a hook asks for the gradient of a fused loop's state or item. Other results in the "
@@ -32,19 +32,23 @@ class Result(NamedTuple):
     slot: int  # of the value on the step's tape
     step: int | None  # from the end. None for a stack of all steps, from which the loop computes nothing
     is_copied: bool = False  # if not, it shares its memory with `tensor`, but is no view of it
+    target: Tensor | None = None  # a state that the loop changes in place, which gets its numbers and is the result
 
 
 def guarded(results: Sequence[Result], tape: Tape, carries: Sequence[tuple[int, int]]) -> list[Tensor]:
     """The results as tensors of one node. `carries` are the slots of each state before and after a step."""
     guard = _Guard(tape.events, carries, [result[1:3] for result in results])
-    tensors: list[Tensor] = list(_apply(guard, results, *[result.tensor for result in results]))
+    # A node with several results cannot write to a view.
+    targets = {at: one.target for at, one in enumerate(results) if one.target is not None}
+    own = {at: target for at, target in targets.items() if results[at].tensor.requires_grad and not is_view(target)}
+    tensors: list[Tensor] = list(_apply(guard, results, own, *[result.tensor for result in results], *own.values()))
     for place, tensor in enumerate(tensors):
         if tensor.requires_grad:
             # Unlike a node's own hooks, a tensor's run even if `autograd.grad` has no need of the node.
             hooks = _Hooks(note=_Note(guard.note, place))
             set_hooks(tensor, hooks)
             guard.held[place] = weakref.ref(tensor), weakref.ref(hooks)
-    return tensors
+    return [targets[at].copy_(one) if at in targets and at not in own else one for at, one in enumerate(tensors)]
 
 
 class _Guard:
@@ -119,19 +123,22 @@ def _has_own(hooks: _Hooks | None) -> bool:
 
 class _OneNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, guard: _Guard, results: Sequence[Result], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.guard = guard
+    def forward(ctx: Any, guard: _Guard, results: Sequence[Result], targets: Any, *tensors: Tensor) -> Any:
+        ctx.guard, ctx.targets = guard, len(targets)
         ctx.set_materialize_grads(False)
         made = [
             old.clone(memory_format=torch.contiguous_format) if result.is_copied else old.detach()
             for old, result in zip(tensors, results)
         ]
+        for place, target in targets.items():
+            made[place] = target.copy_(made[place])
+        ctx.mark_dirty(*targets.values())
         ctx.mark_non_differentiable(*[new for new, old in zip(made, tensors) if not old.requires_grad])
         return tuple(made)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, *gradients
+        return None, None, None, *gradients, *[None] * ctx.targets
 
 
 _apply = plain_apply(_OneNode)

@@ -42,15 +42,18 @@ def unshared(traced: StepTrace, sources: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
-def owned(loop: ScanLoop, traced: StepTrace, values: Sequence[Tensor]) -> list[Tensor]:
+def owned(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
     """The kernels' results as the loop makes them: contiguous, no views, and sharing no memory."""
     tape, storages, found = traced.tape, set(), []
     for slot, value in zip(tape.results[: traced.outputs], values):
         found.append(Result(value, slot, None, storage_of(value) in storages or not value.is_contiguous()))
         storages.add(storage_of(value))
     slots, step = tape.results[traced.outputs :], None if loop.skips else -1  # a skip makes a copy of the state
-    found += [Result(value, slot, step, True) for slot, value in zip(slots, values[traced.outputs :])]
-    return guarded(found, tape, list(zip(range(tape.inputs - traced.states, tape.inputs), slots)))
+    carries = list(zip(range(tape.inputs - traced.states, tape.inputs), slots))
+    changed = {old: given[old] for old, new in carries if old == new and storage_of(tape.tensors[old]) in tape.written}
+    for slot, value in zip(slots, values[traced.outputs :]):
+        found.append(Result(value, slot, step, True, None if loop.has_flags else changed.pop(slot, None)))
+    return guarded(found, tape, carries)
 
 
 def outputs(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
@@ -67,7 +70,7 @@ def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], valu
     slots = traced.tape.results[traced.outputs :]
     for place, (slot, value) in enumerate(zip(slots, values)):
         if loop.skips or slots.index(slot) == place:
-            own = None if loop.has_flags else _argument(loop, traced, given, slot, value)
+            own = None if loop.has_flags else _argument(loop, traced, given, slot)
             found.append(value if own is None else own)
         else:
             found.append(found[slots.index(slot)])
@@ -79,11 +82,11 @@ def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], valu
     return found
 
 
-def _argument(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], slot: int, value: Tensor) -> Tensor | None:
+def _argument(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], slot: int) -> Tensor | None:
     """The loop's own argument, if the steps only pass it on to this result. The plain loop returns that very tensor."""
     tape, first = traced.tape, traced.tape.inputs - traced.states
     if first <= slot < tape.inputs and storage_of(tape.tensors[slot]) in tape.written:
-        return given[slot].copy_(value) if tape.results[traced.outputs + slot - first] == slot else None
+        return None
     back = 0
     while first <= slot < tape.inputs:
         earlier = tape.results[traced.outputs + slot - first]
