@@ -94,7 +94,7 @@ class _Recurrence(torch.autograd.Function):
 
 def plain_apply(function: Any) -> Any:
     """`Function.apply` without its Python wrapper, which only serves transforms and costs a tenth of a small step."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 _apply = plain_apply(_Recurrence)

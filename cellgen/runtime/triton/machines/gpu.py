@@ -42,7 +42,7 @@ class Gpu(Machine):
     @contextmanager
     def preparing_together(self) -> Iterator[None]:
         with language_lock:
-            self._waiting = waiting = []
+            self._waiting = waiting = list[Callable[[], None]]()
             try:
                 # A kernel that fails is compiled again when it is loaded, and raises then.
                 with (
