@@ -14,6 +14,7 @@ import sys
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from random_linear import random_linear_cell
@@ -22,6 +23,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from fuzz import cell_from_source, random_batching, some_results, watching_for_races
 
 import cellgen
+from cellgen.runtime.calls import chunk_checks
 from cellgen.tools.oracle import compare_layer, example_inputs, example_layer, spoil_padding
 
 
@@ -41,6 +43,7 @@ def dense_call(rng, layer, steps, batch, like):
     return call
 
 
+@mock.patch.object(chunk_checks, "_require", lambda holds: None)  # or wrong chunks could hide behind the loop
 def check_cell(seed, backend, device="cpu", small=False, show=False, through_scan=False):
     rng, made = random.Random(f"calls {seed}"), random_linear_cell(seed)
     if show:

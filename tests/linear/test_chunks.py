@@ -5,6 +5,7 @@ import math
 import pickle
 from typing import Annotated
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,6 +146,15 @@ def large_keys_that_write_nothing(given, start):
     given["k"][:16], given["v"][:16] = 30, 0
 
 
+def growth_that_the_recall_cancels(given, start):
+    given["keep"][:], given["k"][:] = 2, torch.eye(4).repeat(16, 1)[:, None]
+
+
+def huge_start(given, start):
+    given["keep"][:] = 1e-4
+    start += 1e30
+
+
 def scaled(scale):
     return lambda given, start: [given[name].mul_(scale**power) for name, power in (("q", 1), ("k", 1), ("v", -1))]
 
@@ -152,6 +162,7 @@ def scaled(scale):
 OUT_OF_RANGE = [
     *[(equations, change) for equations in (delta, average) for change in (growing_from_zero, growing_from_tiny)],
     *((average, dipping), (delta, large_keys_that_write_nothing), (gated, scaled(1e20)), (gated, scaled(1e-22))),
+    *((delta, growth_that_the_recall_cancels), (gated, huge_start), (average, huge_start)),
 ]
 
 
@@ -175,9 +186,9 @@ def test_products_that_leave_the_range_where_the_loops_do_not(equations, change,
 def test_a_product_out_of_range_is_an_error_where_the_host_cannot_look(equations, change):
     layer = equations(chunked=True)
     given, start = out_of_range(layer, change)
-    with pytest.raises(RuntimeError, match=r"range\. Set chunked=False"):
+    with pytest.raises(RuntimeError, match=r"these numbers\. Set chunked=False"):
         output_of(torch.compile(layer, backend="eager", fullgraph=True), given, hx=start)
-    with pytest.raises(RuntimeError, match=r"range\. Set chunked=False"):
+    with pytest.raises(RuntimeError, match=r"these numbers\. Set chunked=False"):
         torch.func.vmap(lambda hx: output_of(layer, given, hx=hx))(start[None])
 
 
@@ -188,6 +199,25 @@ def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
     exact = results_of(layer, False, {name: value.detach().double().requires_grad_() for name, value in given.items()})
     for loop, chunks, wanted in zip(results_of(layer, False, given), results_of(layer, True, given), exact):
         assert (chunks - wanted).norm() <= 2 * (loop - wanted).norm()
+
+
+def test_a_filter_that_is_ill_conditioned_in_float64():
+    pole = 0.99 * torch.exp(0.03j * torch.arange(1.0, 4, dtype=torch.float64))
+    weights = torch.tensor(numpy.poly([*pole.tolist(), *pole.conj().tolist()]).real[1:])
+
+    def step(s, x):
+        w = x - sum(weight * one for weight, one in zip(weights, s))
+        return (w, *s[:-1]), w
+
+    xs, init = torch.randn(900, 1, dtype=torch.float64), tuple(torch.zeros(6, 1, dtype=torch.float64))
+    loop, chunks = (scan(step, init, xs, backend="torch", chunked=chunked)[1] for chunked in (False, True))
+    assert (chunks - loop).norm() < 1e-6 * loop.norm()
+
+
+def test_the_default_never_asserts():
+    layer, x = specs.gated_delta(4, 64, heads=1), torch.randn(64, 1, 4) * 1e8
+    wanted = layer(x)[0]
+    assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x)[0], wanted, equal_nan=True)
 
 
 def test_a_resonant_filter_is_as_accurate_in_chunks():
@@ -314,6 +344,16 @@ def test_a_linear_state_that_is_mixed_as_a_whole_is_refused():
     with pytest.raises(CellError, match="is linear, but here it mixes more than 8") as caught:
         dense(2, 2, chunked=True)
     assert "linear(h" in caught.value.source
+
+
+def test_a_refusal_names_the_read_that_needs_the_whole_state():
+    def step(S, x):
+        S = S + x[:, :, None] * (x - torch.einsum("bk,bkv->bv", x, S))[:, None]
+        return S, S.amax(1)
+
+    with pytest.raises(CellError, match="needs the whole state") as raised:
+        scan(step, torch.zeros(1, 12, 12), torch.zeros(20, 1, 12), chunked=True)
+    assert "amax" in raised.value.source
 
 
 def test_a_matrix_state_is_collected_only_step_by_step():

@@ -25,6 +25,10 @@ _MOST_AXES = 4
 _MOST_WRITES = 8
 
 
+class NeedsWholeState(NotChunked):
+    """The update has a chunked form, but another use of the state has none."""
+
+
 class Scaled(NamedTuple):
     """A vector times a scalar, for each head. Apart, the vector can be the caller's own tensor."""
 
@@ -72,7 +76,7 @@ def find_matrix_update(flow: StateFlow, index: int, vectors: bool = False) -> Ma
             try:
                 return _Reader(cell, index, labels, sums_heads).update()
             except NotChunked as cause:
-                failure = cause
+                failure = failure if isinstance(failure, NeedsWholeState) else cause
     raise failure
 
 
@@ -236,7 +240,7 @@ class _Reader:
             else:
                 whole.add(node)
         if used := next((root for root in roots if root in whole), None):
-            raise NotChunked("this needs the whole state at every step, and not only its product with a vector", used)
+            raise NeedsWholeState("this needs the whole state at each step, not only its product with a vector", used)
         return replaced
 
     def _sums(self, node: Node) -> Iterator[tuple[Node, int | None]]:

@@ -25,7 +25,7 @@ from ...ir.width import ONE, Width
 from .blocks import Blocks, carry_cell, find_blocks, summary_cell, with_float32_factors
 from .chunk import chunk_cell
 from .groups import Group, NotChunked, StateFlow, check_linear, fed_by
-from .matrix import MatrixUpdate, find_matrix_update, viewed
+from .matrix import MatrixUpdate, NeedsWholeState, find_matrix_update, viewed
 
 OUTPUT = "the output"  # among the names of a cell's results
 
@@ -89,16 +89,19 @@ def _form_of(flow: StateFlow, group: Group) -> MatrixUpdate | None:
     """None stands for small blocks."""
     check_linear(flow.cell, group)
     index, *others = group
-    with contextlib.suppress(NotChunked):
+    misread = None
+    try:
         if not others:
             return find_matrix_update(flow, index)
+    except NotChunked as cause:
+        misread = cause if isinstance(cause, NeedsWholeState) else None
     try:
         find_blocks(flow, group)
-    except NotChunked:
+    except NotChunked as mixing:
         with contextlib.suppress(NotChunked):
             if not others:
                 return find_matrix_update(flow, index, vectors=True)
-        raise
+        raise misread or mixing from None
     return None
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..errors import CellError
-from ..internals import is_static
+from ..internals import is_static, is_traced
 from ..layouts import Steps
 from ..signature import LinearForm, SizedCell
 
@@ -31,13 +31,15 @@ def steps_of_chunk(cell: SizedCell, chunked: bool | None, layout: Steps, backend
     form = check_chunked(cell) if chunked else cell.signature.linear
     if chunked is False or not isinstance(form, LinearForm):
         return 0
+    if chunked is None and is_traced():  # extreme numbers could not send the call back to the loop
+        return 0
     if missing := [name for name in results if name not in form.results]:
         if chunked:
             raise CellError(f"chunked=True cannot collect {missing[0]!r}, which chunks compute only at their ends")
         return 0
     if not (is_static(layout.steps) and is_static(layout.batch)):  # comparing them would make torch compile again
         if not form.writes:
-            return CHUNK_STEPS[-1] if chunked else 0
+            return CHUNK_STEPS[-1]
         layout = Steps(_MANY_STEPS, 1)
     if not layout.batch or not (chunked or _pays(form, layout, backend)):
         return 0

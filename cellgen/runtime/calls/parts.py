@@ -20,11 +20,11 @@ from ..signature import OUTPUT, LinearForm, SizedCell, load_part
 from ..uploads import to_device
 from .autograd import backend_under_transforms
 from .backends import preferred
+from .chunk_checks import check_products, check_starts
 from .chunking import check_chunked, steps_of_chunk
 from .job import output_dtypes
 from .launch import Launch, Shared, check_reports, launch_on, plan_launch, run_launch
 from .ordering import as_rows, as_steps, packed_positions, running_steps
-from .overflow import check_products, check_starts
 
 Values = dict[str, Tensor]
 
@@ -216,7 +216,8 @@ class _Call:
         outputs, finals = self._launch("chunk", given, self.states, layout)
         decays = None if (decay := self.plan.form.decay) is None else given[decay].unflatten(1, (steps, -1))
         start = self.states[cell.states[0].name].to(self.exact)
-        check_products(list(given.values()), decays, start, [*outputs.values(), *finals.values()], batch_first)
+        results = [*outputs.values(), *finals.values()]
+        check_products([*given.values(), start], decays, results, self.plan.form.recalls > 0, batch_first)
         for name, rows in outputs.items():
             by_step = self._in_callers_order(
                 as_steps(rows.view(len(rows), steps, -1), whole, batch_first).transpose(1, 2)
@@ -248,7 +249,8 @@ class _Call:
         carried = self._launch("carry", sums, self.states)[0]
         starts = {name: carried[f"start of {name}"].to(self.exact) for name, _, _ in self._cell("rerun").states}
         outputs, finals = self._launch("rerun", given, starts, layout, resets, reset_states)
-        check_starts(list(starts.values()), list(finals.values()), batch)
+        is_wide = whole_of(self.plan.launches["carry"]).precision.exact != self.exact
+        check_starts(list(starts.values()), list(finals.values()), batch, is_wide)
         for name, rows in outputs.items():
             self.values[name] = self._as_rows(
                 self._in_callers_order(rows.view(steps, chunks, batch, -1).transpose(0, 1))

@@ -17,9 +17,9 @@ from ..precision import Precision
 from ..request import Request, Stack
 from ..signature import Form, SizedCell
 from .autograd import execute
+from .chunk_checks import Unfit
 from .launch import Shared
 from .ordering import as_rows
-from .overflow import Overflow
 from .parts import run_level, whole_of
 from .plan import CallPlan, Direct, plan_of
 
@@ -34,7 +34,7 @@ def run(stack: Stack, request: Request) -> Any:
         return _run_directly(plan.direct, plan.needs_grad, stack, request)
     try:
         return _run_levels(plan, stack, request, conversion)
-    except Overflow:
+    except Unfit:
         stack = stack._replace(chunked=False)
     return _run_levels(plan_of(stack, request), stack, request, conversion)
 
