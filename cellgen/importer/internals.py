@@ -171,16 +171,16 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def set_hooks(tensor: Any, hooks: dict[Any, Any]) -> None:
-    """Gives a result of an `autograd.Function` the dict to which `register_hook` adds."""
+    """Gives a new tensor that is no leaf the dict to which `register_hook` adds."""
     tensor._backward_hooks = hooks
     tensor.grad_fn._register_hook_dict(tensor)
 
 
-def inputs_of_backward(frame: FrameType | None) -> Iterator[Any]:
-    """The `inputs` of each `autograd.grad` or `backward` that this frame is running within."""
+def backward_calls(frame: FrameType | None) -> Iterator[tuple[Any, Any]]:
+    """The roots and the `inputs` of each `autograd.grad` or `backward` that this frame is running within."""
     while frame is not None:
         if frame.f_code is _RUN_BACKWARD:
-            yield from frame.f_locals["args"][3]
+            yield frame.f_locals["t_outputs"], frame.f_locals["args"][3]
         frame = frame.f_back
 
 

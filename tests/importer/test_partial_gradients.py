@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cellgen import fuse, scan
+from cellgen import from_module, fuse, scan
 
 T, B, H = 4, 2, 3
 PARTIAL = "would lack their part"
@@ -67,6 +67,93 @@ def in_place_by_scan(x, fused):
     return (
         scan(lambda total, row: (total.add_(row), total * 3), x[0] * 2, x, backend="torch") if fused else integrating(x)
     )
+
+
+def by_plain_scan(step, state, x):
+    for row in x:
+        state, _ = step(state, row)
+    return list(state)
+
+
+def shared_state(x, fused):
+    def step(state, row):
+        k = state[1] * 0.9
+        return (0.5 * state[0] + k * row, k), None
+
+    init = torch.zeros(B, H), x[0, 0, 0] * 1
+    return list(scan(step, init, x, backend="torch")[0]) if fused else by_plain_scan(step, init, x)
+
+
+def token_shift(x, fused):
+    def step(state, row):
+        return (0.5 * state[0] + state[1] + 3 * row, row), None
+
+    init = torch.zeros(B, H), torch.zeros(B, H)
+    return list(scan(step, init, x, backend="torch")[0]) if fused else by_plain_scan(step, init, x)
+
+
+def reading_back(x):
+    out, ys = torch.zeros(T, B, H), []
+    for t in range(len(x)):
+        out[t] = x[t].tanh()
+        ys.append(3 * out[t].sum(1))
+    return [out, torch.stack(ys)]
+
+
+def keeping_views(x):
+    h, out, ys, rows, columns = torch.zeros(B, H), torch.zeros(T, B, H), [], [], []
+    for t in range(len(x)):
+        row = x[t]
+        h = torch.tanh(h + row)
+        out[t] = h
+        column = h[:, :2]
+        ys.append(3 * out[t].sum(1) + column.sum(1))
+        rows.append(row)
+        columns.append((h, column))
+    return [out, torch.stack(ys), rows[1], columns[1][1]]
+
+
+@pytest.mark.parametrize(
+    ("run", "asked", "used"),
+    [
+        *((shared_state, 1, 0), (token_shift, 1, 0)),
+        *[(lambda x, _: fuse(keeping_views, backend="torch")(x), asked, 1) for asked in (2, 3)],
+        (lambda x, _: fuse(reading_back, backend="torch")(x), 0, 1),
+    ],
+)
+def test_results_that_are_views_or_shared(run, asked, used):
+    results = run(torch.randn(T, B, H, requires_grad=True), True)
+    assert torch.equal(by_grad(results[asked].sum(), results[asked]), torch.ones_like(results[asked]))
+    with pytest.raises(RuntimeError, match=PARTIAL):
+        by_grad(results[asked].sum() + results[used].sum(), results[asked])
+    results[asked].retain_grad()
+    with pytest.raises(RuntimeError, match=PARTIAL):
+        results[used].sum().backward()
+
+
+def filling(x):
+    h, out = torch.zeros(B, H), torch.zeros(T, B, H)
+    for t in range(len(x)):
+        h = torch.tanh(h + x[t])
+        out[t] = h
+    return out, h
+
+
+def test_a_buffer_that_the_loop_only_fills_has_its_gradient():
+    out, h = fuse(filling, backend="torch")(torch.randn(T, B, H, requires_grad=True))
+    assert torch.equal(by_grad(out.sum() + h.sum(), out), torch.ones_like(out))
+
+
+@pytest.mark.parametrize("run", [by_scan, by_fuse])
+def test_a_second_derivative(run):
+    x, found = torch.randn(T, B, H, requires_grad=True), []
+    for fused in (False, True):
+        results = run(x, fused)
+        penalty = torch.autograd.grad(results[3].sum(), x, create_graph=True)[0].square().sum()
+        found.append(by_grad(penalty, x))
+    torch.testing.assert_close(*found)
+    with pytest.raises(RuntimeError, match=PARTIAL):
+        by_grad(penalty, results[1])
 
 
 def by_grad(loss, asked):
@@ -140,3 +227,13 @@ def test_torchs_own_hooks_and_saving_a_result():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         torch.save(results, io.BytesIO())
+
+
+def test_a_flop_counters_hooks_on_the_modules_of_a_step():
+    cell, x = torch.nn.GRUCell(H, H), torch.randn(T, B, H, requires_grad=True)
+    layer, counts = from_module(cell, x[0], x[0], backend="torch"), []
+    for run in (lambda: layer(x), lambda: scan(lambda h, row: (cell(row, h), None), x[0], x, backend="torch")):
+        with FlopCounterMode(display=False) as counter:
+            run()
+        counts.append(counter.get_total_flops())
+    assert counts == [2 * T * B * 6 * H * H] * 2

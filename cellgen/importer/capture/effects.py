@@ -103,7 +103,7 @@ class Watch(Reachable):
         self._writes_any_attribute = False  # whether a line has used `setattr` or its like
         self._defined: set[int] = set()  # the ids of the codes of functions that the step itself defines
         self._frame: FrameType | None = None  # the last one seen, for the line of a refusal
-        self._sealed = False  # while a function runs that is not followed, and neither is what it calls
+        self.is_sealed = False  # while a function runs that is not followed, and neither is what it calls
 
     def __enter__(self) -> Self:
         self.snapshot.wholes.append((None, MODES, _modes, _modes(None)))
@@ -172,11 +172,11 @@ class Watch(Reachable):
     @hidden_from_dynamo
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         known = _codes.get(id(frame.f_code)) or _learn(frame)
-        if known.trust == "trusted" or self._sealed or self.is_halted:
+        if known.trust == "trusted" or self.is_sealed or self.is_halted:
             return None
         code, trust, _, inner = known
         if trust == "sealed":
-            self._sealed, frame.f_trace_lines = True, False
+            self.is_sealed, frame.f_trace_lines = True, False
             return self._on_unsealing
         if trust == "hash":
             return self.hashed.add(id(frame.f_locals["self"]))
@@ -196,7 +196,7 @@ class Watch(Reachable):
         return self._on_line
 
     def _on_unsealing(self, frame: FrameType, event: str, _: Any) -> Any:
-        self._sealed = event != "return"
+        self.is_sealed = event != "return"
         return self._on_unsealing
 
     @hidden_from_dynamo

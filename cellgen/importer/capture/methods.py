@@ -59,7 +59,7 @@ class MethodWatcher(TorchFunctionMode):
         try:
             if recording.intercept is not None and (other := recording.intercept(func, args, kwargs)) is not None:
                 func, args, kwargs = other
-            if func in _HANDLERS:
+            if func in _HANDLERS and not recording.watch.is_sealed:
                 return _HANDLERS[func](recording, func, *args, **kwargs)
             return func(*args, **kwargs)
         except CellError:

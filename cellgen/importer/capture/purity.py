@@ -35,7 +35,10 @@ Kind = Literal[
 ]
 
 _LIBRARIES = frozenset((*sys.stdlib_module_names, "torch", "numpy")) - {"__main__", "test", "code"}
-_SEALED = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", internals.COMPILER_MODULE)
+_SEALED = (
+    *("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", internals.COMPILER_MODULE),
+    "torch.utils.module_tracker",  # its hooks tell a FLOP counter which module is running
+)
 _TRUSTED = (
     *("cellgen", "abc", "enum", "typing", "numbers", "numpy._core", "numpy.linalg", *internals.STATELESS_MODULES),
     *("torch.functional", "torch.nn.functional", "torch.nn.attention", "torch.nn.parameter", "torch.overrides"),

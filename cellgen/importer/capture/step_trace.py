@@ -119,7 +119,10 @@ class BackwardTraces:
             run_recorded(recording, recording.run_backwards)
         finally:
             undo(changes := watch.changes())
-        check_recording(recording, lambda: self._where)
+        try:
+            check_recording(recording, lambda: self._where)
+        except Unnamed as refusal:
+            raise named(refusal, watch) from None
         for change in changes:
             if id(change.holder) not in map(id, contexts):
                 raise CellError(

@@ -119,7 +119,7 @@ class Driver:
             results = None
         elif results is None or results.steps != end - cut:
             results = stretch.run(end - cut, cut > 0)
-        if results is not None and may_spoil_gradients(roles, results):
+        if results is not None and stretch.draws and may_spoil_gradients(roles, results):
             self.written_until = step + remaining
             return None
         self.written_until = step + end + stops

@@ -13,7 +13,7 @@ from ...runtime.internals import is_compiling
 from ..capture.purity import ATOMS
 from ..capture.structures import LEAF, containers_in, flatten, refilled, unflatten
 from ..internals import storage_of
-from ..scan.partial_gradients import Result, guarded
+from ..scan.partial_gradients import GradientGuard, Result
 from .aliases import View, delays
 from .lists import Block, GrowingList
 from .numbers import Varying
@@ -55,12 +55,12 @@ def _needs_real_step(roles: Roles) -> bool:
 
 
 def may_spoil_gradients(roles: Roles, results: Results) -> bool:
-    """A loss may use only some items of a list. Autograd skips the other steps, but kernels multiply theirs by 0."""
+    """For a step that draws, which `PlainBackward` cannot run again without the items that a loss leaves out."""
     items = [values for one, values in zip(roles.outputs, results.outputs) if storage_of(one) in roles.kept]
     return any(one.requires_grad and not is_hidden(one) and not one.detach().sum().isfinite() for one in items)
 
 
-def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict[int, list[Tensor]]]:
+def _guarded(roles: Roles, results: Results, guard: GradientGuard | None) -> tuple[Results, dict[int, list[Tensor]]]:
     """`results`, and for each output the items that others get to see: all, the last one or none.
 
     It writes the states that the loop changes in place.
@@ -73,7 +73,7 @@ def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict
         elif id(one) in lasting:
             items[id(one)] = [(values.detach() if results.steps - 1 in constant_steps else values)[-1].clone()]
     targets = [state.real if state.after is state.before else None for state in roles.states]
-    if skips or is_compiling() or not torch.is_grad_enabled():  # a skip makes a copy of the state
+    if guard is None:
         states = [value if target is None else target.copy_(value) for target, value in zip(targets, results.states)]
         return results._replace(states=states), items
     slot = roles.rehearsal.recording.slot
@@ -84,8 +84,7 @@ def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict
         own = items.get(id(one), [])
         found += [Result(item, slot(one), step) for step, item in enumerate(own, -len(own))]
     distinct = {id(result.tensor): result for result in sorted(found, key=lambda result: result.target is not None)}
-    carries = [(slot(state.before), slot(state.after)) for state in roles.states]
-    new = dict(zip(distinct, guarded(list(distinct.values()), roles.tape, carries)))
+    new = dict(zip(distinct, guard.joined(list(distinct.values()))))
 
     def renewed(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [new[id(tensor)] for tensor in tensors]
@@ -96,10 +95,15 @@ def _guarded(roles: Roles, results: Results, skips: bool) -> tuple[Results, dict
 
 def leave(roles: Roles, results: Results, skips: bool) -> None:
     rehearsal, count = roles.rehearsal, results.steps
-    results, items = _guarded(roles, results, skips)
+    guard, slot = None, rehearsal.recording.slot
+    if torch.is_grad_enabled() and not (skips or is_compiling()):  # a skip makes a copy of the state
+        guard = GradientGuard(rehearsal.recording.tape, [(slot(old), slot(new)) for _, old, new in roles.states])
+    results, items = _guarded(roles, results, guard)
     outputs = dict(zip(map(id, roles.outputs), results.outputs))
     for window in roles.written:
         window.write(window.positions.values()[:count], outputs[id(window.tensor)])
+    for window in roles.written if guard else ():  # a read after the last write is a use of the whole tensor
+        guard.watch(window.source, slot(window.tensor), -1, list(outputs).index(id(window.tensor)))  # type: ignore[union-attr]
 
     states, lasts = {}, {}  # by the id of the stand-in, and of the step's result
     for (_, old, new), value in zip(roles.states, results.states):
@@ -119,7 +123,7 @@ def leave(roles: Roles, results: Results, skips: bool) -> None:
     blocks = {key: Block(outputs[key], lasts.get(key), steps) for key, steps in zip(outputs, results.constant_steps)}
     uses = [id(leaf) for growing in rehearsal.lists.values() for leaf in flatten(growing.added)[0]]
     seen = {key: [*own[:-1], lasts.get(key, own[-1])] for key, own in items.items() if len(own) == count}
-    column = _Columns(roles, blocks, count, seen).of
+    column = _Columns(roles, blocks, count, seen, guard).of
     states |= {id(old): column(new)[-1] for _, old, new in roles.states if {id(old), id(new)} & roles.aliases.keys()}
     for growing in rehearsal.lists.values():
         leaves, structure = flatten(growing.added)
@@ -149,8 +153,15 @@ def leave(roles: Roles, results: Results, skips: bool) -> None:
 
 
 class _Columns:
-    def __init__(self, roles: Roles, blocks: Mapping[int, Block], count: int, items: Mapping[int, Any]) -> None:
-        self._roles, self._blocks, self._count, self._items = roles, blocks, count, items
+    def __init__(
+        self,
+        roles: Roles,
+        blocks: Mapping[int, Block],
+        count: int,
+        items: Mapping[int, Any],
+        guard: GradientGuard | None,
+    ) -> None:
+        self._roles, self._blocks, self._count, self._items, self._guard = roles, blocks, count, items, guard
         self._known: dict[int, Sequence[Any]] = {}
 
     def of(self, leaf: Any) -> Sequence[Any]:
@@ -163,14 +174,20 @@ class _Columns:
         roles, count = self._roles, self._count
         if isinstance(leaf, Tensor) and (window := roles.window_of(leaf)) is not None and window.holds(leaf):
             source = window.source.detach() if leaf.requires_grad < window.tensor.requires_grad else window.source
-            return [source.select(window.axis, place) for place in window.positions.values()[:count]]
+            return self._watched(leaf, [source.select(window.axis, at) for at in window.positions.values()[:count]])
         if isinstance(alias := roles.aliases.get(id(leaf)), View):
-            return [alias.like(leaf, item) for item in self.of(alias.base)]
+            return self._watched(leaf, [alias.like(leaf, item) for item in self.of(alias.base)])
         if alias is not None:
             return (alias.firsts if len(alias.firsts) >= count else [*alias.firsts, *self.of(alias.base)])[:count]
         if id(leaf) in self._blocks:
             return self._items.get(id(leaf)) or self._blocks[id(leaf)].items()
         return leaf.values()[:count] if type(leaf) is Varying else [roles.constants.get(id(leaf), leaf)] * count
+
+    def _watched(self, leaf: Tensor, views: list[Tensor]) -> list[Tensor]:
+        if self._guard is not None:
+            for step, view in enumerate(views, -len(views)):
+                self._guard.watch(view, self._roles.rehearsal.recording.slot(leaf), step)
+        return views
 
 
 def _windows(roles: Roles) -> list[Tensor]:

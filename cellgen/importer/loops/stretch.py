@@ -128,7 +128,11 @@ class Stretch:
             )
             loop.init = self._reset_states() if flags.reset is not None else loop.init
         settings = {**self._settings, "batch_first": dim == 1}
-        last, ys = run_fused(loop, self._convention, self._traced, self.plan, settings)
+        kept, own = self.roles.kept, set(map(id, self.roles.outputs))  # the others feed totals, which may be kept
+        listed = [
+            at for at, one in enumerate(roles.outputs) if storage_of(one) in kept or (kept and id(one) not in own)
+        ]
+        last, ys = run_fused(loop, self._convention, self._traced, self.plan, settings, listed)
         outputs = [as_written(y.movedim(dim, 0), axis, 1) for y, axis in zip(ys, layout.results)]
         finals: dict[int, Tensor] = {}
         for state, value, axis in zip(roles.states, last, layout.results[len(ys) :]):

@@ -101,7 +101,7 @@ class IterationSpace:
         last: bool = False,
     ) -> None:
         self._views, self._recorder, self._batch, self._operands = views, recorder, batch, operands
-        rank = max(len(shape_of(operand)) for operand in operands)
+        rank = max(bool(whole), *(len(shape_of(operand)) for operand in operands))  # a number has an axis 0 too
         self._shapes = [(1,) * (rank - len(shape_of(operand))) + tuple(shape_of(operand)) for operand in operands]
         self._shape = [max(sizes) for sizes in zip(*self._shapes)]
         self._whole = [axis % rank for axis in whole]

@@ -1,57 +1,100 @@
-"""An `autograd.Function`'s backward is compiled during forward. This notices later changes to what it reads."""
+"""Runs a loop's backward in plain torch, from its tape, where the kernels' would be wrong.
+
+An `autograd.Function`'s backward is compiled during forward, so what it reads may have changed since. And a loss may
+use only some items of a list: autograd skips the other steps, but kernels multiply theirs by 0, which may give NaN.
+"""
 
 from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...runtime.arguments.assertions import is_hidden
 from ..capture.replay import TapeCall, TapeReplay
 from ..capture.step_trace import BackwardTraces, StepTrace
 from .loop import ScanLoop
 
 _CHANGED = "the backward of an autograd.Function reads {}, which has changed since the forward pass"
 
+Gradients = Sequence[Tensor | None]
 
-def followed(
-    loop: ScanLoop,
-    traced: StepTrace,
-    sources: Sequence[Tensor],
-    reset_states: Sequence[Tensor],
-    results: Sequence[Tensor],
-) -> list[Tensor]:
-    """`results`, with a backward that runs the plain loop after such a change. `sources` are what the loop reads."""
-    backwards, outside = traced.backward, list(map(id, traced.tape.captured_tensors()))
-    assert backwards is not None
-    counts = len(loop.xs), len(loop.statics), traced.states, traced.outputs, len(sources)
-    steps, dim, reverse = loop.remaining, loop.dim, loop.reverse
-    flags = [None if flag is None else loop.rest(flag) for flag in (loop.running(), loop.reset)]
 
-    def again(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-        inputs, statics, states, outputs, end = counts
-        tape = backwards.record_again()
-        replay, first = TapeReplay(tape), inputs + statics
-        if any(isinstance(call, TapeCall) and call.operator.draws for call in replay.steps):
+class PlainBackward:
+    """`operands` are the loop's arguments, the captured tensors and the states after a reset. The outputs at the places
+    `listed` become the items of a list."""
+
+    def __init__(self, loop: ScanLoop, traced: StepTrace, operands: Sequence[Tensor], listed: Collection[int]) -> None:
+        self.operands, self.listed, self.backwards, self._tape = operands, listed, traced.backward, traced.tape
+        self._outside = list(map(id, traced.tape.captured_tensors()))
+        self._counts = len(loop.xs), len(loop.statics), traced.states, traced.outputs
+        self._course = loop.dim, loop.remaining, loop.reverse
+        self._flags = [None if flag is None else loop.rest(flag) for flag in (loop.running(), loop.reset)]
+        self.incoming: Gradients = ()  # while the kernels' backward runs
+
+    def before_kernels(self) -> Sequence[Tensor]:
+        """The operands for the kernels."""
+        return _Before.apply(self, *self.operands) if self.listed else self.operands  # type: ignore[no-untyped-call]
+
+    def after_kernels(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return list(_After.apply(self, len(results), *results, *self.operands))  # type: ignore[no-untyped-call]
+
+    def after_change(self, name: str, incoming: Gradients) -> Gradients:
+        assert self.backwards is not None
+        replay = TapeReplay(self.backwards.record_again())
+        if _draws(replay):
             raise RuntimeError(f"{_CHANGED.format(name)}. Change it after backward, or pass it to forward")
         warnings.warn(f"{_CHANGED.format(name)}, so scan's backward is a plain loop", RuntimeWarning, stacklevel=1)
-        known = dict(zip(outside, tensors[first + states : end]))
-        captured = [known.get(id(one), one) for one in tape.captured_tensors()]
+        return self._gradients(replay, incoming)
+
+    def unless_spoiled(self, found: Gradients) -> Gradients:
+        """The kernels' gradients, or else those of only the steps that the loss uses."""
+        incoming, self.incoming = self.incoming, ()
+        given = [one.detach() for one in found if one is not None]
+        if not (given and incoming) or any(map(is_hidden, given)):
+            return found
+        if torch.stack([one.sum().abs().to(given[0].device) for one in given]).isfinite().all():
+            return found
+        return found if _draws(replay := TapeReplay(self._tape)) else self._gradients(replay, incoming)
+
+    def _gradients(self, replay: TapeReplay, incoming: Gradients) -> Gradients:
+        is_second, (dim, _, reverse) = torch.is_grad_enabled(), self._course
+        with torch.enable_grad():
+            operands = [one.view_as(one) for one in self.operands]  # one may have been computed from another
+            plain, pairs = self._run(replay, operands), list[Any]()
+            for place, pair in enumerate(zip((*plain.stacked()[0], *plain.state, *plain.ys[-1][1]), incoming)):
+                if place in self.listed and pair[1] is not None:
+                    pairs += zip([y[0][place] for y in plain.ys[:: -1 if reverse else 1]], pair[1].unbind(dim))
+                else:
+                    pairs.append(pair)
+            # An item or a last state that the loss leaves out has a gradient of zeros by now.
+            used = [(a, b) for a, b in pairs if a.requires_grad and b is not None and (not self.listed or b.any())]
+            wanted = [one for one in operands if one.requires_grad]
+            if not used:
+                return [None] * len(operands)
+            results, given = zip(*used)
+            found = iter(torch.autograd.grad(results, wanted, given, create_graph=is_second, allow_unused=True))
+        return [next(found) if one.requires_grad else None for one in operands]
+
+    def _run(self, replay: TapeReplay, tensors: Sequence[Tensor]) -> ScanLoop:
+        inputs, statics, states, outputs = self._counts
+        first, end = inputs + statics, inputs + statics + states + len(self._outside)
+        known = dict(zip(self._outside, tensors[first + states : end]))
+        captured = [known.get(id(one), one) for one in replay.tape.captured_tensors()]
 
         def step(state: list[Tensor], x: list[Tensor], static: list[Tensor]) -> Any:
             made = copy.copy(replay).run([one.clone() for one in (*x, *static, *state)], captured)
             return made[outputs : outputs + states], (made[:outputs], made[outputs + states :])
 
         xs, static = list(tensors[:inputs]), {"static": list(tensors[inputs:first])}
-        plain = ScanLoop(step, list(tensors[first : first + states]), xs, static, dim, steps, reverse)
-        plain.init, (plain.mask, plain.reset) = list(tensors[end:]), flags
-        plain.run(steps)
-        return [*plain.stacked()[0], *plain.state, *plain.ys[-1][1]]
-
-    return list(_BackwardGuard.apply(backwards, again, len(results), *results, *sources, *reset_states))  # type: ignore[no-untyped-call]
+        plain = ScanLoop(step, list(tensors[first : first + states]), xs, static, *self._course)
+        plain.init, (plain.mask, plain.reset) = list(tensors[end:]), self._flags
+        plain.run(plain.steps)
+        return plain
 
 
 def checked(backwards: BackwardTraces, results: Sequence[Any]) -> None:
@@ -66,25 +109,37 @@ def checked(backwards: BackwardTraces, results: Sequence[Any]) -> None:
             result.grad_fn.register_prehook(check)
 
 
-class _BackwardGuard(torch.autograd.Function):
+def _draws(replay: TapeReplay) -> bool:
+    return any(isinstance(call, TapeCall) and call.operator.draws for call in replay.steps)
+
+
+def _handed_on(ctx: Any, plain: PlainBackward, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    ctx.plain = plain
+    ctx.set_materialize_grads(False)
+    results = tuple(tensor.detach() for tensor in tensors)
+    ctx.mark_non_differentiable(*[new for new, old in zip(results, tensors) if not old.requires_grad])
+    return results
+
+
+class _Before(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backwards: BackwardTraces, again: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.backwards, ctx.again, ctx.sources = backwards, again, tensors[count:]
-        ctx.set_materialize_grads(False)
-        results = tuple(tensor.detach() for tensor in tensors[:count])
-        ctx.mark_non_differentiable(*[new for new, old in zip(results, tensors) if not old.requires_grad])
-        return results
+    def forward(ctx: Any, plain: PlainBackward, *operands: Tensor) -> tuple[Tensor, ...]:
+        return _handed_on(ctx, plain, operands)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        name = ctx.backwards.change()
-        if name is None:
-            return None, None, None, *gradients, *[None] * len(ctx.sources)
-        is_second = torch.is_grad_enabled()
-        with torch.enable_grad():
-            sources = [source.view_as(source) for source in ctx.sources]  # one may have been computed from another
-            pairs = zip(ctx.again(name, sources), gradients)
-            results, given = zip(*[pair for pair in pairs if pair[0].requires_grad and pair[1] is not None])
-            wanted = [source for source in sources if source.requires_grad]
-            found = iter(torch.autograd.grad(results, wanted, given, create_graph=is_second, allow_unused=True))
-        return None, None, None, *[None] * len(gradients), *[next(found) if s.requires_grad else None for s in sources]
+        return None, *ctx.plain.unless_spoiled(gradients)
+
+
+class _After(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plain: PlainBackward, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _handed_on(ctx, plain, tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        plain = ctx.plain
+        if plain.backwards is not None and (name := plain.backwards.change()) is not None:
+            return None, None, *[None] * len(gradients), *plain.after_change(name, gradients)
+        plain.incoming = gradients if plain.listed else ()
+        return None, None, *gradients, *[None] * len(plain.operands)

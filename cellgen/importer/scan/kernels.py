@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from ..capture.structures import arranged, flatten, unflatten
 from ..specialize import fused
 from ..specialize.fused import StepPlan
 from ..specialize.weights import real_dtype
-from . import backward_guard, results
+from . import results
+from .backward_guard import PlainBackward
 from .loop import ScanLoop
 from .reach import GradientReach
 
@@ -44,31 +45,33 @@ def must_fuse(settings: dict[str, Any]) -> bool:
 
 
 def run_fused(
-    loop: ScanLoop, convention: Convention, traced: StepTrace, plan: StepPlan, settings: dict[str, Any]
+    loop: ScanLoop,
+    convention: Convention,
+    traced: StepTrace,
+    plan: StepPlan,
+    settings: dict[str, Any],
+    listed: Collection[int] = (),
 ) -> tuple[Any, Any]:
-    """The state after the steps that `loop` has yet to run, and their ys."""
+    """The state after the steps that `loop` has yet to run, and their ys. `listed` is as for `PlainBackward`."""
     tape, y_structure = traced.tape, traced.details
     states, structure = flatten(loop.state)
     given = [*map(loop.rest, loop.xs), *loop.statics, *states]
     reset_states = []
     if loop.reset is not None:
         reset_states = [one.expand_as(state) for one, state in zip(arranged(loop.init, structure) or (), states)]
-    is_exported = is_compiling()
     sources = [*given, *tape.captured_tensors()]
-    if not is_exported:
-        reach = GradientReach(loop, traced, plan.reaches, sources, reset_states)
-        sources, reset_states = reach.gated(results.unshared(traced, sources), reset_states)
-    ys, last = _run(loop, convention, traced, plan, sources, reset_states, settings)
-    if is_exported:
+    if is_compiling():
+        ys, last = _run(loop, convention, traced, plan, sources, reset_states, settings)
         ys, last = [y.contiguous() for y in ys], [value.contiguous() for value in last]
-    else:
-        both = [*ys, *last]
-        if traced.backward is not None:
-            both = backward_guard.followed(loop, traced, sources, reset_states, both)
-        both = results.owned(loop, traced, given, reach.applied(both))
-        ys = results.outputs(loop, traced, given, both[: traced.outputs])
-        last = results.last_values(loop, traced, given, both[traced.outputs :])
-        results.write_attributes(traced, last)
+        return unflatten(last, structure), unflatten(ys, y_structure)
+    reach = GradientReach(loop, traced, plan.reaches, sources, reset_states)
+    operands: Sequence[Tensor] = reach.gated([*results.unshared(traced, sources), *reset_states])
+    plain = PlainBackward(loop, traced, operands, listed) if traced.backward or (listed and tape.grad) else None
+    operands = operands if plain is None else plain.before_kernels()
+    ys, last = _run(loop, convention, traced, plan, operands[: len(sources)], operands[len(sources) :], settings)
+    both = reach.applied([*ys, *last] if plain is None else plain.after_kernels([*ys, *last]))
+    ys, last = results.as_the_loops(loop, traced, given, both)
+    results.write_attributes(traced, last)
     return unflatten(last, structure), unflatten(ys, y_structure)
 
 

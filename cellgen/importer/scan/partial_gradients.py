@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +16,17 @@ from torch import Tensor
 
 from ...frontend.context import is_library_file
 from ...runtime.calls.autograd import plain_apply
+from ...runtime.internals import running_backward
 from ..capture.step_trace import code_of
 from ..capture.tape import Tape, slots_in
-from ..internals import inputs_of_backward, is_view, set_hooks
+from ..internals import backward_calls, is_view, set_hooks
 
 _PARTIAL = (
     "autograd.grad, retain_grad or a hook asks for the gradient of a fused loop's state or item. Other results in the "
     "loss were computed from it inside the kernels, so that gradient would lack their part. Add a tensor of zeros to "
     "it in the step and ask for the gradient of that, or leave the loop unfused"
 )
+_SECOND = -1  # stands for the loop's own gradients among the results that a loss uses
 
 
 class Result(NamedTuple):
@@ -35,58 +37,95 @@ class Result(NamedTuple):
     target: Tensor | None = None  # a state that the loop changes in place, which gets its numbers and is the result
 
 
-def guarded(results: Sequence[Result], tape: Tape, carries: Sequence[tuple[int, int]]) -> list[Tensor]:
-    """The results as tensors of one node. `carries` are the slots of each state before and after a step."""
-    guard = _Guard(tape.events, carries, [result[1:3] for result in results])
-    # A node with several results cannot write to a view.
-    targets = {at: one.target for at, one in enumerate(results) if one.target is not None}
-    own = {at: target for at, target in targets.items() if results[at].tensor.requires_grad and not is_view(target)}
-    tensors: list[Tensor] = list(_apply(guard, results, own, *[result.tensor for result in results], *own.values()))
-    for place, tensor in enumerate(tensors):
-        if tensor.requires_grad:
+class _Watched(NamedTuple):
+    tensor: Any  # weak, as is the next
+    hooks: Any  # which outlive it
+    slot: int
+    step: int
+    base: int | None  # the place of the node's result that it is, or that was written to it
+
+
+class GradientGuard:
+    """`carries` are the slots of each state before and after a step."""
+
+    def __init__(self, tape: Tape, carries: Sequence[tuple[int, int]]) -> None:
+        self._events, self._carries, self._checked = tape.events, carries, -1
+        self._places: list[tuple[int, int | None]] = []  # the slot and the step of each of the node's results
+        self._watched: list[_Watched] = []
+
+    def joined(self, results: Sequence[Result]) -> list[Tensor]:
+        """The results as tensors of one node, which any backward through the loop then meets."""
+        self._places = [(result.slot, result.step) for result in results]
+        targets = {at: one.target for at, one in enumerate(results) if one.target is not None}
+        # A node with several results cannot write to a view.
+        own = {at: one for at, one in targets.items() if results[at].tensor.requires_grad and not is_view(one)}
+        found = list(_apply(self, results, own, *[result.tensor for result in results], *own.values()))
+        for at, result in enumerate(results):
+            if result.step is not None:
+                self.watch(found[at], result.slot, result.step, at)
+            elif found[at].requires_grad:
+                set_hooks(found[at], _Hooks())
+            if at in targets and at not in own:
+                found[at] = targets[at].copy_(found[at])
+                self.watch(found[at], result.slot, -1, at)
+        return found
+
+    def watch(self, tensor: Tensor, slot: int, step: int, base: int | None = None) -> None:
+        """For a result of the node, or a view or a copy that stands for the loop's value at that slot and step."""
+        if tensor.grad_fn is not None:
             # Unlike a node's own hooks, a tensor's run even if `autograd.grad` has no need of the node.
-            hooks = _Hooks(note=_Note(guard.note, place))
-            set_hooks(tensor, hooks)
-            guard.held[place] = weakref.ref(tensor), weakref.ref(hooks)
-    return [targets[at].copy_(one) if at in targets and at not in own else one for at, one in enumerate(tensors)]
+            set_hooks(tensor, hooks := _Hooks(check=_Check(self.check)))
+            self._watched.append(_Watched(weakref.ref(tensor), weakref.ref(hooks), slot, step, base))
 
+    def check(self, _: Any = None) -> None:
+        if self._checked == running_backward():
+            return
+        self._checked = running_backward()
+        # A GPU's backward runs in another thread than its caller.
+        calls = [call for frame in sys._current_frames().values() for call in backward_calls(frame)]
+        inputs = [one for _, given in calls for one in given]
+        named = {id(one) for one in inputs}
+        edges = {one.output_nr for one in inputs if not isinstance(one, Tensor) and self._owns(one.node)}
+        asked = [one for one in self._watched if id(one.tensor()) in named or one.base in edges or _is_observed(one)]
+        used = self._used_by([root for roots, _ in calls for root in roots]) if asked else set()
+        if any(self._is_partial(one, used) for one in asked):
+            raise RuntimeError(_PARTIAL)
 
-class _Guard:
-    def __init__(self, events: Sequence[Any], carries: Sequence[tuple[int, int]], places: Sequence[Any]) -> None:
-        self._events, self._carries, self._places = events, carries, places
-        self._has_gradient: dict[int, bool] = {}
-        self.held: dict[int, tuple[Any, Any]] = {}  # each tensor and its hooks, which outlive it
-
-    def note(self, place: int, gradient: Tensor | None) -> None:
-        self._has_gradient[place] = gradient is not None
-        if place == next(reversed(self.held)):
-            for asked in self._asked():
-                if self._is_partial(asked):
-                    raise RuntimeError(_PARTIAL)
-
-    def _asked(self) -> Iterator[int]:
-        for place, (tensor, hooks) in self.held.items():
-            if ((one := tensor()) is not None and one.retains_grad and self._owns(one.grad_fn)) or _has_own(hooks()):
-                yield place
-        for frame in sys._current_frames().values():  # a GPU's backward runs in another thread than its caller
-            for one in inputs_of_backward(frame):
-                if self._owns(one.grad_fn if isinstance(one, Tensor) else one.node):
-                    yield one.output_nr
+    def link(self) -> Tensor | None:
+        """A result of the node, through which a second derivative can come by it."""
+        alive = [one.tensor() for one in self._watched]
+        found = next((one for one in alive if one is not None and self._owns(one.grad_fn)), None)
+        if found is None and any(map(_is_observed, self._watched)):
+            raise RuntimeError(_PARTIAL)
+        return found
 
     def _owns(self, node: Any) -> bool:
         return getattr(node, "guard", None) is self
 
-    def _is_partial(self, asked: int) -> bool:
-        slot, step = self._places[asked]
-        if step is None:
-            return False
-        sources, earlier = [slot], dict(self._carries)
+    def _used_by(self, roots: Sequence[Any]) -> set[int]:
+        """The places of the node's results that these tensors or edges depend on."""
+        waiting: list[Any] = [(one.grad_fn if isinstance(one, Tensor) else one.node, one.output_nr) for one in roots]
+        seen, used = set[Any]([None]), set()
+        for node, place in waiting:  # which grows
+            if self._owns(node):
+                used.add(place)
+            elif getattr(node, "differentiates", None) is self:
+                used.add(_SECOND)
+            elif node not in seen:
+                seen.add(node)
+                waiting += node.next_functions
+        return used
+
+    def _is_partial(self, asked: _Watched, used: Collection[int]) -> bool:
+        if _SECOND in used:
+            return True
+        sources, earlier = [asked.slot], dict(self._carries)
         while sources[-1] in earlier and earlier[sources[-1]] not in sources:  # a state that is only handed on
             sources.append(earlier[sources[-1]])
-        first, fed = step + 1 - len(sources), self._fed_by(sources)
+        first, fed = asked.step + 1 - len(sources), self._fed_by(sources)
         for _ in self._carries if first < -1 else ():
             fed = self._fed_by(fed | {before for before, after in self._carries if after in fed})
-        others = [self._places[place] for place, has in self._has_gradient.items() if has and place != asked]
+        others = [self._places[place] for place in used if place != asked.base]
         return any(slot in fed and (step is None or step >= first) for slot, step in others)
 
     def _fed_by(self, slots: Collection[int]) -> set[int]:
@@ -95,12 +134,21 @@ class _Guard:
         for operator, args, kwargs, results, _ in [event for event in self._events if type(event) is tuple]:
             if not operator.takes_shape_only and not fed.isdisjoint(slots_in((*args, *kwargs))):
                 if operator.written and not fed.issuperset(results):  # the target may be a view of any other value
-                    fed.update(slot for slot, _ in self._places if slot not in slots)
+                    fed.update(slot for slot, _ in self._places)
                 fed.update(results)
         return fed
 
 
-class _Note(functools.partial[None]):
+def _is_observed(watched: _Watched) -> bool:
+    """By `retain_grad` or the user's hook. Torch's, such as FSDP's, only want to know when backward gets there."""
+    tensor, hooks = watched.tensor(), watched.hooks()
+    if tensor is not None and tensor.retains_grad:
+        return True
+    codes = [code_of(hook.__wrapped__) for hook in list(hooks.values())[1:]] if hooks else ()
+    return any(code is None or not is_library_file(code.co_filename) for code in codes)
+
+
+class _Check(functools.partial[None]):
     __torch_unserializable__ = True  # or `torch.save` would warn of it
 
 
@@ -115,15 +163,9 @@ class _Hooks(dict[Any, Any]):
         super().__setitem__(key, unless_absent)
 
 
-def _has_own(hooks: _Hooks | None) -> bool:
-    """Whether the user has added a hook. Torch's, such as those of FSDP, only want to know when backward gets here."""
-    codes = [code_of(hook.__wrapped__) for hook in list((hooks or {}).values())[1:]]
-    return any(code is None or not is_library_file(code.co_filename) for code in codes)
-
-
 class _OneNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, guard: _Guard, results: Sequence[Result], targets: Any, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, guard: GradientGuard, results: Sequence[Result], targets: Any, *tensors: Tensor) -> Any:
         ctx.guard, ctx.targets = guard, len(targets)
         ctx.set_materialize_grads(False)
         made = [
@@ -138,7 +180,24 @@ class _OneNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        ctx.guard.check()
+        if torch.is_grad_enabled() and (link := ctx.guard.link()) is not None:
+            gradients = tuple(one if one is None else _Linked.apply(ctx.guard, one, link) for one in gradients)  # type: ignore[no-untyped-call]
         return None, None, None, *gradients, *[None] * ctx.targets
+
+
+class _Linked(torch.autograd.Function):
+    """Marks the graph of the loop's gradients. In the plain loop that graph uses every result."""
+
+    @staticmethod
+    def forward(ctx: Any, guard: GradientGuard, gradient: Tensor, _: Tensor) -> Tensor:
+        ctx.differentiates = guard
+        ctx.set_materialize_grads(False)
+        return gradient.view_as(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return None, gradient, None
 
 
 _apply = plain_apply(_OneNode)

@@ -52,17 +52,17 @@ class GradientReach:
         # through the graph of a first.
         self._reached = [0]
 
-    def gated(self, sources: Sequence[Tensor], reset_states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The kernels' operands. One that no result depends on is detached, as its graph may be freed."""
+    def gated(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The sources and the reset states. One that no result depends on is detached, as its graph may be freed."""
         tensors = [
             tensor.detach() if tensor.requires_grad and not self._used >> at & 1 else tensor
-            for at, tensor in enumerate((*sources, *reset_states))
+            for at, tensor in enumerate(operands)
         ]
         if places := _bits(self._optional):
             gated = _Gate.apply(self._reached, places, *[tensors[at] for at in places])  # type: ignore[no-untyped-call]
             for at, tensor in zip(places, gated):
                 tensors[at] = tensor
-        return tensors[: len(sources)], tensors[len(sources) :]
+        return tensors
 
     def applied(self, results: Sequence[Tensor]) -> list[Tensor]:
         found = []

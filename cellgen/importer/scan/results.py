@@ -10,9 +10,9 @@ from torch import Tensor
 from ...errors import CellError
 from ..capture.step_trace import Convention, StepTrace
 from ..capture.structures import flatten, unflatten
-from ..internals import storage_of
+from ..internals import is_view, storage_of
 from .loop import ScanLoop
-from .partial_gradients import Result, guarded
+from .partial_gradients import GradientGuard, Result
 
 
 def check_changed_inputs(loop: ScanLoop, traced: StepTrace, convention: Convention) -> None:
@@ -42,8 +42,13 @@ def unshared(traced: StepTrace, sources: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
-def owned(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
-    """The kernels' results as the loop makes them: contiguous, no views, and sharing no memory."""
+def as_the_loops(
+    loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The ys and the last values: contiguous, no views, and sharing no memory. `given` are the loop's arguments.
+
+    It also writes those that the step changes in place.
+    """
     tape, storages, found = traced.tape, set(), []
     for slot, value in zip(tape.results[: traced.outputs], values):
         found.append(Result(value, slot, None, storage_of(value) in storages or not value.is_contiguous()))
@@ -53,19 +58,19 @@ def owned(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Se
     changed = {old: given[old] for old, new in carries if old == new and storage_of(tape.tensors[old]) in tape.written}
     for slot, value in zip(slots, values[traced.outputs :]):
         found.append(Result(value, slot, step, True, None if loop.has_flags else changed.pop(slot, None)))
-    return guarded(found, tape, carries)
-
-
-def outputs(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
-    """The ys. It also writes the changed xs."""
-    count = traced.outputs - traced.tape.changed_inputs
-    for slot, value in zip(traced.tape.results[count:], () if loop.skips else values[count:]):
+    guard, count = GradientGuard(tape, carries), traced.outputs - tape.changed_inputs
+    own = guard.joined(found)
+    for slot, value in zip(tape.results[count : traced.outputs], () if loop.skips else own[count:]):
         given[slot].copy_(value)
-    return list(values[:count])
+    last = _last_values(loop, traced, given, own[traced.outputs :])
+    for slot, value in {slot: value for slot, value in zip(slots, last) if slot < tape.inputs}.items():
+        if is_view(value) and not any(value is one for one in given):  # a step of xs
+            guard.watch(value, slot, -1)
+    return own[:count], last
 
 
-def last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
-    """The last values of the states and of the written attributes. `given` are the loop's arguments."""
+def _last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
+    """Of the states and of the written attributes."""
     found: list[Tensor] = []
     slots = traced.tape.results[traced.outputs :]
     for place, (slot, value) in enumerate(zip(slots, values)):

@@ -141,7 +141,7 @@ def summarise(
         loss: Any = sum(((value * weight).sum() for value, weight in zip(values, weights)), start)
         try:
             found |= _gradients(loss, wanted)
-        except RuntimeError as cause:
+        except Exception as cause:  # a Function's backward may raise anything
             raise CellError(f"the step's backward fails: {cause}", *convention.definition()) from cause
         return {label: fused.as_reals(value).detach().cpu().double() for label, value in found.items()}
 

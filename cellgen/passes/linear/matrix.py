@@ -240,6 +240,7 @@ class _Reader:
             else:
                 whole.add(node)
         if used := next((root for root in roots if root in whole), None):
+            used = next(node for node in reversed(ancestors([used])) if node in whole and not is_view(node))
             raise NeedsWholeState("this needs the whole state at each step, not only its product with a vector", used)
         return replaced
 

@@ -124,6 +124,34 @@ def test_steps_whose_items_the_loss_leaves_out_give_it_no_nan():
     torch.testing.assert_close(*found)
 
 
+def norms(x, w):
+    h, outputs = torch.zeros(B, H), []
+    for v in x:
+        h = (h * w + v).tanh()
+        outputs.append((h * v).square().sum(1).sqrt())
+    return outputs
+
+
+def losses(x, w):
+    h, outputs = torch.zeros(B, H), []
+    for t in reversed(range(len(x))):
+        h = (h * w + x[t]).tanh()
+        outputs.append((h * x[t]).abs().sqrt().mean())
+    return outputs[::-1]
+
+
+@pytest.mark.parametrize("function", [norms, losses])
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_nor_do_finite_items_whose_derivative_is_not_finite(function, backend):
+    x, w = torch.randn(9, B, H), torch.rand(H, requires_grad=True)
+    x[6:] = 0
+    runs = fuse(function, backend=backend), function
+    found = [torch.autograd.grad(torch.stack(run(x.requires_grad_(), w)[:6]).sum(), (w, x)) for run in runs]
+    assert found[0][0].isfinite().all()
+    torch.testing.assert_close(*found)
+    assert torch.autograd.grad(torch.stack(runs[0](x, w)).sum(), w)[0].isnan().all()
+
+
 def by_gradient(items, h):
     for item in items:
         h = h + (item if item.grad is None else item.grad)
