@@ -87,7 +87,7 @@ def _linear(cell: TracedCell) -> tuple[str, tuple[Any, ...]]:
         found = split(restore(store(cell)))  # which adds to the graph, and so gets a copy
     except NotChunked as cause:
         return "NotLinear", (cause.reason, tuple(cause.location or ()))
-    return "LinearForm", (found.parts, found.results, found.leaves_a_loop, found.decay, *found.sizes)
+    return "LinearForm", (found.parts, found.results, found.leaves_a_loop, found.decay, found.recalled, *found.sizes)
 
 
 def _form(cell: TracedCell, shape: tuple[Width, ...], indices: bool) -> tuple[tuple[int | None, ...], bool, bool]:

@@ -97,6 +97,7 @@ class LinearForm(NamedTuple):
     results: Mapping[str, str]  # for the output and all that can be collected, the name that a part gives it
     leaves_a_loop: bool  # whether other states run outside the chunks
     decay: str | None  # the name of that input of a chunk
+    recalled: tuple[tuple[str, str, str | float], ...]  # likewise each key that has a recall, its vector and its scalar
     width: int  # of the states that run in them
     keys: int  # the sides of a head's matrix
     values: int

@@ -150,6 +150,13 @@ def growth_that_the_recall_cancels(given, start):
     given["keep"][:], given["k"][:] = 2, torch.eye(4).repeat(16, 1)[:, None]
 
 
+def writes_that_expand_and_contract(given, start):
+    given["keep"][:], given["k"][:] = (
+        1,
+        torch.tensor([[101**0.5, 0, 0, 0], [0.99**0.5, 0, 0, 0]]).repeat(32, 1)[:, None],
+    )
+
+
 def huge_start(given, start):
     given["keep"][:] = 1e-4
     start += 1e30
@@ -163,6 +170,7 @@ OUT_OF_RANGE = [
     *[(equations, change) for equations in (delta, average) for change in (growing_from_zero, growing_from_tiny)],
     *((average, dipping), (delta, large_keys_that_write_nothing), (gated, scaled(1e20)), (gated, scaled(1e-22))),
     *((delta, growth_that_the_recall_cancels), (gated, huge_start), (average, huge_start)),
+    (delta, writes_that_expand_and_contract),
 ]
 
 

@@ -68,7 +68,11 @@ def _guarded(roles: Roles, results: Results, guard: GradientGuard | None) -> tup
     lasting = {id(leaf) for change in roles.temporaries for leaf in flatten(change.new)[0]}
     items: dict[int, list[Tensor]] = {}
     for one, values, constant_steps in zip(roles.outputs, results.outputs, results.constant_steps):
-        if storage_of(one) in roles.kept:
+        if id(one) in results.totals:  # autograd skips the work of the ones that a loss leaves out
+            own = results.totals[id(one)]
+            if wanted := own if storage_of(one) in roles.kept else own[-1:] * (id(one) in lasting):
+                items[id(one)] = [total.clone() for total in wanted]
+        elif storage_of(one) in roles.kept:
             items[id(one)] = Block(values, None, constant_steps).items()
         elif id(one) in lasting:
             items[id(one)] = [(values.detach() if results.steps - 1 in constant_steps else values)[-1].clone()]

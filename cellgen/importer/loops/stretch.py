@@ -19,6 +19,7 @@ from ..capture.steadiness import Unsteady
 from ..capture.step_trace import BackwardTraces, Convention, Role, StepTrace, as_argument
 from ..capture.structures import flatten
 from ..internals import storage_of
+from ..scan.backward_guard import drop_zero_gradients
 from ..scan.exporting import check_mode
 from ..scan.kernels import check_usable, run_fused
 from ..scan.loop import ScanLoop
@@ -51,6 +52,7 @@ class Results(NamedTuple):
     steps: int
     outputs: list[Tensor]  # each with time first, in the order of the steps
     states: list[Tensor]
+    totals: dict[int, list[Tensor]]  # by the id of each output that torch computes, its items
     constant_steps: list[list[int]]  # for each output, the steps at which it requires no gradient, if it does at others
 
 
@@ -60,6 +62,9 @@ class Stretch:
     def __init__(self, roles: Roles, settings: dict[str, Any], joins_rows: bool, flags: Flags | None = None) -> None:
         self.roles, self._settings, self._flags = roles, settings, flags
         rehearsal = roles.rehearsal
+        for pieces, stack in rehearsal.stacked if roles.kept or rehearsal.conditions else ():
+            first = next(one.positions.now for one in rehearsal.windows.windows if one.source is stack)
+            drop_zero_gradients(stack, pieces, first)
         slots = tuple(_result_slots(roles))
         tape, refusal = rehearsal.recording.tape, None
         shapes = tuple([tensor.shape for tensor in _stand_ins(roles)])
@@ -142,9 +147,10 @@ class Stretch:
         states = [finals[id(state.after if flags is None else state.before)] for state in roles.states]
         outputs = [output.flip(0) if reverse else output for output in outputs]
         constant_steps = dict(zip(map(id, roles.outputs), self._constant_steps([*xs, *others], outputs)))
+        totals: dict[int, list[Tensor]] = {}
         if self._totals is not None:
-            outputs, states = self._totals.finish(outputs, states, constant_steps)
-        return Results(count, outputs, states, [constant_steps[id(one)] for one in self.roles.outputs])
+            outputs, states, totals = self._totals.finish(outputs, states, constant_steps)
+        return Results(count, outputs, states, totals, [constant_steps[id(one)] for one in self.roles.outputs])
 
     def _constant_steps(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[list[int]]:
         """Follows which states require a gradient, until that stays as it is."""

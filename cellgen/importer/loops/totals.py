@@ -72,8 +72,8 @@ class Totals:
 
     def finish(
         self, outputs: Sequence[Tensor], states: Sequence[Tensor], constant_steps: dict[int, list[int]]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """From the outputs and the last states of `inner` to those of the whole step.
+    ) -> tuple[list[Tensor], list[Tensor], dict[int, list[Tensor]]]:
+        """From the outputs and the last states of `inner` to those of the whole step, and the totals of each step.
 
         `constant_steps` is as for `Results`, by the id of each output, and gets those of the totals too.
         """
@@ -94,13 +94,15 @@ class Totals:
                     replay.call(call, known)
                 values = [known[slots[id(state.after)]] for state in self._states]
                 rows.append([known[slots[id(one)]] for one in wanted])
-        for one, totals in zip(wanted, zip(*rows)):
-            found[id(one)] = torch.stack(totals)
-            constant_steps[id(one)] = [step for step, total in enumerate(totals) if not total.requires_grad]
+        items = {id(one): list(totals) for one, totals in zip(wanted, zip(*rows))}
+        for key, totals in items.items():
+            found[key] = torch.stack(totals)
+            constant_steps[key] = [step for step, total in enumerate(totals) if not total.requires_grad]
         last = {
             id(state.before): value for state, value in zip((*self.inner.states, *self._states), (*states, *values))
         }
-        return [found[id(one)] for one in self._roles.outputs], [last[id(one.before)] for one in self._roles.states]
+        outputs = [found[id(one)] for one in self._roles.outputs]
+        return outputs, [last[id(one.before)] for one in self._roles.states], items
 
 
 def _ends(roles: Roles) -> list[Tensor]:

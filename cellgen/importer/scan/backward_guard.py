@@ -54,10 +54,10 @@ class PlainBackward:
     def unless_spoiled(self, found: Gradients) -> Gradients:
         """The kernels' gradients, or else those of only the steps that the loss uses."""
         incoming, self.incoming = self.incoming, ()
-        given = [one.detach() for one in found if one is not None]
+        given = [one for one in found if one is not None]
         if not (given and incoming) or any(map(is_hidden, given)):
             return found
-        if torch.stack([one.sum().abs().to(given[0].device) for one in given]).isfinite().all():
+        if torch.stack([one.detach().sum().abs().to(given[0].device) for one in given]).isfinite().all():
             return found
         return found if _draws(replay := TapeReplay(self._tape)) else self._gradients(replay, incoming)
 
@@ -95,6 +95,20 @@ class PlainBackward:
         plain.init, (plain.mask, plain.reset) = list(tensors[end:]), self._flags
         plain.run(plain.steps)
         return plain
+
+
+def drop_zero_gradients(stack: Tensor, pieces: Sequence[Tensor], first: int) -> None:
+    """For the stack of a list that a loop reads from `first` on. Autograd is to skip the work on unused items."""
+    is_kept = [piece.is_leaf or place == first for place, piece in enumerate(pieces)]
+
+    def dropped(gradients: Gradients, incoming: Gradients) -> Gradients:
+        if incoming[0] is None or is_hidden(incoming[0]):
+            return gradients
+        used = incoming[0].ne(0).reshape(len(is_kept), -1).any(1).tolist()
+        return tuple(one if keeps or use else None for one, keeps, use in zip(gradients, is_kept, used))
+
+    if stack.grad_fn is not None:
+        stack.grad_fn.register_hook(dropped)
 
 
 def checked(backwards: BackwardTraces, results: Sequence[Any]) -> None:

@@ -141,6 +141,14 @@ class Split:
         return self.names[self.update.decay] if self.update and self.update.decay else None
 
     @property
+    def recalled(self) -> tuple[tuple[str, str, str | float], ...]:
+        def scalar(node: Node | None) -> str | float:
+            return 1.0 if node is None else float(node.attrs["value"]) if node.op == "const" else self.names[node]
+
+        pairs = [(one.key, one.recall.query) for one in (self.update.writes if self.update else ()) if one.recall]
+        return tuple((self.names[key], self.names[query.vector], scalar(query.scalar)) for key, query in pairs)
+
+    @property
     def sizes(self) -> Sizes:
         width = sum((self.cell.states[index].type.size for index in self.group), Width.of(0))
         if (update := self.update) is None:

@@ -6,15 +6,16 @@ Each check waits for the device once. Where the host cannot look, as under `torc
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..arguments.assertions import everywhere, is_hidden
 from ..internals import assert_on_device
+from ..signature import LinearForm
 
-_GROWTH_WITH_RECALL = 4  # the recalls may cancel what the decays add, but not its rounding errors
+_GAIN = 4  # of a recall, or of the decays of a chunk that has one. Later recalls may cancel it, but not its rounding
 _ROUNDINGS = 1 << 12  # by which a chunk's start may miss the end of the one before
 _DRIFT = 2.0**-6  # the same for starts from float64, which are better than those ends
 
@@ -24,32 +25,55 @@ class Unfit(Exception):
 
 
 def check_products(
-    factors: Sequence[Tensor], decays: Tensor | None, results: Sequence[Tensor], recalls: bool, batch_first: bool
+    form: LinearForm,
+    given: Mapping[str, Tensor],
+    start: Tensor,
+    results: Sequence[Tensor],
+    steps: int,
+    batch_first: bool,
 ) -> None:
     """Chunks of a matrix state multiply queries by keys and decays by decays, which the loop never does.
 
-    `decays` are `[rows, steps, width]`. The others have a row for each chunk or sequence. The last factor is the start.
+    `given` and `results` have a row for each chunk of so many `steps`, or for each sequence.
     """
-    batch, dtype = len(factors[-1]), factors[-1].dtype
+    batch, dtype, given = len(start), start.dtype, {name: one.detach() for name, one in given.items()}
     limit = torch.finfo(dtype).max ** (1 / 6)  # three factors, with room for an incoming gradient
-    everything = [one.detach() for one in (*factors, *results)]
-    if not any(map(is_hidden, everything)):
-        bounds = [bound for one in everything for bound in torch.aminmax(one)]
-        found = torch.stack(bounds + ([] if decays is None else [decays.detach().abs().amax()])).tolist()
-        if all(abs(bound) < limit for bound in found) and (decays is None or found[-1] <= 1):
+    factors, results = [*given.values(), start.detach()], [one.detach() for one in results]
+    decays = None if form.decay is None else given[form.decay].unflatten(1, (steps, -1))
+    gains = _gains(form, given, steps)
+    if not any(map(is_hidden, (*factors, *results))):
+        bounds = [(bound, limit) for one in (*factors, *results) for bound in torch.aminmax(one)]
+        bounds += [(one.amax(), _GAIN) for one in gains] + ([] if decays is None else [(decays.abs().amax(), 1)])
+        found = torch.stack([bound for bound, _ in bounds]).tolist()
+        if all(abs(value) <= most for value, (_, most) in zip(found, bounds)):
             return
-    sizes = [one.to(dtype).nan_to_num(0, 0, 0).abs().amax() for one in everything[: len(factors)]]
-    fits = torch.stack(sizes).amax() < limit
+    pairs = [(one, limit) for one in factors] + [(one, _GAIN) for one in gains]
+    fits = torch.stack([one.to(dtype).nan_to_num(0, 0, 0).abs().amax() <= most for one, most in pairs]).all()
     if decays is not None:
-        logs = decays.detach().to(dtype).nan_to_num(1, 1, 1).abs().clamp(min=1 / limit).log().cumsum(1)
+        logs = decays.to(dtype).nan_to_num(1, 1, 1).abs().clamp(min=1 / limit).log().cumsum(1)
         growth = logs - logs.cummin(1).values.clamp(max=0)  # since any earlier step of the chunk
-        fits = fits & (growth.amax() < math.log(_GROWTH_WITH_RECALL if recalls else limit))
+        fits = fits & (growth.amax() < math.log(_GAIN if gains else limit))
 
     def are_finite(tensors: Sequence[Tensor]) -> Tensor:
         rows = [one.isfinite().all(1) for one in tensors]
         return torch.cat([one.view(batch, -1).T if batch_first else one.view(-1, batch) for one in rows]).all(0)
 
     _require(fits & (are_finite(results) | ~are_finite(factors)))
+
+
+def _gains(form: LinearForm, given: Mapping[str, Tensor], steps: int) -> list[Tensor]:
+    """For each write with a recall, by step and head, a bound on how much of the state it writes back."""
+    names = dict.fromkeys([name for key, vector, _ in form.recalled for name in (key, vector)])
+    norms = {name: torch.linalg.vector_norm(given[name].reshape(-1, form.keys), dim=1) for name in names}
+    found = []
+    for key, vector, scalar in form.recalled:
+        rows = len(given[key]) * steps
+        parts = [norms[key], norms[vector], *([given[scalar].abs()] if isinstance(scalar, str) else [])]
+        parts = [part.reshape(rows, -1) for part in parts]
+        heads = max([part.shape[1] for part in parts])
+        gain = math.prod([part if part.shape[1] == heads else part.amax(1, keepdim=True) for part in parts])
+        found.append(gain if isinstance(scalar, str) else gain * abs(scalar))
+    return found  # type: ignore[return-value]
 
 
 def check_starts(starts: Sequence[Tensor], finals: Sequence[Tensor], batch: int, is_wide: bool) -> None:

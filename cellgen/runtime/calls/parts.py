@@ -214,10 +214,8 @@ class _Call:
         if self.device.type == "cpu" and (self.skips or self.positions is not None):  # a GPU would run them anyway
             layout = whole._replace(mask=as_steps(given["is running"].any(1), whole, batch_first).contiguous())
         outputs, finals = self._launch("chunk", given, self.states, layout)
-        decays = None if (decay := self.plan.form.decay) is None else given[decay].unflatten(1, (steps, -1))
         start = self.states[cell.states[0].name].to(self.exact)
-        results = [*outputs.values(), *finals.values()]
-        check_products([*given.values(), start], decays, results, self.plan.form.recalls > 0, batch_first)
+        check_products(self.plan.form, given, start, [*outputs.values(), *finals.values()], steps, batch_first)
         for name, rows in outputs.items():
             by_step = self._in_callers_order(
                 as_steps(rows.view(len(rows), steps, -1), whole, batch_first).transpose(1, 2)

@@ -140,7 +140,23 @@ def losses(x, w):
     return outputs[::-1]
 
 
-@pytest.mark.parametrize("function", [norms, losses])
+def roots_of_totals(x, w):
+    h, outputs = torch.zeros(B, H), []
+    for v in x:
+        h = (h * w + v).tanh()
+        outputs.append((h * v).square().sum().sqrt())
+    return outputs
+
+
+def over_a_list(x, w):
+    h, outputs, inputs = torch.zeros(B, H), [], [(v * w).abs().sqrt() for v in x.unbind(0)]
+    for v in inputs:
+        h = (h * w + v).tanh()
+        outputs.append(h)
+    return outputs
+
+
+@pytest.mark.parametrize("function", [norms, losses, roots_of_totals, over_a_list])
 @pytest.mark.parametrize("backend", ["torch", "cpu"])
 def test_nor_do_finite_items_whose_derivative_is_not_finite(function, backend):
     x, w = torch.randn(9, B, H), torch.rand(H, requires_grad=True)
@@ -150,6 +166,31 @@ def test_nor_do_finite_items_whose_derivative_is_not_finite(function, backend):
     assert found[0][0].isfinite().all()
     torch.testing.assert_close(*found)
     assert torch.autograd.grad(torch.stack(runs[0](x, w)).sum(), w)[0].isnan().all()
+
+
+def until_large(inputs, w):
+    h = torch.zeros(B, H)
+    for v in inputs:
+        h = (h * w + v).tanh()
+        if v.sum() > 100:
+            break
+    return h
+
+
+def test_nor_do_the_items_after_a_break():
+    x, w = torch.rand(12, B, H), torch.rand(H, requires_grad=True)
+    x[5], x[8:] = 1e4, torch.nan
+    runs = fuse(until_large, backend="torch"), until_large
+    found = [torch.autograd.grad(run([v * (w + 1) for v in x], w).sum(), w)[0] for run in runs]
+    assert found[0].isfinite().all()
+    torch.testing.assert_close(*found)
+
+
+def test_a_vectorised_jacobian_of_an_item():
+    x, w = torch.randn(9, B, H), torch.rand(H)
+    runs = fuse(collecting, backend="torch"), collecting
+    found = [torch.autograd.functional.jacobian(lambda w, run=run: run(x, w)[4], w, vectorize=True) for run in runs]
+    torch.testing.assert_close(*found)
 
 
 def by_gradient(items, h):
