@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 from ..errors import CellError
@@ -74,5 +75,6 @@ def _matrix_chunk(form: LinearForm, steps: int, backend: str) -> int:
 
 def _row_chunk(steps: int) -> int:
     """About as many steps in a chunk as there are chunks. A divisor saves the padding."""
+    steps = operator.index(steps)  # to Dynamo it may be a symbol with one value
     root = math.isqrt(steps - 1) + 1
     return next((size for size in (*range(root, 2 * root), *range(root, root // 2, -1)) if steps % size == 0), root)
