@@ -224,7 +224,8 @@ def test_a_warm_call_does_not_wait_for_the_device(name):
     trained(fused, given)
     with traffic() as found:
         trained(fused, given)
-    assert not found.waits or name == "ring buffer"  # the host checks the indices that it is given
+    # The host checks the indices that it is given, and the numbers of chunks.
+    assert len(found.waits) == (name in ("chunks", "time as rows")) or name == "ring buffer"
     assert not found.uploads or "lengths" in name
 
 

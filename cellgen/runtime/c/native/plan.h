@@ -132,13 +132,14 @@ static int64_t *order_rows(const Call *call, Team *team, const int64_t *step_row
 }
 
 // Sequences are dealt to shards longest first, so that a wave fills the first slots and the shards get about the same
-// work. A narrow program gets neighbours together, and no lists of rows where it can work them out.
+// work. Those of a dense batch or a narrow program stay with their neighbours. A narrow program gets no lists of rows
+// where it can work them out.
 static void order_sequences(const Program *program, const Call *call, Plan *plan, int64_t *memory) {
     const int64_t steps = call->steps, batch = call->batch, shards = plan->shards;
     const int has_gaps = call->mask || call->batch_sizes, dense = !has_gaps && !call->lengths;
     const int listed = has_gaps || !program->across;
-    const int64_t even = dense && batch % shards == 0 ? most(batch / shards, 1) : 1;
-    const int64_t batch_unit = !program->across ? even : dense ? most(whole_vectors(parts_of(batch, shards)), 1) : LANES;
+    const int64_t share = most(parts_of(batch, shards), 1), even = dense && batch % shards == 0 ? share : 1;
+    const int64_t batch_unit = !program->across ? even : dense ? whole_vectors(share) : LANES;
     int64_t *counts = memory, *sorted = counts + batch, *places = sorted + batch, *step_rows = places + steps + 2;
     memory = step_rows + steps;
     for (int64_t b = 0; b < batch; b++) counts[b] = steps_that_run(call, b), sorted[b] = b;
