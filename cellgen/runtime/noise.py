@@ -17,6 +17,7 @@ _LOW_32 = 0xFFFFFFFF
 
 class _Own(threading.local):
     generator: torch.Generator | None = None
+    kept: dict[int, Tensor] | None = None
 
 
 _own = _Own()
@@ -32,6 +33,16 @@ def keys_from(seed: int) -> Iterator[None]:
         _own.generator = outer
 
 
+@contextlib.contextmanager
+def keys_kept(kept: dict[int, Tensor]) -> Iterator[None]:
+    """Keeps this thread's keys in `kept`, by their rows. A later call with the same dict draws the same numbers."""
+    outer, _own.kept = _own.kept, kept
+    try:
+        yield
+    finally:
+        _own.kept = outer
+
+
 def draw_keys(rows: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Two integers below 2**24 per row, from torch's generator.
 
@@ -40,6 +51,10 @@ def draw_keys(rows: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """
     if not is_compiling() and _own.generator is not None:
         return torch.randint(1 << 24, (rows, 2), device=device, generator=_own.generator).to(dtype)
+    if not is_compiling() and _own.kept is not None:
+        if rows not in _own.kept:
+            _own.kept[rows] = torch.randint(1 << 24, (rows, 2), device=device)
+        return _own.kept[rows].to(dtype)
     return torch.randint(1 << 24, (rows, 2), device=device).to(dtype)
 
 

@@ -55,7 +55,7 @@ def _needs_real_step(roles: Roles) -> bool:
 
 
 def may_spoil_gradients(roles: Roles, results: Results) -> bool:
-    """For a step that draws, which `PlainBackward` cannot run again without the items that a loss leaves out."""
+    """For a step that draws, whose backward can leave out only the last steps, and no item before them."""
     items = [values for one, values in zip(roles.outputs, results.outputs) if storage_of(one) in roles.kept]
     return any(one.requires_grad and not is_hidden(one) and not one.detach().sum().isfinite() for one in items)
 

@@ -12,6 +12,7 @@ from ...errors import CellError
 from ...runtime.calls.backends import BACKENDS, SCHEDULES
 from ...runtime.calls.chunking import check_setting
 from ...runtime.internals import is_compiling
+from ...runtime.noise import keys_kept
 from ...runtime.precision import FLOAT_TYPES
 from ..capture.isolation import is_fake
 from ..capture.step_trace import Convention, StepTrace
@@ -20,7 +21,7 @@ from ..specialize import fused
 from ..specialize.fused import StepPlan
 from ..specialize.weights import real_dtype
 from . import results
-from .backward_guard import PlainBackward
+from .backward_guard import Kernels, PlainBackward
 from .loop import ScanLoop
 from .reach import GradientReach
 
@@ -60,44 +61,48 @@ def run_fused(
     if loop.reset is not None:
         reset_states = [one.expand_as(state) for one, state in zip(arranged(loop.init, structure) or (), states)]
     sources = [*given, *tape.captured_tensors()]
+    kernels = _kernels(loop, traced, plan, settings)
     if is_compiling():
-        ys, last = _run(loop, convention, traced, plan, sources, reset_states, settings)
+        ys, last = _checked(convention, kernels, [*sources, *reset_states])
         ys, last = [y.contiguous() for y in ys], [value.contiguous() for value in last]
         return unflatten(last, structure), unflatten(ys, y_structure)
     reach = GradientReach(loop, traced, plan.reaches, sources, reset_states)
     operands: Sequence[Tensor] = reach.gated([*results.unshared(traced, sources), *reset_states])
-    plain = PlainBackward(loop, traced, operands, listed) if traced.backward or (listed and tape.grad) else None
-    operands = operands if plain is None else plain.before_kernels()
-    ys, last = _run(loop, convention, traced, plan, operands[: len(sources)], operands[len(sources) :], settings)
-    both = reach.applied([*ys, *last] if plain is None else plain.after_kernels([*ys, *last]))
+    if traced.backward or (listed and tape.grad):
+        plain = PlainBackward(loop, traced, operands, listed, kernels)
+        with keys_kept(plain.keys):
+            ys, last = _checked(convention, kernels, plain.before_kernels())
+        both = reach.applied(plain.after_kernels([*ys, *last]))
+    else:
+        ys, last = _checked(convention, kernels, operands)
+        both = reach.applied([*ys, *last])
     ys, last = results.as_the_loops(loop, traced, given, both)
     results.write_attributes(traced, last)
     return unflatten(last, structure), unflatten(ys, y_structure)
 
 
-def _run(
-    loop: ScanLoop,
-    convention: Convention,
-    traced: StepTrace,
-    plan: StepPlan,
-    sources: Sequence[Tensor],
-    reset_states: Sequence[Tensor],
-    settings: dict[str, Any],
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Runs the kernels. `sources` are the loop's arguments and then the tape's captured tensors."""
-    tape, ends = traced.tape, (len(loop.xs), len(loop.xs) + len(loop.statics))
-    given, captured = sources[: tape.inputs], sources[tape.inputs :]
-    likes = [tape.tensors[slot] for slot in tape.results]
-
+def _kernels(loop: ScanLoop, traced: StepTrace, plan: StepPlan, settings: dict[str, Any]) -> Kernels:
+    """Backward may keep the result, so it holds none of the user's objects, which may hold the loop's results."""
+    tape, inputs, ends = traced.tape, len(loop.xs), len(loop.xs) + len(loop.statics)
+    likes, sources = [tape.tensors[slot] for slot in tape.results], tape.inputs + len(tape.captured)
     keywords: dict[str, Any] = {"reverse": loop.reverse, "lengths": loop.lengths, "mask": loop.mask}
     if loop.done and loop.skips:
         keywords.update(lengths=None, mask=loop.rest(loop.running()))  # type: ignore[arg-type]
     if loop.reset is not None and traced.states:
         keywords["reset"] = loop.rest(loop.reset)
-    tensors = fused.Tensors(given[: ends[0]], given[ends[0] : ends[1]], given[ends[1] :], reset_states or None)
     leading = (loop.batch, loop.remaining) if loop.dim else (loop.remaining, loop.batch)
+
+    def run(operands: Sequence[Tensor], **changes: Any) -> tuple[list[Tensor], list[Tensor]]:
+        given, captured, after_reset = operands[: tape.inputs], operands[tape.inputs : sources], operands[sources:]
+        tensors = fused.Tensors(given[:inputs], given[inputs:ends], given[ends:], after_reset or None)
+        return fused.run_step(plan, captured, tape.numbers, tensors, likes, leading, settings, **keywords | changes)
+
+    return run
+
+
+def _checked(convention: Convention, kernels: Kernels, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     try:
-        return fused.run_step(plan, captured, tape.numbers, tensors, likes, leading, settings, **keywords)
+        return kernels(operands)
     except ValueError as cause:  # such as a negative index, which torch may allow
         raise RunRefused(str(cause), *convention.definition()) from None
 

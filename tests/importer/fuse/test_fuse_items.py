@@ -168,6 +168,31 @@ def test_nor_do_finite_items_whose_derivative_is_not_finite(function, backend):
     assert torch.autograd.grad(torch.stack(runs[0](x, w)).sum(), w)[0].isnan().all()
 
 
+def dropping(x, w, order):
+    h, outputs = torch.zeros(B, H), []
+    for t in order:
+        h = torch.nn.functional.dropout((h * w + x[:, t]).tanh(), 0.1)
+        outputs.append(((h + 2) * x[:, t]).square().sum(1).sqrt())
+    return outputs
+
+
+@pytest.mark.parametrize("order", [range(9), range(8, -1, -1)])
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_nor_do_the_last_items_of_a_step_that_draws(order, backend):
+    x, w, run = torch.randn(B, 9, H), torch.rand(H, requires_grad=True), fuse(dropping, backend=backend)
+
+    def gradient(zeros):
+        given = x.clone()
+        given[:, [order[at] for at in zeros]] = 0
+        torch.manual_seed(0)
+        return torch.autograd.grad(torch.stack(run(given, w, order)[1:6]).sum(), w)[0]
+
+    assert gradient([]).isfinite().all()
+    torch.testing.assert_close(gradient([6, 8]), gradient([]))
+    with pytest.raises(RuntimeError, match="item which the loss leaves out"):
+        gradient([0])
+
+
 def until_large(inputs, w):
     h = torch.zeros(B, H)
     for v in inputs:

@@ -10,6 +10,7 @@ from looping import B, H, assert_alike, assert_fused, by_hand, numbers, one_warn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import cellgen
 from cellgen import scan
 from cellgen.importer.rules import decompositions
 
@@ -82,3 +83,30 @@ def test_a_refusal_in_a_library_shows_the_users_step_too(tmp_path):
     with one_warning() as texts:
         scan(lambda h, x: (ranked(h + x), None), numbers(B, H), numbers(2, B, H))
     assert re.search(r"neurons.py.*v\.lgamma.*test_scan_refusals.py.*ranked\(h \+ x\)", texts[0], re.DOTALL)
+
+
+def test_a_softmax_of_a_squeezed_number_falls_back():
+    def step(h, x):
+        return (h + x).squeeze().softmax(-1).reshape(h.shape) + x, None
+
+    with pytest.warns(RuntimeWarning, match="mixes rows"):
+        assert scan(step, torch.zeros(1, 1), torch.ones(5, 1, 1))[0].item() == 2
+
+
+def test_a_function_that_keeps_a_tensor_on_its_class_is_refused():
+    class Stashing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            Stashing.x = x.detach()
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * Stashing.x.cos()
+
+    class Cell(torch.nn.Module):
+        def forward(self, x, h):
+            return Stashing.apply(x + h)
+
+    with pytest.raises(cellgen.CellError, match="backward fails"):
+        cellgen.from_module(Cell(), torch.zeros(2, 3), torch.zeros(2, 3))
