@@ -209,6 +209,17 @@ def test_float32_chunks_are_about_as_accurate_as_the_loop(equations):
         assert (chunks - wanted).norm() <= 2 * (loop - wanted).norm()
 
 
+@pytest.mark.parametrize(("period", "is_loop"), [(1, True), (2, True), (4, False)])
+def test_repeated_reflections_along_one_key_run_step_by_step(period, is_loop, monkeypatch):
+    monkeypatch.setattr(chunking, "_matrix_chunk", lambda *_: 16)
+    layer = delta(backend="cpu", chunked=True)
+    given = {name: value.detach() for name, value in inputs_of(layer, 512, dtype=torch.float32).items()}
+    keys = torch.linalg.qr(torch.randn(4, 4))[0][:period]
+    given["k"][:], given["keep"][:] = 2.005**0.5 * keys.repeat(512 // period, 1)[:, None], 1
+    loop, chunks = (output_of(layer, given) for layer.chunked in (False, True))
+    assert torch.equal(chunks, loop) == is_loop and (chunks - loop).abs().max() < 2e-4 * loop.abs().max()
+
+
 def test_a_filter_that_is_ill_conditioned_in_float64():
     pole = 0.99 * torch.exp(0.03j * torch.arange(1.0, 4, dtype=torch.float64))
     weights = torch.tensor(numpy.poly([*pole.tolist(), *pole.conj().tolist()]).real[1:])

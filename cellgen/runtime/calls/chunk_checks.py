@@ -16,6 +16,8 @@ from ..internals import assert_on_device
 from ..signature import LinearForm
 
 _GAIN = 4  # of a recall, or of the decays of a chunk that has one. Later recalls may cancel it, but not its rounding
+_REFLECTING = 1.9  # a recall of such a gain hardly shrinks the state along its key, so errors there add up
+_MOST_REFLECTIONS = 4  # in one direction within a chunk
 _ROUNDINGS = 1 << 12  # by which a chunk's start may miss the end of the one before
 _DRIFT = 2.0**-6  # the same for starts from float64, which are better than those ends
 
@@ -45,6 +47,10 @@ def check_products(
         bounds = [(bound, limit) for one in (*factors, *results) for bound in torch.aminmax(one)]
         bounds += [(one.amax(), _GAIN) for one in gains] + ([] if decays is None else [(decays.abs().amax(), 1)])
         found = torch.stack([bound for bound, _ in bounds]).tolist()
+        for (key, _, _), gain, largest in zip(form.recalled, gains, found[2 * len(factors + results) :]):
+            if not largest <= _REFLECTING:
+                keys = given[key].reshape(len(given[key]), steps, -1, form.keys)
+                _check_reflections(keys, gain)
         if all(abs(value) <= most for value, (_, most) in zip(found, bounds)):
             return
     pairs = [(one, limit) for one in factors] + [(one, _GAIN) for one in gains]
@@ -74,6 +80,19 @@ def _gains(form: LinearForm, given: Mapping[str, Tensor], steps: int) -> list[Te
         gain = math.prod([part if part.shape[1] == heads else part.amax(1, keepdim=True) for part in parts])
         found.append(gain if isinstance(scalar, str) else gain * abs(scalar))
     return found  # type: ignore[return-value]
+
+
+def _check_reflections(keys: Tensor, gain: Tensor) -> None:
+    """Equal keys round their products alike at every step, where the loop's errors would average out.
+
+    `keys` are `[chunks, steps, heads, size]`.
+    """
+    reflects = (gain > _REFLECTING).view(*keys.shape[:2], -1)
+    reflects = (reflects if reflects.shape[2] == keys.shape[2] else reflects.any(2, keepdim=True)).unsqueeze(3)
+    reflects, keys = (one.transpose(1, 2) for one in (reflects.expand(*keys.shape[:3], 1), keys))
+    chosen = (reflects.sum((2, 3)) > _MOST_REFLECTIONS).nonzero(as_tuple=True)
+    directions = (torch.nn.functional.normalize(keys[chosen], dim=2) * reflects[chosen]).nan_to_num(0)
+    _require(((directions @ directions.mT).square().sum(2) <= _MOST_REFLECTIONS + 0.5).all())
 
 
 def check_starts(starts: Sequence[Tensor], finals: Sequence[Tensor], batch: int, is_wide: bool) -> None:
