@@ -170,6 +170,18 @@ def storage_of(tensor: Tensor) -> int:
     return key
 
 
+def overrides_operations(tensor: Tensor) -> bool:
+    """Whether it is of a subclass with operations of its own, which would run on what a fused loop does with it."""
+    cls: Any = type(tensor)
+    is_default = getattr(cls.__torch_function__, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ or (infects_results(tensor) and not is_default)
+
+
+def infects_results(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that what is computed from it gets too. `nn.Parameter` is not one."""
+    return type(tensor) is not Tensor and type(tensor).__torch_function__ is not nn.Parameter.__torch_function__
+
+
 def set_hooks(tensor: Any, hooks: dict[Any, Any]) -> None:
     """Gives a new tensor that is no leaf the dict to which `register_hook` adds."""
     tensor._backward_hooks = hooks
@@ -241,6 +253,12 @@ def set_script_optimization(is_on: bool) -> bool:
 def script_methods(module: Any) -> dict[str, Any]:
     """The compiled methods of a TorchScript module, by name."""
     return {name: module._c._get_method(name) for name in module._c._method_names()}
+
+
+def script_attributes(module: Any) -> list[str]:
+    """The names of a TorchScript module's attributes and tensors, which are not in its `__dict__`."""
+    kind: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
+    return [name for name in kind.get_attributes() if not name.startswith("_is_")]
 
 
 def forget_optimized_graphs(script: Any) -> None:

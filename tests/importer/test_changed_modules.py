@@ -272,3 +272,103 @@ def test_layers_under_transforms_leave_no_device_guard_of_a_dead_thread(monkeypa
         layer = from_module(Scaled(gain), x, h, backend="torch")
         found = torch.func.vjp(lambda x, layer=layer: layer(x[None], h[None])[0][0], x)[0]
         torch.testing.assert_close(found, layer.cells[0](x, h))
+
+
+class Gaining(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x, h):
+        return h + self.gain() * x
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.values = [1.0]
+
+    def forward(self):
+        return self.values[0] if self.training else 2.0
+
+
+def in_a_script(change):
+    script = torch.jit.script(Scripted())
+    return script, lambda _: change(script)
+
+
+def in_a_pattern():
+    config = SimpleNamespace(gain=1.0)
+
+    def gain():
+        match config:
+            case SimpleNamespace(gain=value):
+                return value
+
+    return gain, lambda _: vars(config).update(gain=2.0)
+
+
+def in_a_gradient():
+    weight = torch.ones((), requires_grad=True)
+    weight.grad = torch.ones(())
+    return lambda: weight.grad, lambda patch: patch.setattr(weight, "grad", torch.tensor(2.0))
+
+
+def in_a_class():
+    thing = type("One", (), {"gain": 1.0})()
+    return lambda: thing.gain, lambda _: setattr(thing, "__class__", type("Two", (), {"gain": 2.0}))
+
+
+def in_a_flag():
+    flags = torch.backends.mkldnn
+    return lambda: 1.0 if flags.enabled else 2.0, lambda patch: patch.setattr(flags, "enabled", False)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: in_a_script(lambda script: script.eval()),
+        lambda: in_a_script(lambda script: setattr(script, "values", [2.0])),
+        *(in_a_pattern, in_a_gradient, in_a_class, in_a_flag),
+    ],
+)
+def test_step_follows_what_no_table_of_attributes_shows(make, monkeypatch):
+    (gain, change), x = make(), torch.ones(1, 1)
+    layer = from_module(Gaining(gain), x, x, backend="torch")
+    assert [layer.step(x)[0].item() for _ in range(2)] == [1, 1]
+    change(monkeypatch)
+    assert layer.step(x)[0].item() == 2
+
+
+def test_a_tensor_that_a_backward_reads_may_be_written_before_a_step():
+    slope, x = torch.tensor(0.5), torch.ones(1, 1, requires_grad=True)
+
+    class Surrogate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v):
+            return v.tanh()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * slope.item()
+
+    class Cell(nn.Module):
+        def forward(self, x, h):
+            return Surrogate.apply(h + x)
+
+    layer = from_module(Cell(), x, x, backend="torch")
+    for value in (0.5, 0.5, 0.25):
+        slope.fill_(value)
+        assert torch.autograd.grad(layer.step(x)[0], x)[0].item() == value
+
+
+def test_a_detached_attribute_needs_no_gradient():
+    class Logging(Reader):
+        def forward(self, x, h):
+            self.seen = self.ih(h).detach()
+            return self.ih(x + h)
+
+    module, xs = Logging(), numbers(T, B, H)
+    module(xs[0], xs[0])
+    assert from_module(module, xs[0], xs[0], backend="torch")(xs)[0].requires_grad and not module.seen.requires_grad

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import dis
+import itertools
 import types
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 # Builtins and methods that reach an attribute whose name is computed.
@@ -35,19 +36,37 @@ class Line(NamedTuple):
     writes_any_attribute: bool
     mutates: bool  # whether it could change a container
     tests_identity: bool
+    is_in_try: bool
 
 
 def lines_of(code: types.CodeType) -> dict[int | None, Line]:
     groups: dict[int | None, list[dis.Instruction]] = collections.defaultdict(list)
     number = code.co_firstlineno
-    for instruction in dis.get_instructions(code):
+    for instruction in (instructions := list(dis.get_instructions(code))):
         number = (instruction.positions and instruction.positions.lineno) or number
         if instruction.opname not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL"):
             groups[number].append(instruction)
-    return {number: _line(group) for number, group in groups.items()}
+    tried, matches = _tried(code, instructions), any(one.opname == "MATCH_CLASS" for one in instructions)
+    return {number: _line(group, tried, matches) for number, group in groups.items()}
 
 
-def _line(instructions: Sequence[dis.Instruction]) -> Line:
+def _tried(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> set[int]:
+    """The offsets of the instructions within a `try`, also by way of a `with` inside it."""
+    starts = {one.offset: (one.opname, after.opname) for one, after in itertools.pairwise(instructions)}
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handlers = {offset: entry.target for entry in entries for offset in range(entry.start, entry.end)}
+
+    def is_tried(offset: int) -> bool:
+        first, second = starts.get(handler := handlers[offset], ("", ""))
+        if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
+            return True
+        return handler > offset and handler in handlers and is_tried(handler)
+
+    return set(filter(is_tried, handlers))
+
+
+def _line(instructions: Sequence[dis.Instruction], tried: Set[int], matches: bool) -> Line:
+    """A function that `matches` a class may read any attribute of what another of its lines names."""
     attributes, globals_, variables, imports, stores, reflective = (set[str]() for _ in range(6))
     mutates = tests_identity = False
     for place, instruction in enumerate(instructions):
@@ -65,8 +84,6 @@ def _line(instructions: Sequence[dis.Instruction]) -> Line:
             variables.update(name if isinstance(name, tuple) else [name])
         elif kind == "IMPORT_NAME":
             imports.add("." * instructions[place - 2].argval + name)
-        elif kind == "MATCH_CLASS":
-            reflective.add("getattr")
         elif kind == "IS_OP":
             tests_identity |= before.opname != "LOAD_CONST"
         if kind.startswith(("STORE_", "DELETE_")) and isinstance(name, str):
@@ -80,10 +97,11 @@ def _line(instructions: Sequence[dis.Instruction]) -> Line:
         tuple(sorted(variables)),
         tuple(sorted(imports)),
         frozenset(stores),
-        bool(reflective),
+        bool(reflective) or matches,
         not REFLECTIVE_WRITES.isdisjoint(reflective),
         mutates or bool(reflective) or not MUTATORS.isdisjoint(names),
         tests_identity or not _IDENTITY.isdisjoint(names),
+        any(instruction.offset in tried for instruction in instructions),
     )
 
 

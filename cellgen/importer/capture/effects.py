@@ -102,6 +102,7 @@ class Watch(Reachable):
         self._roots, self._on_opaque = roots, on_opaque
         self._writes_any_attribute = False  # whether a line has used `setattr` or its like
         self._defined: set[int] = set()  # the ids of the codes of functions that the step itself defines
+        self._contexts = 0  # how many context managers with a followed `__exit__` the step is in
         self._frame: FrameType | None = None  # the last one seen, for the line of a refusal
         self.is_sealed = False  # while a function runs that is not followed, and neither is what it calls
 
@@ -141,6 +142,11 @@ class Watch(Reachable):
             return is_trusted or self._writes_any_attribute or change.name in self.names
 
         return list(filter(is_own, self.snapshot.changes()))
+
+    def may_catch(self) -> bool:
+        """Whether the step might catch an error that was raised now."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_trace == self._on_line)
+        return self._contexts > 0 or any(line.is_in_try for line in map(_line_at, frames) if line is not None)
 
     def line_with(self, name: str) -> Location | None:
         """A line that has run and uses `name`. The user's own lines, and assignments, are preferred."""
@@ -190,6 +196,7 @@ class Watch(Reachable):
                 self.refuse(code.co_qualname, code)
             return None
         self._defined |= inner
+        self._contexts += (code.co_name == "__enter__") - (code.co_name == "__exit__")
         for function in self.functions.get(id(code), ()):
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._entry(function, name, "a default argument")

@@ -59,9 +59,15 @@ class MethodWatcher(TorchFunctionMode):
         try:
             if recording.intercept is not None and (other := recording.intercept(func, args, kwargs)) is not None:
                 func, args, kwargs = other
+            known = len(recording.tape.numbers)
             if func in _HANDLERS and not recording.watch.is_sealed:
-                return _HANDLERS[func](recording, func, *args, **kwargs)
-            return func(*args, **kwargs)
+                result = _HANDLERS[func](recording, func, *args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
+            if recording.detailed and name not in _QUESTIONS:  # an integer to compute with is among the numbers
+                given = (args, tuple(kwargs.values())) if len(recording.tape.numbers) == known else ()
+                recording.tape.extents += (*_integers(given), *_sizes(result))
+            return result
         except CellError:
             if not recording.is_over:
                 raise
@@ -74,6 +80,21 @@ class MethodWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             recording.watch.is_in_torch = False
+
+
+def _integers(value: Any) -> list[int]:
+    if type(value) is slice:
+        return _integers((value.start, value.stop, value.step))
+    if type(value) in (tuple, list, torch.Size):
+        return [one for item in value for one in _integers(item)]
+    return [value] if type(value) is int else []
+
+
+def _sizes(result: Any) -> list[int]:
+    with internals.function_modes_bypassed():
+        return [
+            one.numel() for one in (result if isinstance(result, tuple | list) else [result]) if type(one) is Tensor
+        ]
 
 
 def _reads(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -141,10 +162,11 @@ def _new_data(recording: Any, func: Any, tensor: Tensor, value: Tensor) -> Any:
 
 
 def _all(recording: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Answers True to a distribution that validates its arguments, which would otherwise be a branch on data."""
+    """Keeps a distribution's validation of its arguments off the tape, where it would be a branch on data."""
     # With a dim, it is part of a constraint that the user may be checking for a purpose.
     if len(args) + len(kwargs) == 1 and sys._getframe(3).f_globals.get("__name__") in _VALIDATING:
-        return True
+        with internals.dispatch_modes_bypassed():
+            return not recording.must_check() or bool(func(*args, **kwargs))
     return func(*args, **kwargs)
 
 

@@ -16,7 +16,10 @@ LIKE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_
 BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")  # with the same arguments
 _ANSWERS = ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
 _SHAPED_BY_DATA = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount")
-_SPECIAL = ("lift_fresh", "_linalg_check_errors", "_assert_async", "as_strided", "as_strided_")
+_SPECIAL = ("lift_fresh", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
+# These raise an error for some numbers, where a kernel gives NaN or goes on.
+_RAISING = ("_linalg_check_errors", "binary_cross_entropy")
+_ROUNDING = ("sign", "sgn", "floor", "ceil", "round", "trunc")
 _CHECK_THEIR_DATA = ("bernoulli", "bernoulli_", "multinomial", "normal", "poisson")
 
 _known: dict[int, Operator] = {}
@@ -43,10 +46,13 @@ class Operator:
         self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
         self.takes_shape_only = self.name in LIKE
         self.answers = self.name in _ANSWERS
+        # Autograd gives these a gradient of zeros, where kernels give none at all.
+        self.is_flat = self.name.removesuffix("_") in _ROUNDING or any(a.name == "rounding_mode" for a in arguments)
+        self.checks_data = self.name in (*_RAISING, *_CHECK_THEIR_DATA)
         self.is_label = overload.namespace == "profiler"  # of `record_function`, which computes nothing
         self.is_effect = not schema.returns and not self.written
         self.is_special = self.is_effect or self.answers or self.name in _SHAPED_BY_DATA or self.name in _SPECIAL
-        self.is_special |= "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
+        self.is_special |= self.checks_data or "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
 
     @functools.cached_property
     def is_composite(self) -> bool:

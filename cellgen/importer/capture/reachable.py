@@ -7,6 +7,7 @@ with state that no snapshot shows, such as an iterator, a file or a clock, is *o
 from __future__ import annotations
 
 import collections
+import contextvars
 import gc
 import threading
 import types
@@ -37,6 +38,7 @@ _IMPLICIT = frozenset(
 ) - {"__class__", "__doc__"}
 _MODULES_OWN = frozenset(vars(nn.Module()))
 _FUNCTION_BASES = torch.autograd.Function.__mro__  # whose `forward` only raises
+_SETTER = contextvars.Context()  # an opaque object
 _IMMUTABLE = 1 << 8  # among a class's flags: it cannot be given attributes
 # These give the items of a container without running a method of its subclass.
 _ITEMS: dict[type, Any] = {
@@ -183,6 +185,7 @@ class Reachable:
         self._mutates = self._mutates or purity.may_mutate(function)
         if owner is not None and not isinstance(owner, types.ModuleType) and type(owner).__name__ != "PyCapsule":
             self._reach(owner, name)
+            self._use([function.__name__])
         elif not purity.is_pure(function):
             self.refuse(name, function)
 
@@ -280,6 +283,9 @@ class Reachable:
             self.refuse(name, thing)
         self.snapshot.wholes.append((thing, name, reader, contents := reader(thing)))
         self._reach(contents, name)
+        if type(thing) is contextvars.ContextVar:  # one that has been set cannot be unset
+            self._scopes.append(setters := dict.fromkeys(("set", "reset"), _SETTER))
+            self._reach_in(setters, self.names.intersection(setters))
 
 
 _VISITORS: dict[str, Callable[[Reachable, Any, str], None]] = {

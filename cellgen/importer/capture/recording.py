@@ -222,6 +222,12 @@ class Recording(LocalDispatchMode):
         for tensor in tensors:
             self.slot(tensor)
 
+    def must_check(self) -> bool:
+        """Whether to make a check of data that kernels leave out. Made-up numbers might fail it."""
+        if self.watch.may_catch():
+            raise self.refuse(refusals.CAUGHT)
+        return self.draws is not None
+
     def end_forward(self) -> None:
         if self._pending:
             self._attach(False)
@@ -308,7 +314,7 @@ class Recording(LocalDispatchMode):
             self._real[id(tensor)] = real_like(tensor)
         elif tensor.layout != torch.strided:
             raise self.refuse(_SPARSE)
-        elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        elif internals.overrides_operations(tensor) or internals.infects_results(tensor):
             raise self.refuse(f"this uses a tensor subclass with operations of its own: {type(tensor)}")
         if self._gradients is not None:  # autograd hands a saved result back as a new tensor
             place = (storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -329,8 +335,13 @@ class Recording(LocalDispatchMode):
                 data = KeyArgument((tuple(literal.flatten().tolist()), literal.shape, literal.dtype, literal.device))
                 self._note((operator, (data,), (), (self.tape.add(literal),), False))
             return literal
+        if name == "_assert_async" and self.method == name:  # torch's own functions use it too
+            raise self.refuse(refusals.ASSERTION)
         if name in ("_linalg_check_errors", "_assert_async"):
-            return None
+            return operator.run(*args, **kwargs) if self.must_check() else None
+        if operator.checks_data:
+            self.must_check()
+            return NotImplemented
         if operator.is_effect and not name.startswith(("_assert", "sym_constrain")):
             raise self.refuse(f"{name} returns nothing, so a fused loop would leave it out. Move it out of the step")
         if operator.is_effect:
@@ -338,11 +349,11 @@ class Recording(LocalDispatchMode):
         if "sparse" in name or "mkldnn" in name:
             raise self.refuse(_SPARSE)
         if name.startswith("as_strided"):
-            if (
-                any(storage_of(args[0]) == storage_of(one) for one in self.tape.captured_tensors())
-                or self.tape.find(args[0]) is None
-            ):
-                raise self.refuse("as_strided of a weight depends on its place in memory. Use view, slices or unfold")
+            given = (*self.tape.tensors[: self.tape.inputs], *self.tape.captured_tensors(), *self.lent)
+            if storage_of(args[0]) in map(storage_of, given) or self.tape.find(args[0]) is None:
+                raise self.refuse(
+                    "as_strided of a weight or an input depends on its place in memory. Use view, slices or unfold"
+                )
             return NotImplemented
         self.check_readable([value for value in args if isinstance(value, Tensor)])
         return operator.run(*args, **kwargs) if operator.answers else NotImplemented

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import collections
-import contextvars
 import functools
 import operator
 import types
@@ -61,7 +60,7 @@ class Snapshot:
                 for key in keys:
                     name, put = key if type(key) is str else label, functools.partial(_put, holder, key)
                     yield Change(name, old.get(key, MISSING), now.get(key, MISSING), put, owner)
-                if list(old) != list(now) and old.keys() == now.keys() and owner is table:
+                if not all(map(same, old, now)) and old.keys() == now.keys() and owner is table:
                     yield Change(label, tuple(old), tuple(now), functools.partial(_reorder, table), owner)
         for holder, name, before in self.entries:
             if (after := read(holder, name)) is not before and not same(before, after):
@@ -154,5 +153,3 @@ def _refill(thing: Any, contents: Any) -> None:
         thing[...] = numpy.frombuffer(contents, thing.dtype).reshape(thing.shape)
     elif isinstance(thing, bytearray | array.array):
         thing[:] = contents if isinstance(thing, bytearray) else array.array(thing.typecode, contents)
-    elif isinstance(thing, contextvars.ContextVar):
-        thing.set(contents)

@@ -7,16 +7,19 @@ one.
 
 from __future__ import annotations
 
+import array
 import collections
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from ...errors import CellError
 from ...ir.graph import Location
+from ...runtime.memory import is_plain
 from ..internals import storage_of
 from .effects import Opaque, Watch
 from .snapshots import Change, same
@@ -37,6 +40,8 @@ BY_LAYOUT = (
     "the step writes in place after reshape, flatten or contiguous, which copy or not as the tensor is laid out. "
     "Write v = v * 2 in place of v *= 2"
 )
+
+_ARRAYS = (numpy.ndarray, array.array, bytearray)
 
 Reason = tuple[str, Location | None]
 
@@ -169,11 +174,28 @@ def _shares(tape: Tape, old: Sequence[Tensor], states: Sequence[Tensor]) -> bool
     return any(len({*map(id, side)} - {*map(id, others)}) < len(side) for side in (old, states))
 
 
-def is_aliased_write(tape: Tape, outputs: Sequence[Tensor], states: Sequence[Tensor]) -> bool:
+def is_shared_with_others(targets: Sequence[Tensor], tensors: Sequence[Any], watch: Watch) -> bool:
+    """Whether an array or another storage lies in the memory of a target, as after `from_numpy` or `numpy`."""
+    for own in [storage for storage in map(Tensor.untyped_storage, targets) if not storage.resizable()]:
+        storages = [one.untyped_storage() for one in tensors if is_plain(one)]
+        arrays = [numpy.asarray(one) for one in watch.objects.values() if isinstance(one, _ARRAYS)]
+        spans = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages if one is not own]
+        for one in arrays:  # whose strides may be negative
+            reaches = [stride * (size - 1) for stride, size in zip(one.strides, one.shape)]
+            start = one.ctypes.data + sum(reach for reach in reaches if reach < 0)
+            spans.append((start, start + sum(map(abs, reaches)) + one.itemsize))
+        if any(start < own.data_ptr() + own.nbytes() and own.data_ptr() < end for start, end in spans):
+            return True
+    return False
+
+
+def is_aliased_write(tape: Tape, watch: Watch, outputs: Sequence[Tensor], states: Sequence[Tensor]) -> bool:
     """Whether a write to an argument, at this step or the next, also changes some other tensor."""
     if not tape.written and not tape.reshaped:
         return False
     arguments, first = tape.tensors[: tape.inputs], tape.inputs - len(states)
+    if is_shared_with_others([one for one in arguments if storage_of(one) in tape.written], tape.tensors, watch):
+        return True
     before = collections.Counter(map(storage_of, (*arguments, *tape.captured_tensors())))
     after = collections.Counter(map(storage_of, (*arguments[:first], *tape.captured_tensors(), *outputs, *states)))
     for place, argument in enumerate(arguments):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import sys
 import traceback
 import types
@@ -92,9 +91,13 @@ class BackwardTraces:
     def change(self) -> str | None:
         """The name of a variable or a tensor that a backward read and that has changed since, if there is one."""
         changes = (one for one in self.watch.snapshot.changes() if self._is_read(one))
-        moved = (tensor for tensor, version in self._versions if version_of(tensor) != version)
-        names = (self.watch.name_of(functools.partial(_is_or_shares, tensor)) or "a tensor" for tensor in moved)
-        return next(itertools.chain((change.name for change in changes), names), None)
+        return next((change.name for change in changes), None) or self.changed_tensor()
+
+    def changed_tensor(self) -> str | None:
+        for tensor, version in self._versions:
+            if version_of(tensor) != version:
+                return self.watch.name_of(functools.partial(_is_or_shares, tensor)) or "a tensor"
+        return None
 
     @functools.cached_property
     def _places_read(self) -> set[tuple[int, Any]]:
@@ -293,7 +296,7 @@ def _read(
     tape.results, tape.changed_inputs = tuple(results), len(changed)
 
     reason = steadiness.find_doubt(tape, watch, changes, before, outputs, states)
-    if reason is None and convention.always_traces and steadiness.is_aliased_write(tape, outputs, states):
+    if reason is None and convention.always_traces and steadiness.is_aliased_write(tape, watch, outputs, states):
         reason = steadiness.SHARED, None
     doubt = None if reason is None else Unsteady(reason[0], *(reason[1] or convention.definition()))
     backward = BackwardTraces(convention, recording) if recording.functions else None

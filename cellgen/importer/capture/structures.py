@@ -7,8 +7,9 @@ flattens a dozen nests.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,15 @@ class Branch(NamedTuple):
     kind: type
     keys: Any  # of a dict; the fields of a dataclass; the context of a class that is registered with torch's pytree
     children: tuple[Any, ...]
+
+
+class _TensorKeys(tuple[Any, ...]):
+    """Compared as a dict compares its keys. `==` on tensors is elementwise."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple) and dict(zip(self, itertools.count())) == dict(zip(other, itertools.count()))
+
+    __ne__, __hash__ = object.__ne__, tuple.__hash__
 
 
 LEAF = "leaf"
@@ -43,7 +53,7 @@ def _flatten(value: Any, leaves: list[Any]) -> Structure:
     elif kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_make")):
         items = value
     elif kind is dict:
-        keys, items = tuple(value), value.values()
+        keys, items = (_TensorKeys if any(map(torch.is_tensor, value)) else tuple)(value), value.values()
     elif kind in PYTREE_NODES:
         items, keys = PYTREE_NODES[kind].flatten_fn(value)
     elif (fields := fields_of(value)) is not None:
@@ -115,6 +125,12 @@ def containers_in(value: Any) -> Iterator[Any]:
         for item in parts.values():
             if type(item) is not Tensor:
                 yield from containers_in(item)
+
+
+def has_repeats(containers: Iterable[Any]) -> bool:
+    """Whether one comes twice. A nest that is built again from its leaves would have two in its place."""
+    ids = list(map(id, containers))
+    return len(set(ids)) < len(ids)
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:

@@ -20,7 +20,7 @@ from ..internals import storage_of
 NUMBER, SIZE, TRUE, FALSE = (f"<{name}>" for name in ("number", "size", "true", "false"))
 
 
-_GROWING = ("tensors", "events", "numbers", "sizes", "captured", "locations")
+_GROWING = ("tensors", "events", "numbers", "sizes", "captured", "locations", "extents")
 
 
 class KeyArgument(NamedTuple):
@@ -67,6 +67,7 @@ class Tape:
         self.methods: list[str] = []  # the torch functions that it called
         # Only in a detailed recording: the line and the torch function of each call and `Attach`.
         self.locations: list[tuple[Location | None, str]] = []
+        self.extents: list[int] = []  # likewise, the integers that torch functions took, and the sizes of their results
         self.forward: list[int] | None = None  # the length of each of `_GROWING` before any backward was recorded
         self._slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
 

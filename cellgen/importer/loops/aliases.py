@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +16,9 @@ class View(NamedTuple):
 
     base: Tensor
 
-    def like(self, view: Tensor, item: Tensor) -> Tensor:
+    def like(self, view: Tensor, item: Tensor, requires_grad: bool) -> Tensor:
         """The view of `item` that `view` is of `base`."""
-        item = item if view.requires_grad else item.detach()
+        item = item if requires_grad else item.detach()
         return item.as_strided(view.shape, view.stride(), item.storage_offset() + view.storage_offset())
 
 
@@ -61,21 +61,23 @@ def find_aliases(kept: Sequence[Tensor], others: Sequence[Tensor], states: Seque
             waiting.append(carried[id(tensor)].after)
         group[id(tensor)] = tensor
 
-    def is_whole(tensor: Tensor) -> bool:
-        """Whether it is laid out at every step as a kernel's result is."""
+    def stays_contiguous(tensor: Tensor) -> bool:
         alias = found.get(id(tensor))
-        if isinstance(alias, Earlier) and not all(one.is_contiguous() for one in (alias.base, *alias.firsts)):
-            return False
-        return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        return not isinstance(alias, Earlier) or all(one.is_contiguous() for one in (alias.base, *alias.firsts))
 
     for views in [list(group.values()) for group in groups.values() if len(group) > 1]:
         bases = [one for one in views if id(one) in carried] or sorted(views, key=lambda one: not one.requires_grad)
-        whole = next(filter(is_whole, bases), None)
-        if whole is not None and all(_is_plain_view(one, whole) for one in views):
+        if (whole := whole_of(filter(stays_contiguous, bases), views)) is not None:
             found |= {id(one): View(whole) for one in views if one is not whole}
         elif _overlap(views):
             return None
     return found
+
+
+def whole_of(bases: Iterable[Tensor], views: Sequence[Tensor]) -> Tensor | None:
+    """The first of `bases` that is laid out as a kernel's result is, if all `views` can be made from it."""
+    whole = next((one for one in bases if one.is_contiguous() and one.nbytes == one.untyped_storage().nbytes()), None)
+    return whole if whole is not None and all(_is_plain_view(one, whole) for one in views) else None
 
 
 def _is_plain_view(view: Tensor, base: Tensor) -> bool:

@@ -15,6 +15,7 @@ from ..capture.snapshots import undo
 from ..capture.steadiness import Unsteady
 from ..capture.step_trace import StepFailed
 from ..internals import is_transformed
+from ..scan.kernels import must_fuse
 from .hazards import check_hazards
 from .leftovers import leave, may_spoil_gradients, real_steps
 from .numbers import AS_PYTHON, BRANCHES, Guard, Varying
@@ -71,7 +72,7 @@ class Driver:
         except (CellError, NotOverSteps, Warning):
             raise
         except Exception as cause:  # nothing has been changed yet, so the loop can still run as written
-            if not self._policy.must_gain or has_saving_hooks():  # a checkpoint ends its recomputation by raising
+            if must_fuse(self._policy.settings) or has_saving_hooks():  # a checkpoint ends its recomputation by raising
                 raise
             raise CellError(f"fusing it failed with {type(cause).__name__}: {cause}", *self.body.where) from cause
         if results is None:

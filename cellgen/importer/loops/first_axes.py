@@ -41,6 +41,10 @@ class FirstAxes:
             worked_along.append(axes.mixed[start:])
         for old, new in pairs:
             axes.broadcast(old, new)
+        made = {slot for call in calls for slot in call.results}
+        given = [slot for slot in range(len(axes.shapes)) if slot in arguments or slot not in made]
+        self.misplaced = [slot for slot in ys if self._has_batch_later(slot, given, arguments)]
+        ys = [slot for slot in ys if slot not in self.misplaced]
         with_rows = [slot for slot in (*ys, *states) if self._first(slot)]
         largest = sorted(with_rows, key=lambda slot: -len(axes.shapes[slot]))[:1]
         self._batch = {self._first(slot) for slot in (*ys, *largest)} - {None}
@@ -53,6 +57,13 @@ class FirstAxes:
 
     def is_shared(self, slot: int) -> bool:
         return bool(self._batch) and self._first(slot) in self._others - self._batch
+
+    def _has_batch_later(self, slot: int, given: Sequence[int], arguments: Sequence[int]) -> bool:
+        """Whether a later axis of a result is the rows of an argument, while its first is those of no given tensor."""
+        axes, first = self._axes, self._first(slot)
+        rows = {self._first(one) for one in arguments if len(axes.shapes[one]) > 1}
+        is_later = any(axes.root((slot, axis)) in rows for axis in range(len(axes.shapes[slot])))
+        return first is not None and is_later and first not in map(self._first, given)
 
     def _first(self, slot: int) -> Axis | None:
         axis = self._firsts.get(slot, 0)

@@ -39,6 +39,9 @@ def check_hazards(roles: Roles, is_repeated: bool) -> None:
         pairs += [(real, tensor) for real, tensor in zip(reals, rehearsal.recording.lent)]
         if any(_answers(one) != _answers(other) for one, other in pairs):
             raise Unsteady(steadiness.ASKS, *(steadiness.asking_line(watch) or roles.where))
+    kept = {id(one) for place in rehearsal.places for one in place.after.containers}
+    if not (is_repeated or roles.mutated <= kept):
+        raise Unsteady("the step changes a list or a dict from before the loop, and then replaces it", *roles.where)
     _check_collected(roles, is_repeated)
     _check_writes(roles, is_repeated)
 
@@ -63,6 +66,9 @@ def _check_writes(roles: Roles, is_repeated: bool) -> None:
     if not changed and not roles.written:
         return
     rehearsal = roles.rehearsal
+    targets = [*[state.real for state in changed], *[window.source for window in roles.written]]
+    if steadiness.is_shared_with_others(targets, (*rehearsal.reals.values(), *roles.tape.tensors), rehearsal.watch):
+        raise roles.refusal(steadiness.SHARED)
     kept = [value for condition in rehearsal.conditions for value in condition.values if isinstance(value, Tensor)]
     others = {storage_of(one) for one in (*_outside_reads(roles), *roles.constants.values(), *kept)}
     recalled = {id(one.tensor) for one in rehearsal.windows.windows}

@@ -80,6 +80,7 @@ def rearranged(
     tape.events += [Attach(*moved(event)) if type(event) is Attach else moved(event) for event in old.events]
     tape.sizes += old.sizes
     tape.locations += old.locations
+    tape.extents += old.extents
     tape.literals = {slots[slot] for slot in old.literals}
 
     made: dict[tuple[int, int | None], int] = {}

@@ -29,6 +29,8 @@ def real_steps(roles: Roles) -> int:
 def _needs_real_step(roles: Roles) -> bool:
     """Whether the last step leaves something that the kernels' results do not give."""
     rehearsal = roles.rehearsal
+    if roles.repeats_containers:
+        return True
     known = {*[id(state.after) for state in roles.states], *map(id, roles.outputs)}
     lasting = [state.after for state in roles.states if id(state.before) not in map(id, _windows(roles))]
     shared = {*map(id, containers_in(tuple(growing.added for growing in rehearsal.lists.values())))}
@@ -180,7 +182,7 @@ class _Columns:
             source = window.source.detach() if leaf.requires_grad < window.tensor.requires_grad else window.source
             return self._watched(leaf, [source.select(window.axis, at) for at in window.positions.values()[:count]])
         if isinstance(alias := roles.aliases.get(id(leaf)), View):
-            return self._watched(leaf, [alias.like(leaf, item) for item in self.of(alias.base)])
+            return self._watched(leaf, [alias.like(leaf, one, leaf.requires_grad) for one in self.of(alias.base)])
         if alias is not None:
             return (alias.firsts if len(alias.firsts) >= count else [*alias.firsts, *self.of(alias.base)])[:count]
         if id(leaf) in self._blocks:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...runtime.internals import is_compiling
 from ..capture.purity import Disguised
+from ..capture.structures import flatten
 from ..internals import is_view, unsafe_view, version_of
 from .numbers import BRANCHES, Clock, Varying, computed
 
@@ -30,6 +31,7 @@ class GrowingList(Disguised):
         self.length = Varying(clock, len(real))  # at the start of the step
         self.added: list[Any] = []
         self.recalled: dict[int, Any] = {}  # stand-ins for items of earlier steps, by their distance from the end
+        self.as_recalled: dict[int, Any] = {}  # their leaves and structures, before the step could change them
         self.is_at_front = False
 
     def append(self, item: Any) -> None:
@@ -69,6 +71,7 @@ class GrowingList(Disguised):
     def recall(self, distance: int) -> Any:
         if distance not in self.recalled:
             self.recalled[distance] = self.stand_in(self.real[distance - 1 if self.is_at_front else -distance])
+            self.as_recalled[distance] = flatten(self.recalled[distance])
         return self.recalled[distance]
 
     def __bool__(self) -> bool:

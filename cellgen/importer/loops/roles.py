@@ -14,7 +14,7 @@ from ..capture.purity import ATOMS
 from ..capture.replay import TapeCall, decode
 from ..capture.snapshots import Change, same
 from ..capture.steadiness import Unsteady
-from ..capture.structures import containers_in, flatten
+from ..capture.structures import containers_in, flatten, has_repeats
 from ..internals import storage_of
 from ..scan.results import overlaps
 from .aliases import Earlier, View, find_aliases
@@ -95,6 +95,12 @@ class Roles:
         windows = self.rehearsal.windows.windows
         return next((one for one in windows if storage_of(one.tensor) == storage_of(tensor)), None)
 
+    @property
+    def repeats_containers(self) -> bool:
+        """Whether the step leaves one list or dict in two places that the next may read."""
+        places = [one for one in self.rehearsal.places if one.change.place[0] not in self.rehearsal.body.temporaries]
+        return has_repeats(one for place in places for one in place.after.containers)
+
     def is_changed(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self.tape.written
 
@@ -145,6 +151,8 @@ class Roles:
             pairs = zip(before.containers, after.containers)
             if before.structure != after.structure or any(new is not old and id(new) in kept for old, new in pairs):
                 raise self._hidden(change.name)
+            if self.mutated and self.repeats_containers and after.containers:
+                raise self._hidden(change.name)
             self._carry(before.leaves, after.leaves, change.name)
 
     def _carry(self, before: Sequence[Any], after: Sequence[Any], name: str) -> None:
@@ -175,9 +183,10 @@ class Roles:
                 earlier = distance - len(added)
                 if earlier > 0 and earlier not in growing.recalled:
                     raise self.refusal("the step reads an item of a list, but not those after it. Read outputs[-1]")
-                before, structure = flatten(growing.recalled[distance])
+                before, structure = growing.as_recalled[distance]
                 after, own = flatten(added[-distance] if earlier <= 0 else growing.recalled[earlier])
-                if own != structure or any(isinstance(one, Tensor) and self.is_changed(one) for one in before):
+                now, is_written = flatten(growing.recalled[distance]), any(map(self.is_changed, _tensors(before)))
+                if not own == structure == now[1] or is_written or not all(map(same, before, now[0])):
                     raise Unsteady("the step changes an item that is in a list already", *self.where)
                 self._carry(before, after, "the last item of a list")
             carried = {id(one) for place in rehearsal.places for one in place.after.containers}
@@ -319,6 +328,10 @@ class Roles:
 
     def refusal(self, reason: str, where: Any = None) -> CellError:
         return CellError(reason, *(where or self.where))
+
+
+def _tensors(leaves: Sequence[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _plus(number: Varying, count: int) -> tuple[Any, ...]:

@@ -83,7 +83,9 @@ class Totals:
         replay, values, rows = TapeReplay(self._tape), [state.real.clone() for state in self._states], []
         with without_autocast(outputs[0].device):
             # Backward may read these, and an output may become a result that the caller changes in place.
-            columns = [list(found[id(one)].clone().unbind(0)) for one in self._given]
+            columns = [
+                list(found[id(one)].clone(memory_format=torch.contiguous_format).unbind(0)) for one in self._given
+            ]
             for one, column in zip(self._given, columns):
                 for step in constant_steps[id(one)]:
                     column[step] = column[step].detach()

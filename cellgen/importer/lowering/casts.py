@@ -23,7 +23,8 @@ COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 # These convert their numbers to the result's dtype. Other operations on 16 bits take theirs as float32.
 _CHOICES = frozenset(
     "clamp clamp_min clamp_max maximum minimum fmax fmin where masked_fill fill index_fill scatter heaviside "  # noqa: SIM905
-    "hardshrink threshold nan_to_num constant_pad_nd full full_like new_full scalar_tensor".split()
+    "hardshrink threshold nan_to_num constant_pad_nd full full_like new_full scalar_tensor "
+    "remainder fmod".split()
 )
 # A last bit of their operand can change the whole result, as in a comparison.
 _TESTS = frozenset(

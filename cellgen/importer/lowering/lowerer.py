@@ -158,7 +158,7 @@ class Lowerer(LocalDispatchMode):
             if target is not None:
                 self._store(target, index_map, target)
             return self._store(dummy_draw(describe(operator), args, kwargs), index_map, None)
-        if name in LIKE or not given:
+        if name in LIKE or (not given and (not numbers or name in ("full", "scalar_tensor"))):
             result = operator(*args, **kwargs)
             if numbers:  # as in `full`
                 made = self._constant(torch.zeros_like(result))

@@ -21,6 +21,11 @@ BRANCH = (
     "this turns a tensor into a Python value, to branch on it or to use it as a number, but the step is compiled once "
     "for all data. Use torch.where, torch.maximum or torch.clamp, and keep numbers as tensors"
 )
+ASSERTION = "a fused loop would leave this assertion out. Make it before or after the loop"
+CAUGHT = (
+    "this raises an error for some numbers, which the step may catch. A fused loop would go on with NaN. "
+    "Make the numbers valid first, as with clamp or torch.where"
+)
 CHECKPOINT = (
     "checkpointing within a step cannot be fused, and a fused loop chooses for itself what to save. "
     "Call the function directly"

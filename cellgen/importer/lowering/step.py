@@ -218,7 +218,7 @@ def lower_step(
         for result in lowering.run(tensors, stand.captured):
             if result.shape[:1] != (batch,):
                 raise error(
-                    f"the step returns or stores a tensor of shape {list(result.shape)} for a batch of {batch}. "
+                    f"tried on a batch of {batch}, the step returns or stores a tensor of shape {list(result.shape)}. "
                     "Only tensors with the batch as their first axis can leave a fused loop"
                 )
             values.append(_shaped(lowerer.take(result), extents(result.shape)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from ...runtime.internals import own_parameters
 from ...runtime.memory import is_plain
-from ..capture.purity import ATOMS
+from ..capture.purity import ATOMS, kind_of
 from ..capture.snapshots import MISSING, read, same
 from ..capture.step_trace import StepTrace
 from ..capture.structures import LEAF, flatten
-from ..internals import HOOKS, own_buffers, storage_of
+from ..internals import HOOKS, FunctionBase, own_buffers, script_attributes, storage_of, tree_leaves
 from .wiring import holders
 
 Reader = Callable[[], Any]
@@ -52,10 +52,10 @@ class Guard:
                     self._ties.append((reader, places[id(value)], name))
             else:
                 self._add(reader, name)
-        for thing in (thing for watch in watches for thing in watch.objects.values() if isinstance(thing, nn.Module)):
-            self._add(functools.partial(type, thing), "the class of a module")
-        for getter in filter(_is_torch_setting, traced.watch.objects.values()):
-            self._add(getter, "the gradient mode" if getter is torch.is_grad_enabled else getter.__name__)
+        for watch in watches:
+            for thing in watch.objects.values():
+                for reader, name in _native_state(thing, watch.names):
+                    self._add(reader, name)
         hooks = [table for part in parts for name in HOOKS if isinstance(table := vars(part).get(name), dict)]
         for reader in [_reader(table, key) for table in hooks for key in table]:
             self._add(reader, "a hook")
@@ -82,6 +82,8 @@ class Guard:
             value = reader()
             if getattr(value, "dtype", None) is not dtype or (value.requires_grad != requires_grad and is_plain(value)):
                 return str(name)
+        if self.backward is not None and (name := self.backward.changed_tensor()):
+            return name
         return next(self._rare_changes(), None) if self._written or self._ties or self._wholes or self._values else None
 
     def has_read_real_values(self) -> bool:
@@ -110,6 +112,27 @@ def _reader(holder: Any, name: Any) -> Reader:
     if isinstance(holder, type):
         return functools.partial(vars(holder).get, name, MISSING)
     return functools.partial(read, holder, name)
+
+
+def _native_state(thing: Any, names: Set[str]) -> Iterator[tuple[Reader, str]]:
+    """What a step that uses attributes of these `names` can read from an object, and no table of attributes holds."""
+    if isinstance(thing, Tensor):
+        if "grad" in names and thing.is_leaf:
+            yield functools.partial(getattr, thing, "grad"), "grad"
+    elif kind_of(type(thing)) == "object" and not isinstance(thing, FunctionBase):
+        yield functools.partial(type, thing), f"the class of a {type(thing).__name__}"
+    elif isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # as in `torch.backends`
+        flags = [name for name in names & vars(type(thing)).keys() if not name.startswith("__")]
+        yield from ((functools.partial(getattr, thing, name), name) for name in flags)
+    elif _is_torch_setting(thing):
+        yield thing, "the gradient mode" if thing is torch.is_grad_enabled else thing.__name__
+    if isinstance(thing, torch.jit.ScriptModule):
+        yield from ((functools.partial(_scripted, thing, name), name) for name in script_attributes(thing))
+
+
+def _scripted(module: nn.Module, name: str) -> tuple[Any, ...]:
+    """TorchScript makes a new list or dict for each read."""
+    return tuple(tree_leaves(getattr(module, name)))
 
 
 def _is_torch_setting(thing: Any) -> bool:

@@ -59,7 +59,7 @@ def with_writes(
     finals = finals if isinstance(finals, tuple) else (finals,)
     for level, one in enumerate(writes):
         if one is not None:
-            last = zip(finals, _likes(one.traced))
+            last = [(v if like.requires_grad else v.detach(), like) for v, like in zip(finals, _likes(one.traced))]
             write_attributes(one.traced, [v[level].reshape(-1, *like.shape[1:]).to(like.dtype) for v, like in last])
     return output, finals[0] if count == 1 else finals[:count], *rest
 

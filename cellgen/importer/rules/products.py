@@ -82,6 +82,7 @@ def _plus(multiply: Callable[[RowTensors, Operand, Operand], IndexMap]) -> Calla
 
     def combine(term: Value, base: Value, beta: Any, alpha: Any) -> Any:
         is_ignored = not isinstance(beta, Value) and beta == 0
+        base = f.where(beta == 0, 0, base) if isinstance(beta, Value) else base  # torch then ignores a NaN in it
         return scaled(term, alpha) if is_ignored else scaled(term, alpha) + scaled(base, beta)
 
     def rule(rows: RowTensors, base: Operand, left: Operand, right: Operand, beta: Any = 1, alpha: Any = 1) -> IndexMap:

@@ -17,6 +17,7 @@ from ...runtime.precision import FLOAT_TYPES
 from ..capture.isolation import is_fake
 from ..capture.step_trace import Convention, StepTrace
 from ..capture.structures import arranged, flatten, unflatten
+from ..internals import overrides_operations
 from ..specialize import fused
 from ..specialize.fused import StepPlan
 from ..specialize.weights import real_dtype
@@ -110,14 +111,14 @@ def _checked(convention: Convention, kernels: Kernels, operands: Sequence[Tensor
 def check_usable(tensors: Sequence[Any], device: torch.device, convention: Convention) -> None:
     if not all(_is_usable(tensor, device) for tensor in tensors):
         raise CellError(
-            "only dense tensors of the usual dtypes, all on one device, can be fused", *convention.definition()
+            "only plain, dense tensors of the usual dtypes, all on one device, can be fused", *convention.definition()
         )
 
 
 def _is_usable(tensor: Any, device: torch.device) -> bool:
     if not isinstance(tensor, Tensor):
         return False
-    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor) is not Tensor and overrides_operations(tensor):
         return is_fake(tensor) and is_compiling()
     is_known = tensor.dtype in _NUMBERS or not real_dtype(tensor.dtype).is_floating_point
     return is_known and tensor.layout == torch.strided and tensor.device == device and tensor.numel() > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -286,6 +287,7 @@ def _leaves(name: str, value: Any, kinds: tuple[type, ...], wanted: str) -> tupl
     for place, leaf in enumerate(leaves):
         if not isinstance(leaf, kinds):
             remedy = ". Let step close over it" * (name == "static")
+            remedy = ". A dataclass must hold its fields and nothing else" if dataclasses.is_dataclass(leaf) else remedy
             label = structures.labels(name, structure)[place]
             raise TypeError(f"{label} must be {wanted}, not {type(leaf).__name__}{remedy}")
     return leaves, structure

@@ -13,7 +13,7 @@ from ..capture.generators import Draws
 from ..capture.isolation import isolated
 from ..capture.steadiness import KNOWS_INIT, Unsteady, is_same_step
 from ..capture.step_trace import Convention, StepTrace, code_of, definition_of, rehearse, trace_real_step
-from ..capture.structures import containers_in, flatten
+from ..capture.structures import containers_in, flatten, has_repeats
 from .loop import ScanLoop
 
 # The first step may fill a cache, and only the second may show how the step treats a state that has a gradient.
@@ -114,6 +114,8 @@ class Peeling:
             if traced.doubt.message == KNOWS_INIT and may_rehearse and _stands_for(traced, inputs):
                 _rehearsed.add(code)
             raise traced.doubt
+        if containers and (has_repeats(containers_in((state, static))) or has_repeats(containers_in(real.result[0]))):
+            raise Unsteady("the state holds one list or dict twice. Make one for each place", *convention.definition())
         lasting = containers | traced.watch.objects.keys()
         changed = {id(change.holder) for change in traced.writes}
         if not is_intact:
@@ -167,6 +169,7 @@ def _rehearsed_step(convention: Convention, inputs: list[Tensor]) -> Steady | No
         return None
     is_steady = traced.doubt is None and _stands_for(traced, inputs)
     is_new = traced.watch.objects.keys().isdisjoint(map(id, containers_in(results[0])))
+    is_new = is_new and not has_repeats(containers_in(results[0]))
     return Steady(traced, convention, inputs, None, set()) if is_new and is_steady else None
 
 

@@ -17,9 +17,6 @@ from torch import Tensor
 from ..capture.step_trace import StepTrace
 from .loop import ScanLoop
 
-# Autograd gives these functions a gradient of zeros, where the kernels give none at all.
-_FLAT = frozenset(name + end for name in ("sign", "sgn", "floor", "ceil", "round", "trunc", "fix") for end in ("", "_"))
-
 
 class GradientReach:
     """Which tensors give each result of the loop a gradient, as a mask with a bit for each tensor.
@@ -46,7 +43,7 @@ class GradientReach:
         self._masks = [mask & wanted for mask in _of_loop(tuple(of_step), *shape, loop.remaining, loop.skips)]
         self._used = _union(self._masks)
         self._optional = _union(self._used & ~mask for mask in self._masks if mask)
-        if not _FLAT.isdisjoint(traced.tape.methods):
+        if self._used and True in [event[0].is_flat for event in traced.tape.events if type(event) is tuple]:
             self._optional = self._used
         # The tensors that any backward has reached so far. This is never reset, since a second derivative may arrive
         # through the graph of a first.

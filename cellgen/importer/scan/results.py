@@ -10,7 +10,9 @@ from torch import Tensor
 from ...errors import CellError
 from ..capture.step_trace import Convention, StepTrace
 from ..capture.structures import flatten, unflatten
+from ..capture.tape import Tape
 from ..internals import is_view, storage_of
+from ..loops.aliases import View, whole_of
 from .loop import ScanLoop
 from .partial_gradients import GradientGuard, Result
 
@@ -66,7 +68,22 @@ def as_the_loops(
     for slot, value in {slot: value for slot, value in zip(slots, last) if slot < tape.inputs}.items():
         if is_view(value) and not any(value is one for one in given):  # a step of xs
             guard.watch(value, slot, -1)
-    return own[:count], last
+    return own[:count], last if loop.skips else _as_views(guard, tape, slots, last)
+
+
+def _as_views(guard: GradientGuard, tape: Tape, slots: Sequence[int], last: list[Tensor]) -> list[Tensor]:
+    """`last`, with a view wherever the step makes one of them a view of another."""
+    made = {slot: tape.tensors[slot] for slot in slots if slot >= tape.inputs}
+    if len(made) < 2 or len(set(map(storage_of, made.values()))) == len(made):
+        return last
+    values = {id(tape.tensors[slot]): value for slot, value in zip(slots, last)}
+    for slot, like in made.items():
+        group = [one for one in made.values() if storage_of(one) == storage_of(like)]
+        base = whole_of(sorted(group, key=lambda one: not one.requires_grad), group)
+        if base is not None and base is not like and values[id(like)].requires_grad <= values[id(base)].requires_grad:
+            values[id(like)] = View(base).like(like, values[id(base)], values[id(like)].requires_grad)
+            guard.watch(values[id(like)], slot, -1)
+    return [values[id(tape.tensors[slot])] for slot in slots]
 
 
 def _last_values(loop: ScanLoop, traced: StepTrace, given: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:

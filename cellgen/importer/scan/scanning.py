@@ -135,7 +135,7 @@ def _fused(loop: ScanLoop, settings: dict[str, Any]) -> tuple[Any, Any]:
         # it recomputes. So the same number of steps bypass them, however early the refusal came.
         with isolated(is_real=True):
             loop.run(min(MOST_STEPS, loop.steps) - loop.done)
-    if isinstance(refusal, RunRefused | Slower):
+    if isinstance(refusal, RunRefused | Slower | StepFailed):
         raise refusal
     done = loop.done
     if refusal.message not in known.hopeless or must_fuse(settings) or has_saving_hooks():

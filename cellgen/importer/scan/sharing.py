@@ -90,6 +90,9 @@ def _settle(
     pairs = [(slots[place], slot_of(new)) for place, new in news.items() if place >= len(inputs) and place in slots]
     ys, states = (list(map(slot_of, _tensors(flatten(nest)[0]).values())) for nest in (y, state))
     axes = FirstAxes(tape, calls, loop.batch, [*slots.values()], ys, states, pairs, firsts)
+    if axes.misplaced and loop.skips:
+        shape = list(tape.tensors[axes.misplaced[0]].shape)
+        raise ValueError(f"with lengths or mask, step must return the batch first. In its y of {shape} it comes later")
     used = {*ys, *states, *(slot for call in calls for slot in call.reads())}
     leaves = [*[x[0] for x in loop.columns()], *loop.statics, *flatten(loop.state)[0]]
     # A later step may share an input that this one does not use. It is left alone, unless its padding looks harmful.

@@ -27,12 +27,14 @@ Summary = dict[str, Tensor]
 
 
 class GivenDraws(LocalDispatchMode):
-    """Gives a replay the random numbers that the cell makes."""
+    """Gives a replay the random numbers that the cell makes, and fails it on a matrix that has no Cholesky factor."""
 
     def __init__(self, same: SameDraws) -> None:
         self._same = same
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if describe(operator).name == "linalg_cholesky_ex":  # or torch gives arbitrary numbers, and the cell NaN
+            return operator(*args, **kwargs | {"check_errors": True})
         draw = read_draw(operator, args, kwargs) if describe(operator).draws else None
         if draw is None:
             return operator(*args, **kwargs)

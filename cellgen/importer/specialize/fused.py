@@ -17,12 +17,13 @@ from ...runtime.precision import InexactInteger, Precision, check_integers
 from ...runtime.request import Request, Stack
 from ...runtime.signature import Form, SizedCell
 from ..capture.isolation import without_autocast
-from ..lowering.casts import is_integer
+from ..lowering.casts import converted, is_integer
 from .costs import Costs, Slower
 from .precision import Dtypes, autocast_for
 from .weights import Like, WeightProgram, moved, real_dtype
 
 MOST_AXES = 4
+_HUGE = 1e38  # `torch.full` refuses a number that overflows, where arithmetic takes it for infinity
 
 
 class StepPlan(NamedTuple):
@@ -42,7 +43,8 @@ class StepPlan(NamedTuple):
         """The cell's parameters, in the dtype of `like`, which is at least as wide as `dtypes.rows`."""
         dtype, like = like[0], (torch.promote_types(like[0], self.dtypes.weights), like[1])
         if self.free:
-            captured = [*captured, *[torch.full((), numbers[at], dtype=like[0], device=like[1]) for at in self.free]]
+            free = [numbers[at] if abs(numbers[at]) < _HUGE else converted(numbers[at], like[0]) for at in self.free]
+            captured = [*captured, *[torch.full((), number, dtype=like[0], device=like[1]) for number in free]]
         values = self.weights.apply([captured[source] for source in self.sources], like, numbers)
         # Torch lets a single number on the CPU meet tensors anywhere.
         return [moved(value, (dtype, like[1] if value.numel() == 1 else value.device)) for value in values]

@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import packages
 from ...errors import CellError
 from ...ir.cell import TracedCell
+from ...ir.stored import store
 from ...runtime.constructor import size_cell
 from ...runtime.imports import whole_imports
 from ...runtime.signature import SizedCell
@@ -20,22 +21,16 @@ from ..capture.replay import TapeCall, decode, index_arguments
 from ..capture.steadiness import BY_LAYOUT, hidden_state
 from ..capture.step_trace import Convention, StepTrace, rehearse
 from ..capture.tape import Tape
-from ..lowering.step import StandIns, lower_step
+from ..lowering.step import LoweredStep, StandIns, lower_step
 from .check import find_difference, unrecorded_difference
 from .costs import estimate
 from .fused import StepPlan
 from .gradients import reaches
 from .limits import check_tensors, check_weights
-from .probes import Axes, Probe, take_probes, varying
+from .probes import Axes, take_probes
 from .sandbox import Sandbox, dotted, sandboxed
+from .sizes import CHANGES, Term, check_uses, fits, fits_outline, terms_of
 from .weights import Path
-
-Term = tuple[int, tuple[int, ...]]  # a size, as a factor times powers of the batch size and of each length
-
-_CHANGES = (
-    "this depends on the size of the batch, or changes from call to call, and a fused loop treats every row alike. "
-    "Use a fixed number, or pass it to the step as a tensor with a row for each sequence"
-)
 
 
 class Import(NamedTuple):
@@ -70,7 +65,8 @@ def import_step(
         message, where = hidden_state(next(iter(names), "an attribute"), real.watch)
         raise CellError(message, *(where or convention.definition()))
     free = tuple(sorted({*free, *by_size}))
-    sizes = _terms(first, second)
+    check_uses(tape, second.traced.tape)
+    sizes = terms_of(first, second)
     if real.tape.key() != tape.key() or not _same_numbers(tape, real.tape, free) or not fits(sizes, real, lengths):
         # Torch takes other paths at some sizes, such as 1. The step itself must not.
         sizes, given, real = None, real.tape, rehearse(convention, examples, detailed=True)
@@ -79,6 +75,7 @@ def import_step(
             not is_same
             or not given.outline() == real.tape.outline() == tape.outline()
             or order != _order_of_captured(tape, real.tape)
+            or not fits_outline(first, second, real, lengths)
         ):
             raise _depends_on_size(convention, tape, real.tape)
 
@@ -86,7 +83,10 @@ def import_step(
         stand = stand_ins_for(convention, real.tape, order, tape, free, sandbox)
         states = range(tape.inputs - real.states, tape.inputs)
         indices = index_arguments(tape, dict(zip(states, tape.results[real.outputs :])))
-        cell, weights, outputs, dtypes = lower_step(convention, first.traced, stand, first.primes[1:], indices)
+        lowered = [lower_step(convention, one.traced, stand, one.primes[1:], indices) for one in (first, second)]
+        if not _is_one_cell(lowered, stand, tape.numbers):
+            raise _depends_on_size(convention, tape, second.traced.tape)
+        cell, weights, outputs, dtypes = lowered[0]
     if not any(tensor.is_meta or is_fake(tensor) for tensor in tape.tensors):
         refuse_if(unrecorded_difference(convention, first.traced, first.examples), convention)
 
@@ -110,16 +110,6 @@ def import_step(
                 raise _depends_on_size(convention, tape, real.tape)
             refuse_if(difference, convention)
     return Import(plan, sizes)
-
-
-def fits(sizes: Sequence[Term] | None, traced: StepTrace, lengths: Sequence[Axes]) -> bool:
-    """Whether the sizes on this tape are those that `sizes` predict for its batch size and lengths."""
-    given = varying(traced.shapes, lengths)
-    if sizes is None or 1 in given:  # which `squeeze` and broadcasting treat unlike any other
-        return False
-    return traced.tape.all_sizes() == [
-        factor if not powers else _value((factor, powers), given) for factor, powers in sizes
-    ]
 
 
 def sandbox_for(traced: StepTrace) -> Sandbox:
@@ -149,6 +139,20 @@ def sized_cell(cell: TracedCell, convention: Convention) -> SizedCell:
         raise CellError(str(cause), *convention.definition()) from None
 
 
+def _is_one_cell(lowered: Sequence[LoweredStep], stand: StandIns, numbers: Sequence[Any]) -> bool:
+    """Whether the probes gave the same equations and parameters, so that no prime has gone into them."""
+    tensors, like = (
+        {id(path): tensor for tensor, path in stand.paths.items()},
+        (stand.sandbox.dtype, torch.device("cpu")),
+    )
+    one, other = (
+        step.weights.apply([tensors[id(path)] for path in step.weights.paths], like, numbers) for step in lowered
+    )
+    return repr(store(lowered[0].cell)) == repr(store(lowered[1].cell)) and all(
+        torch.allclose(a, b, rtol=1e-5, atol=1e-6, equal_nan=True) for a, b in zip(one, other)
+    )
+
+
 def _order_of_captured(tape: Tape, real: Tape) -> list[int] | None:
     """For each captured tensor of `tape`, its place among those of `real`. None if they do not match."""
     places = {id(one): place for place, one in enumerate(real.captured_tensors())}
@@ -167,26 +171,6 @@ def _same_numbers(one: Tape, other: Tape, free: Collection[int]) -> bool:
     return len(one.numbers) == len(other.numbers) and all(at in free or repr(a) == repr(b) for at, (a, b) in pairs)
 
 
-def _terms(first: Probe, second: Probe) -> tuple[Term, ...] | None:
-    terms: list[Term] = []
-    for size, other in zip(first.traced.tape.all_sizes(), second.traced.tape.all_sizes()):
-        powers = [
-            next(n for n in range(64) if size % prime ** (n + 1)) if size != other and size else 0
-            for prime in first.primes
-        ]
-        terms.append((size // _value((1, tuple(powers)), first.primes), tuple(powers) if any(powers) else ()))
-        if _value(terms[-1], second.primes) != other:
-            return None
-    return tuple(terms)
-
-
-def _value(term: Term, sizes: Sequence[int]) -> int:
-    value, powers = term
-    for size, power in zip(sizes, powers):
-        value *= size**power
-    return value
-
-
 def _depends_on_size(convention: Convention, one: Tape, other: Tape) -> CellError:
     """The refusal of a step that depends on a size, at the first operation in which two detailed tapes differ."""
 
@@ -196,7 +180,7 @@ def _depends_on_size(convention: Convention, one: Tape, other: Tape) -> CellErro
 
     pairs = itertools.zip_longest(described(one), described(other))
     where = next(((b or a)[0] for a, b in pairs if a != b), None)
-    return CellError(_CHANGES, *(where or convention.definition()))
+    return CellError(CHANGES, *(where or convention.definition()))
 
 
 def refuse_if(difference: str | None, convention: Convention) -> None:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import CellError
+from ...frontend.context import error
+from ...runtime.errors import BackendError
 from ...runtime.internals import is_any_autocast_on
 from ...runtime.signature import LinearForm
 from ..capture.isolation import isolated
@@ -20,8 +22,9 @@ from ..capture.step_trace import Convention, StepTrace, code_of
 from ..capture.tape import Backward
 from ..scan.fallback import warn_once
 from .fused import StepPlan
-from .importing import Import, fits, import_step
+from .importing import Import, import_step
 from .probes import Axes, varying
+from .sizes import fits
 
 _MOST_FAMILIES, _MOST_EACH = 256, 64
 _MOST_FIXED_SHAPES = 32  # of a step with a matrix state; more are taken for a length that keeps changing
@@ -190,7 +193,7 @@ def _import(
     attempts = [(axes, free) for axes in all_lengths for free in all_free]
     for axes, free in attempts:
         try:
-            found = attempt(axes, free)
+            found = _refusing(attempt, axes, free)
         except CellError:
             if (axes, free) == attempts[-1]:
                 raise
@@ -199,6 +202,16 @@ def _import(
             family.fixed_numbers |= free != family.free
             return found, axes
     raise AssertionError
+
+
+def _refusing(attempt: Importer, *arguments: Any) -> Import:
+    """An import changes nothing, so whatever goes wrong in it, the plain loop can still run."""
+    try:
+        return attempt(*arguments)
+    except BackendError:
+        raise
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as cause:
+        raise error(f"fusing it failed with {type(cause).__name__}: {cause}") from cause
 
 
 def _changed_numbers(old: Sequence[Any], new: Sequence[Any]) -> set[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -33,7 +34,9 @@ from ..modules.nodes import Children, NodeCalling, row_shape
 from ..rules.draws import Draw, DrawLayout, SameDraws
 from . import check, importing, plan_cache
 from .fused import StepPlan
+from .probes import unused_primes
 from .sandbox import dotted, sandboxed
+from .sizes import check_uses
 from .weights import Like
 
 _FOREST = ((), (), (), (0,), (1, 2), (), (), (), (), (), (3, 4, 5), (6, 7, 8, 9, 10))
@@ -107,7 +110,7 @@ def _import(
     convention, examples = calling.convention(module), calling.made(like)
     traced = rehearse(convention, examples, detailed=True)
     tape, sandbox = traced.tape, importing.sandbox_for(traced)
-    half = len(tape.methods) // 2
+    again, half = _with_more_children(module, calling, like, traced), len(tape.methods) // 2
     # If the module calls the same methods at a leaf, a cell with no branch for leaves is tried first.
     for branches in (False, True) if tape.methods[:half] == tape.methods[half:] else (True,):
         with sandboxed():
@@ -118,6 +121,10 @@ def _import(
                 if refusal.message.startswith(mixes_rows().message):
                     raise CellError(_SINGLES_OUT, *refusal.args[1:]) from None
                 raise
+            if again and _trace(module, *again, stand, branches)[0].cell.key != plan.cell.key:
+                raise CellError(
+                    f"the module uses its number of children as a size. {_CHANGES}", *convention.definition()
+                )
         try:
             difference = _difference(module, calling, like, traced, stand, plan, draws, nodes)
         except StepFailed as failure:
@@ -130,6 +137,23 @@ def _import(
         f"{difference} differs between the module and its trace on nodes with {counts} children. {_CHANGES}",
         *convention.definition(),
     )
+
+
+def _with_more_children(
+    module: nn.Module, calling: NodeCalling, like: Like, traced: StepTrace
+) -> tuple[NodeCalling, StepTrace] | None:
+    """A trace at another prime, which must give the same cell. None if the module takes another branch there."""
+    calling = calling._replace(children=next(unused_primes(traced)))
+    convention = calling.convention(module)
+    with contextlib.suppress(StepFailed):
+        other = rehearse(convention, calling.made(like), detailed=True)
+        if other.tape.key() == traced.tape.key():
+            try:
+                check_uses(traced.tape, other.tape)
+            except CellError as cause:
+                raise CellError(f"this uses the number of children as a size. {_CHANGES}", *cause.args[1:]) from None
+            return calling, other
+    return None
 
 
 def _trace(

@@ -22,6 +22,8 @@ from ..graph.indexing import lowered_gather, lowered_scatter
 from ..graph.stencils import lowered_stencil
 from ..linear.causal import lower_causal_dot
 
+_TESTS = ("lt", "le", "eq", "ne", "floor", "ceil", "trunc", "round", "fmod", "remainder", "floor_divide")
+
 
 def _typical_sizes(nodes: list[Node]) -> dict[str, int]:
     """The choice is made once for all sizes, as if every dimension were 128, or 4 if it divides another."""
@@ -57,10 +59,12 @@ def split_work(step: Step, backward: Work, saves_costly: bool) -> tuple[Work, Wo
             case "scatter":
                 return lowered_scatter(args[0], args[1], args[2], **node.attrs)
             case "div" if args[1].width == ONE and args[1].outer is not Outer.CONST and node.width != ONE:
-                return args[0] * (graph.value(1) / args[1])
+                return None if node in tested else args[0] * (graph.value(1) / args[1])
         return args[0] if node.kind is Kind.MARKER else None
 
-    both = write_in_place(step, Work(step.graph, (*writes, *backward.writes), ())).rewritten(to_memory)
+    both = write_in_place(step, Work(step.graph, (*writes, *backward.writes), ()))
+    tested = _tested([write.value for write in both.writes if not write.buffer.gradient])
+    both = both.rewritten(to_memory)
     count = sum(not write.buffer.gradient for write in both.writes)
     lengths = {length: inputs[index] for length, index in step.lengths.items()}
     forward = Work(both.graph, both.writes[:count], tuple(states), lengths)
@@ -91,6 +95,12 @@ def split_work(step: Step, backward: Work, saves_costly: bool) -> tuple[Work, Wo
         lambda graph, node, args: read(graph, saved[node], node.type) if node in saved else None
     )
     return forward, backward, tuple(saved.values())
+
+
+def _tested(roots: list[Node]) -> set[Node]:
+    """The nodes whose last bit may decide a comparison or a rounding. A product with a reciprocal would change it."""
+    tests = [node for node in ancestors(roots) if node.op in _TESTS]
+    return set(ancestors(tests, stop=lambda node: node.kind is Kind.PRODUCT))
 
 
 def is_costly(node: Node, step: Step) -> bool:

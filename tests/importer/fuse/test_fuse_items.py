@@ -274,3 +274,44 @@ def test_views_of_an_input_stay_views_through_a_state():
 
     for function in (delayed, fixed):
         assert_fused(function, torch.randn(9, B, H), torch.zeros(B, H))
+
+
+def filling_in_the_last_record(x, h):
+    records = [{"state": h, "next": h}]
+    for t in range(len(x)):
+        h = h + x[t]
+        records[-1]["next"] = h
+        records.append({"state": h, "next": h})
+    return records
+
+
+def two_names_for_one_dict(x, h):
+    now, before = {"v": h}, {"v": h}
+    for t in range(len(x)):
+        now["v"] = now["v"] * 0.5 + x[t]
+        h = before["v"] - now["v"]
+        before = now = dict(now)
+    return h
+
+
+@pytest.mark.parametrize("function", [filling_in_the_last_record, two_names_for_one_dict])
+def test_a_write_that_reaches_a_dict_by_another_way(function):
+    with pytest.raises(CellError, match="the step changes"):
+        fuse(function, backend="torch")(torch.randn(9, B, H), torch.zeros(B, H))
+
+
+def test_dicts_that_a_step_replaces_stay_the_objects_that_they_are():
+    def written_first(x, state):
+        for t in range(len(x)):
+            state["c"] = state["c"] * 0.5 + x[t]
+            state = {**state, "h": state["c"].tanh()}
+        return state
+
+    def under_two_names(x, state):
+        other = dict(state)
+        for t in range(len(x)):
+            state = other = {"c": state["c"] + x[t], "h": other["h"] * state["c"]}
+        return state is other, state
+
+    for function in (written_first, under_two_names):
+        assert_fused(function, torch.randn(9, B, H).double(), {name: torch.ones(B, H).double() for name in "ch"})

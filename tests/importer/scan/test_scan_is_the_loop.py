@@ -2,14 +2,18 @@
 
 import bisect
 import collections
+import contextlib
+import contextvars
 import functools
 import itertools
 import logging
+import math
 import queue
 import threading
 import types
 import warnings
 
+import numpy
 import pytest
 import random_effects
 import torch
@@ -457,6 +461,179 @@ def a_weight_that_the_loss_does_not_reach(loop):
     last, _ = loop(lambda h, x: (h + x * used, x * unused), zero(), ones(6))
     last.sum().backward()
     return [used.grad.item(), unused.grad]
+
+
+# Errors that depend on the data
+
+
+def factored(matrix):
+    return torch.linalg.cholesky(matrix[..., None]).sum(1)
+
+
+def with_jitter(x):
+    try:
+        return factored(x)
+    except RuntimeError:
+        return factored(x + 5)
+
+
+def with_suppression(x):
+    with contextlib.suppress(ValueError), torch.no_grad():
+        return torch.distributions.Normal(x, x, validate_args=True).stddev
+    return x * 0
+
+
+def with_a_try_around_a_with(x):
+    try:
+        with torch.no_grad():
+            return nn.functional.binary_cross_entropy(x, x, reduction="none")
+    except RuntimeError:
+        return x * 0
+
+
+@program(fused=False, gives=[[5, 3, 0]] * 2)
+def errors_that_the_step_catches(loop):
+    def last(function, at):
+        xs = ones(4)[..., None].index_fill(0, torch.tensor(at), -1)
+        return loop(lambda h, x: (h + function(x), None), zero()[None], xs)[0].item()
+
+    return [[last(one, at) for one in (with_jitter, with_suppression, with_a_try_around_a_with)] for at in (0, 2)]
+
+
+@program(fused=False, gives=["_LinAlgError", "ValueError", "RuntimeError"])
+def errors_that_the_step_does_not_catch(loop):
+    def raised(function, at):
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            loop(lambda h, x: (h, function(x)), zero()[None], ones(4)[..., None].index_fill(0, torch.tensor(at), -1))
+        return caught.type.__name__
+
+    checks = (
+        factored,
+        lambda x: torch.distributions.Normal(x, x, validate_args=True).mean,
+        lambda x: torch._assert_async((x > 0).all()),
+    )
+    return list(map(raised, checks, (0, 0, 2)))
+
+
+@program(fused=True, gives=2)
+def a_factor_of_a_state_within_a_with(loop):
+    def step(covariance, x):
+        with torch.no_grad():
+            return torch.linalg.cholesky(covariance), None
+
+    return loop(step, 16 * torch.eye(2).double()[None], ones(2))[0][0, 0, 0].item()
+
+
+# One object or one piece of memory under two names
+
+
+@program(fused=False, gives=[[1.5, 1.875, 1.96875], [0, 2, 3]])
+def one_container_twice_in_the_state(loop):
+    def each_layer(layers, x):
+        for layer in layers:
+            layer["h"] = layer["h"] * 0.5 + x
+        return layers, layers[0]["h"]
+
+    def joining(state, x):
+        state[0][0] = state[0][0] + x
+        return ([state[0][0]],) * 2, state[1][0] * 1
+
+    given = (each_layer, [{"h": zero()}] * 2), (joining, ([zero()], [zero()]))
+    return [loop(step, init, ones(3))[1][:, 0].tolist() for step, init in given]
+
+
+@program(fused=False, gives=[[1, 2, 3]] * 2)
+def memory_that_numpy_shares(loop):
+    array, other = numpy.zeros(1), numpy.zeros(1)
+    count = torch.from_numpy(array)
+    by_array = loop(lambda h, x: (h, x + 0 * count.add_(1) + float(array[0]) - 1), zero(), ones(3))[1]
+    init = torch.from_numpy(other), torch.from_numpy(other)
+    by_storage = loop(lambda s, x: ((s[0].add_(x), s[1]), s[1] * 1), init, ones(3))[1]
+    return [by_array[:, 0].tolist(), by_storage[:, 0].tolist()]
+
+
+@program(fused=True)
+def results_that_are_views_of_one_another(loop):
+    weight, kept = half(), types.SimpleNamespace(part=torch.zeros(1, 1).double(), seen=torch.zeros(1, 2).double())
+
+    def step(h, x):
+        h = h * weight + x
+        kept.part, kept.seen = h[:, 1:], h.detach()
+        return h, None
+
+    last = loop(step, torch.zeros(1, 2).double(), ones(6).view(3, 1, 2))[0]
+    last += 1
+    return kept.part.clone(), kept.seen, torch.autograd.grad(kept.part.sum(), weight)
+
+
+@program(fused=False, gives=[0, 0, 0])
+def a_place_in_the_memory_of_xs(loop):
+    xs = torch.arange(3.0)[:, None]
+    return loop(lambda h, x: (h, x.as_strided((1,), (1,), 0) * 1), torch.zeros(()), xs)[1][:, 0].tolist()
+
+
+@program(fused=False, gives=(3, 1))
+def a_context_variable_and_a_tensor_as_a_key(loop):
+    count, latest = contextvars.ContextVar("count", default=0), {}
+
+    def remembering(h, x):
+        latest.clear()
+        latest[h + torch.zeros(2)] = 1
+        return h + x, None
+
+    total(loop, lambda: count.set(count.get() + 1) and 1, 3)
+    loop(remembering, zero(), ones(3))
+    return count.get(), len(latest)
+
+
+@program(fused=False)
+def a_weight_with_operations_of_its_own(loop):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result.as_subclass(torch.Tensor) if function is nn.functional.linear else result
+
+    weight, xs = ones(1).as_subclass(Doubling), ones(3)[..., None].requires_grad_()
+    last = loop(lambda h, x: (nn.functional.linear(h + x, weight), None), zero()[None], xs)[0]
+    return last, torch.autograd.grad(last, xs, create_graph=True)[0].tolist()
+
+
+@program(fused=False, gives=[0, 0])
+def a_result_with_no_elements(loop):
+    return list(loop(lambda h, x: (h + x, x.repeat(0, 0)), torch.zeros(()), torch.ones(3, 2))[1].shape[1:])
+
+
+# Python numbers that change between calls
+
+
+@program(fused=True)
+def the_bins_of_a_quantiser(loop):
+    def bins(width):
+        xs = (torch.arange(400.0) * width).view(2, 2, 100)
+        return loop(lambda h, x: (h, ((x + h) / width).floor()), torch.zeros(2, 100), xs)[1]
+
+    return list(map(bins, (0.1, 0.02, 0.07)))
+
+
+@program(fused=True, gives=[[math.inf, math.inf, 1], [0.5, 0.25, math.inf]])
+def a_factor_that_comes_to_zero_or_overflows(loop):
+    one = torch.ones(1, 1)
+
+    def last(function, value):
+        return loop(lambda h, x: (h, function(h, x, value)), one, one.expand(2, 1, 1) * math.inf)[1][-1].item()
+
+    added = [last(lambda h, x, value: torch.addmm(x, h, one, beta=value), value) for value in (0.5, 0.25, 0.0)]
+    return [added, [last(lambda h, x, value: h * value, value) for value in (0.5, 0.25, 1e40)]]
+
+
+@program(fused=True)
+def a_remainder_in_16_bits_and_the_gradient_of_a_whole_quotient(loop):
+    xs, weight = torch.full((2, 1, 1), 0.07).bfloat16(), half()
+    ys = loop(
+        lambda h, x: (h, torch.div(weight * x + h, 2, rounding_mode="floor")), half()[None, None], ones(2)[..., None]
+    )
+    return loop(lambda h, x: (h, (x + h) % 0.07), xs[0] * 0, xs)[1], torch.autograd.grad(ys[1].sum(), weight)
 
 
 def described(result):

@@ -162,3 +162,14 @@ def test_an_attribute_with_rows_keeps_them_at_a_skipped_step():
 
     ys = scan(step, None, torch.ones(T, 3, 4), mask=mask)[1]
     assert neuron.v[:, 0].tolist() == [5, 2, 4] and torch.equal(ys[..., 0], (mask.cumsum(0) * mask).float())
+
+
+@pytest.mark.filterwarnings("ignore:scan is running its plain loop")
+@pytest.mark.parametrize("output", [lambda h, x: h.T, lambda h, x: torch.stack([h, x])])
+def test_a_y_whose_first_axis_only_seems_to_be_the_batch(output):
+    def run(**flags):
+        return scan(lambda h, x: (h + x, output(h, x)), torch.zeros(2, 2), torch.ones(3, 2, 2), **flags)[0][:, 0]
+
+    assert run(reset=torch.tensor([[False, False], [False, False], [True, False]])).tolist() == [1, 3]
+    with pytest.raises(ValueError, match="must return the batch first"):
+        run(lengths=[3, 1])
