@@ -1,5 +1,6 @@
 """A `from_module` layer follows all that its module reads, however it is called, and writes what the module writes."""
 
+import contextvars
 import copy
 import io
 import pickle
@@ -372,3 +373,45 @@ def test_a_detached_attribute_needs_no_gradient():
     module, xs = Logging(), numbers(T, B, H)
     module(xs[0], xs[0])
     assert from_module(module, xs[0], xs[0], backend="torch")(xs)[0].requires_grad and not module.seen.requires_grad
+
+
+class Holder(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.register_buffer("bank", torch.ones(3, 2))
+        self.register_buffer("old", torch.ones(2))
+        self.read, self.kept, self.stages = read, [self.old], nn.ModuleDict({"a": nn.Sigmoid(), "b": nn.Softplus()})
+
+    def forward(self, x, h):
+        return h + self.read(self, x)
+
+
+def through_stages(module, x):
+    for stage in module.stages.values():
+        x = stage(x)
+    return x
+
+
+SCALE = contextvars.ContextVar("scale", default=1.0)
+HELD = {
+    "size": (lambda m, x: x * m.bank.sum(0) / len(m.bank), lambda m: setattr(m, "bank", torch.ones(6, 2))),
+    "list": (lambda m, x: x * torch.tensor([m.bank[0, 0], 1]), lambda m: m.bank.fill_(2)),
+    "order": (through_stages, lambda m: m.stages.update({"a": m.stages.pop("a")})),
+    "second name": (lambda m, x: x * m.kept[0] + m.old, lambda m: setattr(m, "old", torch.full((2,), 5.0))),
+    "context": (lambda m, x: x * SCALE.get(), lambda m: SCALE.set(2.0)),
+}
+
+
+@pytest.mark.parametrize("call", ["step", "func"])
+@pytest.mark.parametrize("name", HELD)
+def test_a_change_of_a_size_an_order_or_a_second_name(name, call):
+    (read, change), xs = HELD[name], torch.ones(2, 1, 2)
+    module = Holder(read)
+    run = CALLS[call](from_module(module, xs[0], xs[0], backend="torch"))
+
+    def before_and_after():
+        assert_alike(run(xs), loop(module, xs, xs[0] * 0), tolerance=1e-6)
+        change(module)
+        assert_alike(run(xs), loop(module, xs, xs[0] * 0), tolerance=1e-6)
+
+    contextvars.copy_context().run(before_and_after)

@@ -1,6 +1,8 @@
 """Steps that depend on a size which an export leaves free. At other sizes the export is right, or it raises."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -254,3 +256,23 @@ def test_a_module_is_exported_within_its_guards(strict):
     assert_right(lambda *tensors: torch.func.vjp(model, *tensors)[0], model, B=1, S=31)
     with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input|Runtime assertion"):
         program(*inputs(S=40))
+
+
+def test_a_squeeze_that_moves_an_axis_at_a_size_of_one():
+    model = Reader(lambda memory, _: memory.squeeze(0).softmax(1).view_as(memory)[:, 0])
+    with pytest.raises(ValueError, match="> 1"):
+        exported(model)
+
+
+def test_an_export_may_be_the_first_use_of_scan():
+    program = """
+import torch, cellgen
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return cellgen.scan(lambda h, x: (h + x, None), x[0], x)[0]
+
+x = torch.ones(3, 2, 1)
+assert torch.export.export(Model(), (x,)).module()(x).eq(4).all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

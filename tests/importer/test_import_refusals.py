@@ -168,7 +168,7 @@ def weight_changed_in_place(m, x, h):
     return h @ m.U
 
 
-@refused("attribute U")
+@refused(".data of U")
 def weight_replaced(m, x, h):
     m.U.data = m.U.data.clamp(-0.1, 0.1)  # here
     return h @ m.U

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
@@ -59,14 +59,15 @@ class MethodWatcher(TorchFunctionMode):
         try:
             if recording.intercept is not None and (other := recording.intercept(func, args, kwargs)) is not None:
                 func, args, kwargs = other
-            known = len(recording.tape.numbers)
+            recording.arguments = args, kwargs
+            if (outline := recording.tape.outline) is not None:
+                known = len(recording.tape.numbers)
             if func in _HANDLERS and not recording.watch.is_sealed:
                 result = _HANDLERS[func](recording, func, *args, **kwargs)
             else:
                 result = func(*args, **kwargs)
-            if recording.detailed and name not in _QUESTIONS:  # an integer to compute with is among the numbers
-                given = (args, tuple(kwargs.values())) if len(recording.tape.numbers) == known else ()
-                recording.tape.extents += (*_integers(given), *_sizes(result))
+            if outline is not None and (name not in _QUESTIONS or isinstance(result, Tensor)):
+                outline.note(name, (args, [*kwargs.items()]), result, len(recording.tape.numbers) > known)
             return result
         except CellError:
             if not recording.is_over:
@@ -79,22 +80,17 @@ class MethodWatcher(TorchFunctionMode):
             args, kwargs = internals.tree_map_only(Tensor, lambda tensor: moved(tensor, recording.like), (args, kwargs))
             return func(*args, **kwargs)
         finally:
-            recording.watch.is_in_torch = False
+            recording.watch.is_in_torch, recording.arguments = False, ()
 
 
-def _integers(value: Any) -> list[int]:
-    if type(value) is slice:
-        return _integers((value.start, value.stop, value.step))
-    if type(value) in (tuple, list, torch.Size):
-        return [one for item in value for one in _integers(item)]
-    return [value] if type(value) is int else []
-
-
-def _sizes(result: Any) -> list[int]:
-    with internals.function_modes_bypassed():
-        return [
-            one.numel() for one in (result if isinstance(result, tuple | list) else [result]) if type(one) is Tensor
-        ]
+def tensors_in_lists(function: str, arguments: tuple[Any, ...]) -> Iterator[Tensor]:
+    """Torch reads their numbers where no mode sees it, when it makes a tensor of such a list."""
+    values = [*arguments[0], *arguments[1].values()] if arguments else []
+    if function in ("__getitem__", "__setitem__") and values and type(values[1]) is tuple:
+        values[1:2] = values[1]
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from filter(torch.is_tensor, internals.tree_leaves(list(value)))
 
 
 def _reads(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -197,6 +193,9 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.detach_, torch.detach_), _refused(refusals.REQUIRES_GRAD)),
     **dict.fromkeys((_PROPERTIES.grad.__set__, _PROPERTIES.grad.__delete__), _refused(refusals.AUTOGRAD)),
     **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), _reads),
+    **dict.fromkeys(
+        (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__), _reads
+    ),  # in `Tensor([v])`
     **dict.fromkeys(_EXPOSE_MEMORY, _reads),
     **dict.fromkeys((Tensor.apply_, Tensor.map_), _refused(refusals.BRANCH)),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _refused(refusals.GRADIENT_HOOK)),

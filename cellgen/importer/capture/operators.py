@@ -15,10 +15,20 @@ from .. import internals
 LIKE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
 BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")  # with the same arguments
 _ANSWERS = ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
-_SHAPED_BY_DATA = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount")
 _SPECIAL = ("lift_fresh", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
-# These raise an error for some numbers, where a kernel gives NaN or goes on.
-_RAISING = ("_linalg_check_errors", "binary_cross_entropy")
+# These raise an error for some numbers, where a kernel gives NaN, or leaves them out if their result is unused.
+_RAISING = (
+    "_linalg_check_errors",
+    "binary_cross_entropy",
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "index",
+    "index_select",
+    "embedding",
+    "gather",
+    "take",
+)
 _ROUNDING = ("sign", "sgn", "floor", "ceil", "round", "trunc")
 _CHECK_THEIR_DATA = ("bernoulli", "bernoulli_", "multinomial", "normal", "poisson")
 
@@ -48,10 +58,11 @@ class Operator:
         self.answers = self.name in _ANSWERS
         # Autograd gives these a gradient of zeros, where kernels give none at all.
         self.is_flat = self.name.removesuffix("_") in _ROUNDING or any(a.name == "rounding_mode" for a in arguments)
-        self.checks_data = self.name in (*_RAISING, *_CHECK_THEIR_DATA)
+        self.checks_data = self.name in (*_RAISING, *_CHECK_THEIR_DATA) or "check_errors" in str(schema)
         self.is_label = overload.namespace == "profiler"  # of `record_function`, which computes nothing
         self.is_effect = not schema.returns and not self.written
-        self.is_special = self.is_effect or self.answers or self.name in _SHAPED_BY_DATA or self.name in _SPECIAL
+        is_shaped_by_data = torch.Tag.dynamic_output_shape in overload.tags and self.name != "one_hot"
+        self.is_special = self.is_effect or self.answers or is_shaped_by_data or self.name in _SPECIAL
         self.is_special |= self.checks_data or "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
 
     @functools.cached_property

@@ -21,8 +21,9 @@ from ..specialize.weights import Like
 from . import transfers
 from .generators import Draws, dummy_draw
 from .isolation import is_fake, real_like
-from .methods import MethodWatcher
+from .methods import MethodWatcher, tensors_in_lists
 from .operators import BATCH_NORMS, Operator, describe
+from .outline import Outline
 from .tape import FALSE, NUMBER, SIZE, TRUE, Attach, Backward, KeyArgument, Tape
 
 aten = torch.ops.aten
@@ -65,11 +66,13 @@ class Recording(LocalDispatchMode):
         told: Sequence[bool] = (),
     ) -> None:
         self.tape, self.draws, self.detailed, self.like, self.told = Tape(inputs), draws, detailed, like, told
+        self.tape.outline = Outline(inputs) if detailed else None
         self._real: dict[int, Tensor] = {}  # stand-ins for captured tensors without data, by their id
         self.refusal: CellError | None = None
         self.busy = False  # while the recording itself calls torch
         self.is_over = False  # once a real step has been refused, and runs on unrecorded
         self.method = ""  # the torch function that the step is in
+        self.arguments: tuple[Any, ...] = ()  # its args and kwargs, while it runs
         self.watch: Any = None
         self.intercept: Any = None  # maps a torch function, its args and kwargs to those to run instead, or to None
         self.lent: list[Tensor] = []  # arguments that the step got in other ways than as `inputs`
@@ -195,6 +198,8 @@ class Recording(LocalDispatchMode):
         """Makes a new tensor one that differs from step to step, and that the step may change."""
         self.tape.add(tensor)
         self.lent.append(tensor)
+        if self.tape.outline is not None:
+            self.tape.outline.origin(tensor)
         self._arguments.add(storage_of(tensor))
 
     def slot(self, tensor: Tensor) -> int:
@@ -214,10 +219,10 @@ class Recording(LocalDispatchMode):
             is_fake(tensor) or (tensor.layout == torch.strided and storage_of(tensor) in rows) for tensor in tensors
         )
 
-    def check_readable(self, tensors: Sequence[Tensor]) -> None:
+    def check_readable(self, tensors: Sequence[Tensor], reason: str = refusals.BRANCH) -> None:
         """Lets weights become Python values, as the tape shows what the step then does. Refuses values that vary."""
         if self.has_rows(tensors):
-            raise self.refuse(refusals.BRANCH)
+            raise self.refuse(reason)
         self.tape.answers += [(tensor, _user_location()) for tensor in tensors]
         for tensor in tensors:
             self.slot(tensor)
@@ -227,6 +232,10 @@ class Recording(LocalDispatchMode):
         if self.watch.may_catch():
             raise self.refuse(refusals.CAUGHT)
         return self.draws is not None
+
+    def returned(self, slots: Sequence[int]) -> None:
+        if self.tape.outline is not None:
+            self.tape.outline.note("return", [self.tape.tensors[slot] for slot in slots], None, False)
 
     def end_forward(self) -> None:
         if self._pending:
@@ -328,6 +337,8 @@ class Recording(LocalDispatchMode):
         name = operator.name
         if name == "lift_fresh":  # the data of `torch.tensor`
             literal = args[0]
+            if listed := list(tensors_in_lists(self.method, self.arguments)):
+                self.check_readable(listed, refusals.IN_A_LIST)
             if (literal.is_floating_point() and self._gradients is None) or literal.is_meta:
                 self.tape.literals.add(slot := self.tape.slot(literal.detach().clone()))
                 self._note((_CLONE, (slot,), (), (self.tape.add(literal),), False))
@@ -341,6 +352,9 @@ class Recording(LocalDispatchMode):
             return operator.run(*args, **kwargs) if self.must_check() else None
         if operator.checks_data:
             self.must_check()
+            masks = [one for one in args[1] if one is not None and one.itemsize == 1] if name == "index" else []
+            if masks and self.has_rows(masks):  # the step may use just the size of the result
+                raise self.refuse(refusals.BY_MASK)
             return NotImplemented
         if operator.is_effect and not name.startswith(("_assert", "sym_constrain")):
             raise self.refuse(f"{name} returns nothing, so a fused loop would leave it out. Move it out of the step")

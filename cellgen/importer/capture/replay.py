@@ -169,6 +169,8 @@ class TapeReplay:
             kwargs = {name: self._operand(call, name, item, slots) for name, item in call.kwargs.items()}
             made = self._evaluate(call, args, kwargs)
             for slot, value in zip(call.results, made if isinstance(made, list | tuple) else (made,)):
+                if slot is not None and call.cut and call.operator.overload.is_view and value.requires_grad:
+                    value = value.detach()  # such a view claims to require a gradient, but passes none on
                 if slot is not None:  # a constant, or a quotient of integers, has torch's default dtype
                     slots[slot] = value.to(self._sandbox.widened(value.dtype)) if self._sandbox else value
 

@@ -56,6 +56,7 @@ class Convention(NamedTuple):
     rehearser: Callable[[Sequence[Tensor], bool, bool], StepTrace] | None = None
     shared: frozenset[int] = frozenset()  # the places of the arguments whose rows are all the same
     is_one_sequence: bool = False  # the step has no batch, so all arguments are shared and the real batch is 1
+    children: int | None = None  # how many a tree's node has here. That number in its arithmetic stands for any
     where: Location | None = None  # of the step, if it is not a function
 
     def definition(self) -> Location:
@@ -294,6 +295,7 @@ def _read(
         rows = tape.with_rows()
         results += [slot for slot in dict.fromkeys(others) if storage_of(tape.tensors[slot]) in rows]
     tape.results, tape.changed_inputs = tuple(results), len(changed)
+    recording.returned(results)
 
     reason = steadiness.find_doubt(tape, watch, changes, before, outputs, states)
     if reason is None and convention.always_traces and steadiness.is_aliased_write(tape, watch, outputs, states):

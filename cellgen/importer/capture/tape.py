@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from ...ir.graph import Location
 from ..internals import storage_of
+from .outline import Outline
 
 # Placeholders among an event's arguments. A plain int there is a slot.
 NUMBER, SIZE, TRUE, FALSE = (f"<{name}>" for name in ("number", "size", "true", "false"))
 
 
-_GROWING = ("tensors", "events", "numbers", "sizes", "captured", "locations", "extents")
+_GROWING = ("tensors", "events", "numbers", "sizes", "captured", "locations")
 
 
 class KeyArgument(NamedTuple):
@@ -67,7 +68,7 @@ class Tape:
         self.methods: list[str] = []  # the torch functions that it called
         # Only in a detailed recording: the line and the torch function of each call and `Attach`.
         self.locations: list[tuple[Location | None, str]] = []
-        self.extents: list[int] = []  # likewise, the integers that torch functions took, and the sizes of their results
+        self.outline: Outline | None = None  # likewise
         self.forward: list[int] | None = None  # the length of each of `_GROWING` before any backward was recorded
         self._slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
 
@@ -105,7 +106,7 @@ class Tape:
         dtypes = tuple([tensor.dtype for tensor in self.tensors])  # 2 and 2.0 are equal numbers, with unequal effects
         return tuple(self.events), tuple(self.captured), tuple(captured), dtypes, self.results, self.grad
 
-    def outline(self) -> tuple[Any, ...]:
+    def sketch(self) -> tuple[Any, ...]:
         """What a rehearsal must share with the real step, even at sizes for which torch dispatches other operators."""
         return self.methods, self.shares
 

@@ -53,7 +53,10 @@ def _check_collected(roles: Roles, is_repeated: bool) -> None:
     for leaf in filter(roles.is_made, flatten((lists, [alias.base for alias in roles.aliases.values()]))[0]):
         outside = set(map(storage_of, (*roles.tape.captured_tensors(), *roles.constants.values())))
         outside |= {storage_of(one) for one in rehearsal.recording.lent if id(one) in roles.constants}
+        outside |= set(map(storage_of, rehearsal.windows.copies))
         window = roles.window_of(leaf)
+        if window is not None and not window.source.select(window.axis, 0).is_contiguous():  # as its stand-in is
+            outside |= {storage_of(made) for _, made in rehearsal.recording.maybe_views}
         if storage_of(leaf) in outside or (window is not None and not window.holds(leaf)):
             raise roles.refusal("the step collects a view of a tensor from outside it. Collect a clone")
         if storage_of(leaf) in befores and window is None and id(leaf) not in roles.aliases and not is_repeated:

@@ -51,7 +51,7 @@ def rearranged(
     """A new tape, and its Functions. `outside` has the real tensors, by id, of stand-ins that turned out constant."""
     old = recording.tape
     tape = Tape([with_rows(tensor, axis, layout.size) for tensor, axis in zip(arguments, layout.arguments)])
-    for name in ("numbers", "grad", "answers", "asked", "lacks_backward", "methods"):
+    for name in ("numbers", "grad", "answers", "asked", "lacks_backward", "methods", "outline"):
         setattr(tape, name, getattr(old, name))
 
     def note(operator: Any, args: tuple[Any, ...], sizes: Sequence[int], result: Tensor, kwargs: Any = ()) -> int:
@@ -80,7 +80,6 @@ def rearranged(
     tape.events += [Attach(*moved(event)) if type(event) is Attach else moved(event) for event in old.events]
     tape.sizes += old.sizes
     tape.locations += old.locations
-    tape.extents += old.extents
     tape.literals = {slots[slot] for slot in old.literals}
 
     made: dict[tuple[int, int | None], int] = {}

@@ -32,7 +32,7 @@ def _needs_real_step(roles: Roles) -> bool:
     if roles.repeats_containers:
         return True
     known = {*[id(state.after) for state in roles.states], *map(id, roles.outputs)}
-    lasting = [state.after for state in roles.states if id(state.before) not in map(id, _windows(roles))]
+    lasting = [state.after for state in roles.states if id(state.before) not in map(id, roles.views)]
     shared = {*map(id, containers_in(tuple(growing.added for growing in rehearsal.lists.values())))}
     shared |= {id(one) for place in rehearsal.places for one in (*place.before.containers, *place.after.containers)}
     for change in roles.temporaries:
@@ -45,7 +45,7 @@ def _needs_real_step(roles: Roles) -> bool:
             return True
     # What is a view of another tensor, or is one from outside, has to stay so.
     owners = {storage_of(one): one for one in roles.outputs}
-    outside = {storage_of(one) for one in (*_windows(roles), *roles.constants.values(), *roles.tape.captured_tensors())}
+    outside = {storage_of(one) for one in (*roles.views, *roles.constants.values(), *roles.tape.captured_tensors())}
     lent = {storage_of(state.before): state for state in roles.states}
     for tensor in lasting:
         state = lent.get(storage_of(tensor))
@@ -194,7 +194,3 @@ class _Columns:
             for step, view in enumerate(views, -len(views)):
                 self._guard.watch(view, self._roles.rehearsal.recording.slot(leaf), step)
         return views
-
-
-def _windows(roles: Roles) -> list[Tensor]:
-    return [window.tensor for window in roles.rehearsal.windows.windows]

@@ -34,7 +34,7 @@ from .steps import Column, Steps, are_alike
 from .windows import Call, Windows, off_tape
 
 LEAVES = "leaves"  # what a body returns where the loop has `break` or `return`
-PURE_BUILTINS = {one.__name__: one for one in (len, bool, int, float, abs, all, any, max, min, sum)}
+PURE_BUILTINS = ("len", "bool", "int", "float", "abs", "all", "any", "max", "min", "sum")  # an export patches some
 
 
 class Learned(Exception):

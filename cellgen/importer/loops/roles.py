@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import operator
 from collections.abc import Sequence
@@ -80,7 +81,7 @@ class Roles:
         body = self.rehearsal.body
         if id(growing.real) not in body.joined_lists or not body.writes_before_join:
             return id(growing.real) in body.joined_lists
-        outside = {*map(storage_of, (*self.rehearsal.recording.lent, *self.tape.captured_tensors()))}
+        outside = {*map(storage_of, (*self.rehearsal.recording.lent, *self.tape.captured_tensors(), *self.views))}
         return not any(storage_of(leaf) in outside for leaf in flatten(growing.added)[0] if self.is_made(leaf))
 
     def is_block(self, growing: GrowingList) -> bool:
@@ -94,6 +95,12 @@ class Roles:
         """The window that this tensor is a view of."""
         windows = self.rehearsal.windows.windows
         return next((one for one in windows if storage_of(one.tensor) == storage_of(tensor)), None)
+
+    @property
+    def views(self) -> list[Tensor]:
+        """What the step has in the place of views of the tensors that it indexes by the step."""
+        windows = self.rehearsal.windows
+        return [*[window.tensor for window in windows.windows], *windows.copies]
 
     @property
     def repeats_containers(self) -> bool:
@@ -207,7 +214,7 @@ class Roles:
         for value in values:
             if self.is_made(value):
                 self._output(value)
-            elif not (isinstance(value, Tensor) or type(value) in (*ATOMS, Varying) or value in PURE_BUILTINS.values()):
+            elif not (isinstance(value, Tensor) or type(value) in (*ATOMS, Varying) or _is_pure_builtin(value)):
                 raise self.refusal(f"the loop stops on a condition that reads a {type(value).__name__}. Use tensors")
 
     def _read_windows(self) -> None:
@@ -328,6 +335,10 @@ class Roles:
 
     def refusal(self, reason: str, where: Any = None) -> CellError:
         return CellError(reason, *(where or self.where))
+
+
+def _is_pure_builtin(value: Any) -> bool:
+    return any(value is getattr(builtins, name) for name in PURE_BUILTINS)
 
 
 def _tensors(leaves: Sequence[Any]) -> list[Tensor]:

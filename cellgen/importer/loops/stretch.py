@@ -279,9 +279,8 @@ def _outside_tensors(roles: Roles, as_seen: bool = False) -> list[Tensor]:
 def _traced(roles: Roles, layout: Layout, statics: Sequence[Tensor], convention: Convention) -> StepTrace:
     recording, ends, count = roles.rehearsal.recording, _stand_ins(roles), len(roles.inputs)
     arguments = [*ends[:count], *statics, *ends[count:]]
-    recording.tape, recording.functions = rearranged(
-        recording, arguments, _result_slots(roles), layout, roles.constants
-    )
+    recording.returned(results := _result_slots(roles))
+    recording.tape, recording.functions = rearranged(recording, arguments, results, layout, roles.constants)
     tape, structure = recording.tape, flatten(roles.outputs)[1]
     backward = BackwardTraces(convention, recording) if recording.functions else None
     shapes = tuple([tuple(tensor.shape) for tensor in tape.tensors[: tape.inputs]])

@@ -28,7 +28,7 @@ from ..rules.indexing import put_where
 from ..specialize.weights import Fixed, Path
 from .casts import COMPARISONS, is_integer
 from .integers import Integers
-from .refusals import BRANCH, explain, mixes_rows, unfusable, unknown_operation
+from .refusals import BRANCH, BY_MASK, explain, mixes_rows, unfusable, unknown_operation
 from .rows import IndexMap, RowTensors
 from .weight_recorder import WeightRecorder, tensors_in
 
@@ -220,7 +220,7 @@ class Lowerer(LocalDispatchMode):
             own = filter(self.rows.holds, tensors_in(args[1]) if name in ("index", "index_put") else ())
             is_masked = any(index.dtype == torch.bool for index in own)  # an index map has no dtype
             if is_masked and (name != "index_put" or len(args[1]) > 1):
-                raise unfusable("this chooses elements by a mask that depends on the data. Use torch.where")
+                raise unfusable(BY_MASK)
             rule = functools.partial(put_where if is_masked else structured.RULES[name], self.rows, **keywords)
         elif name in pointwise.RULES and not (name.startswith("bitwise") and result.dtype != torch.bool):
             has_number = name in pointwise.WITH_NUMBERS and any(isinstance(item, FreeNumber) for item in args[1:])

@@ -26,6 +26,11 @@ CAUGHT = (
     "this raises an error for some numbers, which the step may catch. A fused loop would go on with NaN. "
     "Make the numbers valid first, as with clamp or torch.where"
 )
+IN_A_LIST = (
+    "this makes a tensor from a list that holds tensors, which torch reads as Python numbers. "
+    "Use torch.stack, with detach if no gradient is to pass"
+)
+BY_MASK = "this chooses elements by a mask that depends on the data. Use torch.where"
 CHECKPOINT = (
     "checkpointing within a step cannot be fused, and a fused loop chooses for itself what to save. "
     "Call the function directly"
@@ -40,7 +45,7 @@ BACKWARD_HOOK = (
 )
 AUTOGRAD = "a step that calls autograd cannot be fused. Write the derivative as a formula"
 NEW_DATA = (
-    "the step replaces the .data of the attribute {}, and a fused loop would not. Use the new value directly, "
+    "the step replaces the .data of {}, and a fused loop would not. Use the new value directly, "
     "or change it outside the step (after the optimiser's step, say)"
 )
 IN_PLACE = (

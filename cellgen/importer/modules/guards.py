@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...runtime.internals import own_parameters
@@ -33,7 +35,7 @@ class Guard:
         self._module, self.backward, self.writes = module, traced.backward, writes
         self._readers: list[Reader] = []
         self._names: list[Any] = []
-        self._tensors: list[tuple[Reader, Any, Any, bool]] = []  # with the name, the dtype and `requires_grad`
+        self._tensors: list[tuple[Reader, Any, Any, Any, bool]] = []  # with the name, dtype, shape and `requires_grad`
         self._written: list[tuple[Reader, Any, Any]] = []  # with the name and the structure
         self._ties: list[tuple[Reader, Reader, Any]] = []
         watches = [traced.watch, *([] if traced.backward is None else [traced.backward.watch])]
@@ -41,17 +43,20 @@ class Guard:
         own = {id(table) for part in parts for table in (vars(part), own_parameters(part), own_buffers(part))}
         written = {change.place for change in traced.writes}
         self._values, places = values_read(traced), dict[int, Reader]()
+        wholes = [whole[:3] for watch in watches for whole in watch.snapshot.wholes if whole[0] is not None]
+        self._wholes = [(thing, name, reader, reader(thing)) for thing, name, reader in wholes]
         for holder, name in (place for watch in watches for place in watch.places_read()):
             reader = _reader(holder, name)
             value = reader()
             if (id(holder), name) in written and _holds_tensors(value):
                 self._written.append((reader, name, flatten(value)[1]))
             elif id(holder) in own and isinstance(value, Tensor):
-                self._tensors.append((reader, name, value.dtype, value.requires_grad))
+                self._tensors.append((reader, name, value.dtype, value.shape, value.requires_grad))
                 if places.setdefault(id(value), reader) is not reader:
                     self._ties.append((reader, places[id(value)], name))
             else:
                 self._add(reader, name)
+        self._pin_shared(traced.watch.tests_identity)
         for watch in watches:
             for thing in watch.objects.values():
                 for reader, name in _native_state(thing, watch.names):
@@ -59,10 +64,13 @@ class Guard:
         hooks = [table for part in parts for name in HOOKS if isinstance(table := vars(part).get(name), dict)]
         for reader in [_reader(table, key) for table in hooks for key in table]:
             self._add(reader, "a hook")
-        self._tables = [*hooks, *(table for watch in watches for _, _, table, _ in watch.snapshot.tables)]
+        for name in vars(F).keys() & traced.tape.methods:  # which torch's own modules call, and a program may patch
+            self._add(_reader(vars(F), name), name)
+        self._tables = [vars(Tensor), *hooks, *(table for watch in watches for _, _, table, _ in watch.snapshot.tables)]
         self._sizes, self._expected = list(map(len, self._tables)), list(map(operator.call, self._readers))
-        wholes = [whole[:3] for watch in watches for whole in watch.snapshot.wholes if whole[0] is not None]
-        self._wholes = [(thing, name, reader, reader(thing)) for thing, name, reader in wholes]
+        lists = [table for watch in watches for owner, _, table, _ in watch.snapshot.tables if owner is table]
+        self._ordered = [one for one in (*hooks, *lists) if len(one) > 1 and ATOMS.issuperset(map(type, one))]
+        self._orders = list(map(tuple, self._ordered))
         self._places_of_values = [places.get(id(leaf)) for leaf, _ in self._values]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,11 +84,12 @@ class Guard:
             for reader, name, expected in zip(self._readers, self._names, self._expected):
                 if not same(reader(), expected):
                     return str(name)
-        if list(map(len, self._tables)) != self._sizes:
-            return "the number of hooks, attributes or entries"
-        for reader, name, dtype, requires_grad in self._tensors:
-            value = reader()
-            if getattr(value, "dtype", None) is not dtype or (value.requires_grad != requires_grad and is_plain(value)):
+        if list(map(len, self._tables)) != self._sizes or list(map(tuple, self._ordered)) != self._orders:
+            return "the number or the order of hooks, attributes or entries"
+        for reader, name, dtype, shape, requires_grad in self._tensors:
+            if getattr(value := reader(), "dtype", None) is not dtype or value.shape != shape:
+                return str(name)
+            if value.requires_grad != requires_grad and is_plain(value):
                 return str(name)
         if self.backward is not None and (name := self.backward.changed_tensor()):
             return name
@@ -101,9 +110,24 @@ class Guard:
             if (now.shape, now.device) != (expected.shape, expected.device) or not torch.equal(now, expected):
                 yield "the value of a tensor"
 
+    def _pin_shared(self, tests_identity: bool) -> None:
+        """A like tensor will not do for one that the module reads in another way too, or can tell from others."""
+        held = [*map(operator.call, self._readers), *[contents for *_, contents in self._wholes]]
+        items = [item for one in held for item in (one if type(one) is tuple else [one])]
+        others = {id(one): one for one in items if isinstance(one, Tensor)}
+        for reader, name, *_ in self._tensors:
+            if tests_identity or id(reader()) in others or vars(reader()):
+                self._add(reader, name)
+        for one in others.values():  # whose `.data` may be replaced
+            self._tensors.append((functools.partial(_itself, one), "a tensor", one.dtype, one.shape, one.requires_grad))
+
     def _add(self, reader: Reader, name: Any) -> None:
         self._readers.append(reader)
         self._names.append(name)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _reader(holder: Any, name: Any) -> Reader:
@@ -121,6 +145,8 @@ def _native_state(thing: Any, names: Set[str]) -> Iterator[tuple[Reader, str]]:
             yield functools.partial(getattr, thing, "grad"), "grad"
     elif kind_of(type(thing)) == "object" and not isinstance(thing, FunctionBase):
         yield functools.partial(type, thing), f"the class of a {type(thing).__name__}"
+        if not isinstance(thing, nn.Module | threading.local) and hasattr(thing, "__dict__"):
+            yield functools.partial(vars, thing), f"the attributes of a {type(thing).__name__}"
     elif isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # as in `torch.backends`
         flags = [name for name in names & vars(type(thing)).keys() if not name.startswith("__")]
         yield from ((functools.partial(getattr, thing, name), name) for name in flags)

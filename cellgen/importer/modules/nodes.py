@@ -76,7 +76,8 @@ class NodeCalling(NamedTuple):
 
         names = ["x", *map(state_name, range(len(self.states)))]
         names += [f"{name} at a leaf" for name in names]
-        return self._made(module, names, run, lambda both: [*self.read(both[0]), *self.read(both[1])])
+        made = self._made(module, names, run, lambda both: [*self.read(both[0]), *self.read(both[1])])
+        return made._replace(children=self.children)
 
     def over_forest(self, module: nn.Module, forest: Children, like: Like) -> Convention:
         """From x to the output and the states at every node."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ def run_untraced(module: nn.Module, work: Callable[[], T]) -> T:
 
     # Transforms and most tracers belong to one thread. An exporter's belongs to the process.
     with isolated(), ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+        return pool.submit(contextvars.copy_context().run, run).result()
 
 
 @contextlib.contextmanager

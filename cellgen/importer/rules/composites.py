@@ -33,7 +33,9 @@ def _bent(gap: Tensor, bend: Any) -> Tensor:
 
 
 def _huber(v: Tensor, target: Tensor, reduction: int = 1, delta: Any = 1.0) -> Tensor:
-    return _reduced(delta * _bent((v - target).abs(), delta), reduction)
+    gap = (v - target).abs()
+    slope = torch.where(gap >= delta, delta, gap)
+    return _reduced(slope * (gap - 0.5 * slope), reduction)
 
 
 def _smooth_l1(v: Tensor, target: Tensor, reduction: int = 1, beta: Any = 1.0) -> Tensor:

@@ -226,7 +226,10 @@ def _put(
     """`target[...] = value` with tensors among the indices."""
     codes = rows.adopt(target).codes
     if not accumulate and all(_is_fixed(rows, index) for index in indices):
-        return IndexMap(aten.index_put(codes, indices, rows.adopt(value).codes))
+        is_constant = isinstance(value, Tensor) and not rows.recorder.is_variable(value)
+        written = aten.index(torch.arange(codes.numel()).view(codes.shape), indices)
+        if written.unique().numel() == written.numel() or is_constant:  # else each write gets a gradient
+            return IndexMap(aten.index_put(codes, indices, rows.adopt(value).codes))
     places, dim, index, shape, order = _subscript(rows, codes.shape, indices)
     if places.unique().numel() < places.numel():
         raise unfusable("this writes at fixed indices that repeat, beside others. Use scatter or scatter_add")

@@ -131,7 +131,7 @@ class Peeling:
         if is_partial:
             with isolated():
                 general = rehearse(convention, examples)
-            if general.tape.outline() != traced.tape.outline():
+            if general.tape.sketch() != traced.tape.sketch() or _handed_on(general) != _handed_on(traced):
                 raise Unsteady("the step treats its first arguments unlike later ones", *convention.definition())
             traced = general
         if may_rehearse and (is_partial or loop.has_flags) and not traced.doubt and _stands_for(traced, inputs):
@@ -180,7 +180,14 @@ def _stands_for(traced: StepTrace, inputs: Sequence[Tensor]) -> bool:
         return False
     if tape.asked or tape.written or tape.reshaped or tape.shares:
         return False
+    if any(slot < tape.inputs and not inputs[slot].is_contiguous() for slot in tape.results):  # `contiguous` could
+        return False
     return all(type(tensor) is Tensor and not vars(tensor) for tensor in inputs)
+
+
+def _handed_on(traced: StepTrace) -> list[bool]:
+    """Which results are arguments themselves. After `contiguous`, that depends on their layout."""
+    return [slot < traced.tape.inputs for slot in traced.tape.results]
 
 
 def _as_given(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

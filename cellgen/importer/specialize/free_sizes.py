@@ -24,6 +24,7 @@ from ..capture.snapshots import undo
 from ..capture.step_trace import Convention, StepTrace, rehearse
 from ..internals import LocalDispatchMode, hidden_from_dynamo, tree_leaves, tree_map_only
 from .probes import Axes
+from .sizes import outlined_sizes
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPUTES = (
@@ -91,7 +92,7 @@ class FreeSizes:
             if doubled and repr(doubled.tape.numbers) != repr(usual.tape.numbers):
                 raise CellError(_COMPUTES, *self.convention.definition())
             one = self._trace_at(start | dict.fromkeys(group, 1))
-            if one and _operations(one) != _operations(usual):
+            if one and not _is_alike_at_one(one, usual, doubled):
                 special.append(group)
         return Conditions(guards, special, shapes)
 
@@ -242,8 +243,12 @@ def _is_polynomial(expression: Any) -> bool:
     return bool(expression.is_Atom or (not expression.is_Relational and expression.is_polynomial()))
 
 
-def _operations(traced: StepTrace) -> str:
-    return repr((traced.tape.methods, traced.tape.numbers))
+def _is_alike_at_one(one: StepTrace, usual: StepTrace, doubled: StepTrace | None) -> bool:
+    """For traces at three values of some sizes. The other sizes must stay, which a `squeeze` may move."""
+    found, expected, other = (traced and outlined_sizes(traced.tape, usual.tape) for traced in (one, usual, doubled))
+    if found is None or repr(one.tape.numbers) != repr(usual.tape.numbers):
+        return False
+    return all(size == own or own != twice for size, own, twice in zip(found, expected or (), other or ()))
 
 
 def _hints(exporter: Any) -> Any:

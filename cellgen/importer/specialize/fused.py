@@ -134,8 +134,9 @@ def run_step(
             with autocast_for(precision, device):
                 return run(plan, values, tensors, results, leading, precision, settings, **keywords)
         except BadIndex as cause:  # its name for the tensor is not the user's
-            remedy = "For one that counts from the end, add the size of the axis before the loop"
-            raise ValueError(f"the step is given the index {cause.args[1]}. {remedy}") from None
+            remedy = ". For one that counts from the end, add the size of the axis before the loop"
+            index = str(cause.args[1])
+            raise ValueError(f"the step is given the index {index}{remedy * index.startswith('-')}") from None
 
     if device.type == "mps":  # which has no float64
         return attempt(False)

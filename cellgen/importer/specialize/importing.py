@@ -29,7 +29,7 @@ from .gradients import reaches
 from .limits import check_tensors, check_weights
 from .probes import Axes, take_probes
 from .sandbox import Sandbox, dotted, sandboxed
-from .sizes import CHANGES, Term, check_uses, fits, fits_outline, terms_of
+from .sizes import CHANGES, Term, check_uses, fits, is_same_step, terms_of
 from .weights import Path
 
 
@@ -65,7 +65,6 @@ def import_step(
         message, where = hidden_state(next(iter(names), "an attribute"), real.watch)
         raise CellError(message, *(where or convention.definition()))
     free = tuple(sorted({*free, *by_size}))
-    check_uses(tape, second.traced.tape)
     sizes = terms_of(first, second)
     if real.tape.key() != tape.key() or not _same_numbers(tape, real.tape, free) or not fits(sizes, real, lengths):
         # Torch takes other paths at some sizes, such as 1. The step itself must not.
@@ -73,9 +72,9 @@ def import_step(
         is_same = _same_numbers(tape, real.tape, free) and _same_numbers(given, real.tape, ())
         if (
             not is_same
-            or not given.outline() == real.tape.outline() == tape.outline()
+            or not given.sketch() == real.tape.sketch() == tape.sketch()
             or order != _order_of_captured(tape, real.tape)
-            or not fits_outline(first, second, real, lengths)
+            or not is_same_step(first, second, real, lengths)
         ):
             raise _depends_on_size(convention, tape, real.tape)
 
@@ -84,6 +83,7 @@ def import_step(
         states = range(tape.inputs - real.states, tape.inputs)
         indices = index_arguments(tape, dict(zip(states, tape.results[real.outputs :])))
         lowered = [lower_step(convention, one.traced, stand, one.primes[1:], indices) for one in (first, second)]
+        check_uses(tape, second.traced.tape, first.primes[0])
         if not _is_one_cell(lowered, stand, tape.numbers):
             raise _depends_on_size(convention, tape, second.traced.tape)
         cell, weights, outputs, dtypes = lowered[0]

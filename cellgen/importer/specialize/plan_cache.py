@@ -125,7 +125,8 @@ def find_plan(
     autocast = is_any_autocast_on() and kind != "meta" and torch.is_autocast_enabled(kind)
     given = tuple([(example.dim(), example.dtype) for example in examples])
     kinds = convention.arguments, convention.shared, convention.is_one_sequence, convention.always_traces
-    key = (convention.name, kinds, given, autocast, traced.outputs, tape.key())
+    counts = convention.children and tuple([number == convention.children for number in tape.numbers])
+    key = (convention.name, kinds, counts, given, autocast, traced.outputs, tape.key())
     family = _families.get(key) or _Family()
     for entry in family.entries:
         if entry.serves(traced) and set(lengths) <= set(entry.lengths) and not (chunked and entry.lengths):

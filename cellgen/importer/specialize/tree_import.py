@@ -36,7 +36,7 @@ from . import check, importing, plan_cache
 from .fused import StepPlan
 from .probes import unused_primes
 from .sandbox import dotted, sandboxed
-from .sizes import check_uses
+from .sizes import check_uses, outlined_sizes
 from .weights import Like
 
 _FOREST = ((), (), (), (0,), (1, 2), (), (), (), (), (), (3, 4, 5), (6, 7, 8, 9, 10))
@@ -65,14 +65,16 @@ def check_counts(module: nn.Module, calling: NodeCalling, like: Like, counts: Co
     def is_usual(count: int) -> bool:
         try:
             tape = rehearse(convention, calling._replace(children=count).made(like), detailed=count == 1).tape
-        except StepFailed:
-            return False
+        except StepFailed as failure:
+            where = failure.args[1:] if failure.file else convention.definition()
+            raise CellError(
+                f"on nodes with {count} children, the module {failure.message}", *where
+            ) from failure.__cause__
         return _is_scaled(usual, calling.children, tape, count)
 
-    if others := sorted(count for count in counts if not is_usual(count)):
-        forest = [*[()] * others[-1], *[range(count) for count in others]]
-        with plan_cache.lock:
-            _import(module, calling, like, (), forest, " or ".join(map(str, others)))
+    if others := [str(count) for count in sorted(counts) if not is_usual(count)]:
+        message = f"the module does something else on nodes with {' or '.join(others)} children. {_CHANGES}"
+        raise CellError(message, *convention.definition())
 
 
 def _is_scaled(usual: Tape, prime: int, tape: Tape, count: int) -> bool:
@@ -89,7 +91,8 @@ def _is_scaled(usual: Tape, prime: int, tape: Tape, count: int) -> bool:
     if repr(numbers) != repr(tape.numbers) or leaves(usual) != leaves(tape):
         return False
     if count == 1 and usual.key() != tape.key():  # torch itself takes other paths at that size
-        return usual.methods == tape.methods
+        found, expected = (outlined_sizes(one, usual) for one in (tape, usual))
+        return found is not None and all(new in (old, scaled(old)) for old, new in zip(expected or (), found))
     return (
         usual.key() == tape.key()
         and all(new in (old, scaled(old)) for old, new in zip(usual.sizes, tape.sizes))
@@ -98,15 +101,7 @@ def _is_scaled(usual: Tape, prime: int, tape: Tape, count: int) -> bool:
 
 
 @whole_imports()
-def _import(
-    module: nn.Module,
-    calling: NodeCalling,
-    like: Like,
-    free: tuple[int, ...],
-    nodes: Children = _FOREST,
-    counts: str = "0 to 5",
-) -> StepPlan:
-    """The cell is checked on `nodes`, which have `counts` children."""
+def _import(module: nn.Module, calling: NodeCalling, like: Like, free: tuple[int, ...]) -> StepPlan:
     convention, examples = calling.convention(module), calling.made(like)
     traced = rehearse(convention, examples, detailed=True)
     tape, sandbox = traced.tape, importing.sandbox_for(traced)
@@ -126,15 +121,15 @@ def _import(
                     f"the module uses its number of children as a size. {_CHANGES}", *convention.definition()
                 )
         try:
-            difference = _difference(module, calling, like, traced, stand, plan, draws, nodes)
+            difference = _difference(module, calling, like, traced, stand, plan, draws, _FOREST)
         except StepFailed as failure:
             where = failure.args[1:] if failure.file else convention.definition()
-            message = f"on nodes with {counts} children, the module {failure.message}"
+            message = f"on nodes with 0 to 5 children, the module {failure.message}"
             raise CellError(message, *where) from failure.__cause__
         if difference is None:
             return plan
     raise CellError(
-        f"{difference} differs between the module and its trace on nodes with {counts} children. {_CHANGES}",
+        f"{difference} differs between the module and its trace on nodes with 0 to 5 children. {_CHANGES}",
         *convention.definition(),
     )
 
@@ -143,13 +138,13 @@ def _with_more_children(
     module: nn.Module, calling: NodeCalling, like: Like, traced: StepTrace
 ) -> tuple[NodeCalling, StepTrace] | None:
     """A trace at another prime, which must give the same cell. None if the module takes another branch there."""
-    calling = calling._replace(children=next(unused_primes(traced)))
+    batch, calling = calling.children, calling._replace(children=next(unused_primes(traced)))
     convention = calling.convention(module)
     with contextlib.suppress(StepFailed):
         other = rehearse(convention, calling.made(like), detailed=True)
         if other.tape.key() == traced.tape.key():
             try:
-                check_uses(traced.tape, other.tape)
+                check_uses(traced.tape, other.tape, batch)
             except CellError as cause:
                 raise CellError(f"this uses the number of children as a size. {_CHANGES}", *cause.args[1:]) from None
             return calling, other

@@ -315,3 +315,37 @@ def test_dicts_that_a_step_replaces_stay_the_objects_that_they_are():
 
     for function in (written_first, under_two_names):
         assert_fused(function, torch.randn(9, B, H).double(), {name: torch.ones(B, H).double() for name in "ch"})
+
+
+def copies_of_strided_inputs(x, h):
+    x, kept = x.transpose(0, 1).contiguous(), []
+    for t in range(x.size(1)):
+        kept.append(v := x[:, t].contiguous())
+        h = (h + v).tanh()
+    kept[3].zero_()
+    return x
+
+
+def views_of_an_output(x, h):
+    out, kept = torch.zeros_like(x), []
+    for t in range(len(x)):
+        out[t] = h = (h + x[t]).tanh()
+        kept.append(out[t])
+    out.zero_()
+    return torch.stack(kept)
+
+
+def views_of_two_steps(x, h):
+    x, kept = x * 1, []
+    for t in range(len(x) - 1):
+        kept.append(both := x[t : t + 2])
+        h = (h + both.sum(0)).tanh()
+    x.zero_()
+    return kept[3], both
+
+
+@pytest.mark.filterwarnings("ignore:fuse is running")
+@pytest.mark.parametrize("function", [copies_of_strided_inputs, views_of_an_output, views_of_two_steps])
+def test_an_item_shares_its_memory_where_the_originals_does(function):
+    x, h = torch.randn(400, B, H), torch.zeros(B, H)
+    torch.testing.assert_close(fuse(function)(x, h), function(x, h))

@@ -524,6 +524,55 @@ def a_factor_of_a_state_within_a_with(loop):
     return loop(step, 16 * torch.eye(2).double()[None], ones(2))[0][0, 0, 0].item()
 
 
+@program(fused=False, gives=[3, 3])
+def errors_of_operations_that_are_unused_or_asked_to_check(loop):
+    def counting(attempt, error):
+        def step(h, index):
+            try:
+                return h + 1 + 0 * attempt(index), None
+            except error:
+                return h, None
+
+        return loop(step, zero(), torch.tensor([[1], [1], [9], [1]]))[0].item()
+
+    def inverse(index):
+        return torch.linalg.inv_ex((index - 9.0)[:, None, None], check_errors=True)[0][:, 0, 0]
+
+    return [counting(lambda index: len(ones(5)[index]), IndexError), counting(inverse, RuntimeError)]
+
+
+# Data that reaches Python where no operator shows it
+
+
+@program(fused=False, gives=[[0, 1, 2]] * 5)
+def tensors_in_a_list(loop):
+    table = torch.arange(3.0)[:, None]
+    ways = (
+        lambda v: torch.tensor([v, 1.0]),
+        lambda v: v.new_tensor([[v]])[0],
+        lambda v: torch.Tensor([v]),
+        lambda v: table[[v.long()], :][0],
+        lambda v: torch.as_tensor(data=(v,)),
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Converting a tensor")
+        return [loop(lambda h, v, way=way: (h, way(v)), torch.zeros(()), table[:, 0])[1][:, 0].tolist() for way in ways]
+
+
+@program(fused=False, gives=3)
+def the_size_of_what_a_mask_chooses(loop):
+    xs = torch.tensor([[0.0, 0], [0, 0], [9, 9], [9, 0]])
+    return loop(lambda h, x: (h + len(x[x > 5]), None), torch.zeros(()), xs)[0].item()
+
+
+@program(fused=True, gives=[[1, 1], [1, 1]])
+def a_contiguous_copy_of_an_input_as_the_state(loop):
+    xs, start = ones(16).view(2, 4, 2).transpose(0, 1), torch.zeros(2, 2).double()
+    last = loop(lambda state, x: ((state[0] + x, x.contiguous()), None), (start, start), xs)[0][1]
+    xs.zero_()
+    return last.tolist()
+
+
 # One object or one piece of memory under two names
 
 
