@@ -7,6 +7,7 @@ import pickle
 import sys
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from imported import D, Step, imported
@@ -320,6 +321,11 @@ def in_a_class():
     return lambda: thing.gain, lambda _: setattr(thing, "__class__", type("Two", (), {"gain": 2.0}))
 
 
+def in_a_mask():
+    array = numpy.ma.array([0.0, 2.0], mask=[False, False])
+    return lambda: float(array.mean()), lambda _: array.__setitem__(0, numpy.ma.masked)
+
+
 def in_a_flag():
     flags = torch.backends.mkldnn
     return lambda: 1.0 if flags.enabled else 2.0, lambda patch: patch.setattr(flags, "enabled", False)
@@ -331,7 +337,7 @@ def in_a_flag():
     [
         lambda: in_a_script(lambda script: script.eval()),
         lambda: in_a_script(lambda script: setattr(script, "values", [2.0])),
-        *(in_a_pattern, in_a_gradient, in_a_class, in_a_flag),
+        *(in_a_pattern, in_a_gradient, in_a_class, in_a_mask, in_a_flag),
     ],
 )
 def test_step_follows_what_no_table_of_attributes_shows(make, monkeypatch):

@@ -51,7 +51,7 @@ def isolated(is_real: bool = False) -> Iterator[None]:
 
 def has_saving_hooks() -> bool:
     """Whether there are saved-tensor hooks. The plain loop asks too, also on a torch that cannot record."""
-    return RECORDING.problem() is None and internals.top_saved_tensor_hooks(False) is not None
+    return internals.top_saved_tensor_hooks is not None and internals.top_saved_tensor_hooks(False) is not None
 
 
 def _leave_export(stack: contextlib.ExitStack) -> None:

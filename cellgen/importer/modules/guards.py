@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import threading
@@ -9,6 +10,7 @@ import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -150,10 +152,23 @@ def _native_state(thing: Any, names: Set[str]) -> Iterator[tuple[Reader, str]]:
     elif isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # as in `torch.backends`
         flags = [name for name in names & vars(type(thing)).keys() if not name.startswith("__")]
         yield from ((functools.partial(getattr, thing, name), name) for name in flags)
+    elif isinstance(thing, numpy.ndarray | numpy.void):  # whose bytes say nothing of a shape or a mask
+        yield functools.partial(_described, thing), "an array"
+    elif isinstance(thing, int | float | str) and hasattr(thing, "__dict__") and not isinstance(thing, enum.Enum):
+        yield from ((_reader(vars(thing), name), name) for name in names & vars(thing).keys())
     elif _is_torch_setting(thing):
         yield thing, "the gradient mode" if thing is torch.is_grad_enabled else thing.__name__
     if isinstance(thing, torch.jit.ScriptModule):
         yield from ((functools.partial(_scripted, thing, name), name) for name in script_attributes(thing))
+
+
+def _described(array: Any) -> tuple[Any, ...]:
+    return (
+        array.shape,
+        array.dtype.str,
+        numpy.ma.getmask(array).tobytes(),
+        type(array) is numpy.void and array.tobytes(),
+    )
 
 
 def _scripted(module: nn.Module, name: str) -> tuple[Any, ...]:
