@@ -117,7 +117,7 @@ COMPILED_CALL = "_compiled_call_impl"
 # Torch's private Python modules, for the tables in `capture/purity.py`.
 TENSOR_MODULE, OPERATOR_MODULE, COMPILER_MODULE = "torch._tensor", "torch._ops", "torch._dynamo.convert_frame"
 TRANSFORM_MODULES = ("torch._higher_order_ops", "torch._functorch.vmap", "torch._functorch.eager_transforms")
-STATEFUL_NATIVES = ("torch._C._distributed", "torch._C.Generator")
+STATEFUL_NATIVES = ("torch._C._distributed", "torch._C.Generator", "torch._C._swap", "torch._C.DisableTorch")
 STATELESS_MODULES = (
     *(TENSOR_MODULE, OPERATOR_MODULE, "torch._tensor_str", "torch._VF", "torch._jit_internal", "torch._functorch"),
     *("torch.nn._reduction", "torch.utils._contextlib", "torch.utils._pytree"),
@@ -132,6 +132,9 @@ def _if_present(owner: Any, *names: str) -> list[Any]:
 
 
 MEMORY_QUERIES = _if_present(Tensor, "_version", "_base", "_is_view")
+# These read a tensor's numbers in C++, before or without any operator.
+READING_DATA = _if_present(torch, "_pad_packed_sequence", "_reshape_from_tensor", "choose_qparams_optimized")
+READING_DATA += _if_present(torch, "fbgemm_linear_quantize_weight")
 VALIDITY_CHECKS = _if_present(torch, "_is_all_true") + _if_present(Tensor, "_is_all_true")
 
 
@@ -208,6 +211,15 @@ def is_composite(overload: Any) -> bool:
     """Whether its only kernel is a call of other operators."""
     name = overload.name()
     return bool(_has_kernel(name) and _has_kernel_for(name, _COMPOSITE) and not _has_kernel_for(name, _CPU))
+
+
+OPERATOR_TYPES = frozenset((type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)))
+
+
+def namespace_of(operator: Any) -> str:
+    """For an overload, or all overloads of one name."""
+    name: str = getattr(operator, "overloadpacket", operator)._qualified_op_name
+    return name.partition("::")[0]
 
 
 def call_composite(overload: Any, *args: Any, **kwargs: Any) -> Any:

@@ -62,6 +62,8 @@ class MethodWatcher(TorchFunctionMode):
             recording.arguments = args, kwargs
             if (outline := recording.tape.outline) is not None:
                 known = len(recording.tape.numbers)
+            if type(func) in internals.OPERATOR_TYPES:
+                _check_operator(recording, func, (args, kwargs))
             if func in _HANDLERS and not recording.watch.is_sealed:
                 result = _HANDLERS[func](recording, func, *args, **kwargs)
             else:
@@ -91,6 +93,30 @@ def tensors_in_lists(function: str, arguments: tuple[Any, ...]) -> Iterator[Tens
     for value in values:
         if isinstance(value, list | tuple):
             yield from filter(torch.is_tensor, internals.tree_leaves(list(value)))
+
+
+def _check_operator(recording: Any, operator: Any, arguments: Any) -> None:
+    """A library's operator may be made of torch's, which alone would be seen, and also work on raw memory.
+
+    One that takes only weights is evaluated once for each call, as any expression of them is.
+    """
+    tensors = list(filter(torch.is_tensor, internals.tree_leaves(arguments)))
+    if internals.namespace_of(operator) not in _TORCHS and (not tensors or recording.has_rows(tensors)):
+        raise recording.refuse(
+            f"{operator} is not one of torch's operators. Write it with those, or move it out of the step"
+        )
+
+
+def _reads_arguments(recording: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    recording.check_readable(list(filter(torch.is_tensor, (*args, *kwargs.values()))))
+    return func(*args, **kwargs)
+
+
+def _splits(recording: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    cuts = [*args[1:], *(value for name, value in kwargs.items() if name != "input")]
+    if tensors := list(filter(torch.is_tensor, cuts)):
+        recording.check_readable(tensors)
+    return func(*args, **kwargs)
 
 
 def _reads(recording: Any, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -177,6 +203,7 @@ def _with(replacement: Callable[..., Any]) -> Handler:
     return lambda recording, func, *args, **kwargs: replacement(*args, **kwargs)
 
 
+_TORCHS = ("aten", "prim", "prims", "profiler")  # namespaces of operators
 _PLAIN = frozenset((Tensor, nn.Parameter))
 _VALIDATING = ("torch.distributions.distribution", "torch.distributions.constraints")
 _QUESTIONS = frozenset(("__get__", "size", "dim", "__len__", "numel", "is_contiguous", "contiguous"))
@@ -197,6 +224,9 @@ _HANDLERS: dict[Any, Handler] = {
         (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__), _reads
     ),  # in `Tensor([v])`
     **dict.fromkeys(_EXPOSE_MEMORY, _reads),
+    **dict.fromkeys(internals.READING_DATA, _reads_arguments),
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _splits),
+    **dict.fromkeys((Tensor.is_conj, torch.is_conj), _asks),
     **dict.fromkeys((Tensor.apply_, Tensor.map_), _refused(refusals.BRANCH)),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _refused(refusals.GRADIENT_HOOK)),
     Tensor.register_post_accumulate_grad_hook: _refused(refusals.GRADIENT_HOOK),

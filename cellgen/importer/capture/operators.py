@@ -14,7 +14,8 @@ from .. import internals
 # These take only a shape, a dtype or a device from their argument.
 LIKE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
 BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")  # with the same arguments
-_ANSWERS = ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
+# How the names start of those that answer from a tensor's shape or layout alone.
+_OF_METADATA = ("sym_", "size", "stride", "dim", "numel", "layout", "is_contiguous", "is_same_size", "_has_")
 _SPECIAL = ("lift_fresh", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 # These raise an error for some numbers, where a kernel gives NaN, or leaves them out if their result is unused.
 _RAISING = (
@@ -55,14 +56,16 @@ class Operator:
         self.draws = torch.Tag.nondeterministic_seeded in overload.tags
         self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
         self.takes_shape_only = self.name in LIKE
-        self.answers = self.name in _ANSWERS
+        values = ["Tensor" not in str(result.type) for result in schema.returns]
+        reads_data = any(values) and not self.name.startswith(_OF_METADATA)
+        self.answers = reads_data and all(values)  # it turns tensors into Python values, as `item` does
         # Autograd gives these a gradient of zeros, where kernels give none at all.
         self.is_flat = self.name.removesuffix("_") in _ROUNDING or any(a.name == "rounding_mode" for a in arguments)
         self.checks_data = self.name in (*_RAISING, *_CHECK_THEIR_DATA) or "check_errors" in str(schema)
         self.is_label = overload.namespace == "profiler"  # of `record_function`, which computes nothing
         self.is_effect = not schema.returns and not self.written
         is_shaped_by_data = torch.Tag.dynamic_output_shape in overload.tags and self.name != "one_hot"
-        self.is_special = self.is_effect or self.answers or is_shaped_by_data or self.name in _SPECIAL
+        self.is_special = self.is_effect or reads_data or is_shaped_by_data or self.name in _SPECIAL
         self.is_special |= self.checks_data or "sparse" in self.name or "mkldnn" in self.name.split("_")[1:]
 
     @functools.cached_property

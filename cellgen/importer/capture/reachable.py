@@ -38,6 +38,7 @@ _IMPLICIT = frozenset(
 ) - {"__class__", "__doc__"}
 _MODULES_OWN = frozenset(vars(nn.Module()))
 _FUNCTION_BASES = torch.autograd.Function.__mro__  # whose `forward` only raises
+_UNSEEN_IN_SCRIPTS = ("prim::SetAttr", "prim::Print", "prim::tolist", "aten::tensor_split")
 _SETTER = contextvars.Context()  # an opaque object
 _IMMUTABLE = 1 << 8  # among a class's flags: it cannot be given attributes
 # These give the items of a container without running a method of its subclass.
@@ -248,7 +249,9 @@ class Reachable:
     def _script(self, script: Any, name: str) -> None:
         internals.forget_optimized_graphs(script)  # a script that has run a few times hides its operations
         graph = script.inlined_graph
-        if any(graph.findAllNodes(kind) for kind in ("prim::SetAttr", "prim::Print")):
+        texts = [node for kind in ("aten::str", "aten::format") for node in graph.findAllNodes(kind)]
+        shows_tensor = any("Tensor" in str(value.type()) for node in texts for value in node.inputs())
+        if shows_tensor or any(map(graph.findAllNodes, _UNSEEN_IN_SCRIPTS)):
             self.refuse(name, script)
 
     def _container(self, container: Any, name: str) -> None:

@@ -391,6 +391,8 @@ class Recording(LocalDispatchMode):
                     continue
                 if (storage := storage_of(target)) in outside:
                     raise self.refuse(refusals.IN_PLACE, thing=outside[storage])
+                if storage not in arguments and not target.untyped_storage().resizable():
+                    raise self.refuse("this writes to a tensor that shares its memory with an array. Work on a clone")
                 if storage in map(storage_of, tape.tensors[: self._forward_slots]):
                     raise self.refuse(refusals.BACKWARD_IN_PLACE)
                 pairs = [tuple(map(storage_of, pair)) for pair in self.maybe_views if self._gradients is None]

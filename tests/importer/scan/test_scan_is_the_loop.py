@@ -559,6 +559,38 @@ def tensors_in_a_list(loop):
         return [loop(lambda h, v, way=way: (h, way(v)), torch.zeros(()), table[:, 0])[1][:, 0].tolist() for way in ways]
 
 
+@torch.library.custom_op("scan_tests::first", mutates_args=())
+def first(v: torch.Tensor) -> float:
+    return float(v[0])
+
+
+LIBRARY = torch.library.Library("scan_tests", "FRAGMENT")
+LIBRARY.define("through_numpy(Tensor v) -> Tensor")
+LIBRARY.impl("through_numpy", lambda v: torch.from_numpy(v.detach().numpy() + 0), "CompositeImplicitAutograd")
+
+
+def into_an_array(v):
+    array = numpy.zeros(1, "float32")
+    torch.from_numpy(array).copy_(v)
+    return float(array[0])
+
+
+def swapped_in(v):
+    torch.utils.swap_tensors(other := torch.zeros(1), v * 1)
+    return other
+
+
+@program(fused=False, gives=[3] * 6)
+def numbers_that_torch_reads_out_of_sight(loop):
+    script = torch.jit.CompilationUnit("def first(v):\n    values: List[float] = v.tolist()\n    return values[0]\n")
+    ways = (
+        lambda v: len(torch.ones(4).tensor_split(v.long())[0]),
+        *(script.first, first, torch.ops.scan_tests.through_numpy, into_an_array, swapped_in),
+    )
+    xs = torch.arange(3.0)[:, None]
+    return [loop(lambda h, v, way=way: (h + way(v), None), torch.zeros(1), xs)[0].item() for way in ways]
+
+
 @program(fused=False, gives=3)
 def the_size_of_what_a_mask_chooses(loop):
     xs = torch.tensor([[0.0, 0], [0, 0], [9, 9], [9, 0]])
