@@ -294,7 +294,9 @@ def test_a_step_with_too_many_operations(monkeypatch):
     assert refusal.value.source == "h = h.tanh()"
 
 
-def test_what_the_trace_cannot_see_is_caught_by_the_comparison():
+def test_what_the_trace_cannot_see_is_caught_by_the_comparison(monkeypatch):
+    monkeypatch.setattr("cellgen.importer.capture.purity._STATEFUL", ())  # or the watch would refuse it first
+
     def step(m, x, h):
         v = m.ih(x) + h
         with torch._C.DisableTorchFunction():

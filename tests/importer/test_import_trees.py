@@ -204,3 +204,13 @@ def test_an_integer_that_keeps_changing_is_followed_with_a_warning(monkeypatch):
     node.shift = 2
     with pytest.warns(RuntimeWarning, match="keeps changing"):
         torch.testing.assert_close(layer(x, Forest.from_parents([[-1]]))[0], node.fx(x).roll(2, -1))
+
+
+def test_a_shortcut_for_one_child_and_a_mean_of_none():
+    class Mean(nn.Module):
+        def forward(self, x, h):
+            return x + (h[0] if len(h) == 1 and self.training else h.mean(0))
+
+    x, forest = torch.tensor([[1.0], [2], [4]]), Forest.from_parents([[-1, 0, 1]])
+    assert from_tree_module(Mean(), x[0], x, backend="torch")(x, forest)[0][0] == 7
+    assert from_tree_module(Mean().eval(), x[0], x, leaves="empty", backend="torch")(x, forest)[0].isnan().all()

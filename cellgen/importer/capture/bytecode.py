@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dis
+import functools
 import itertools
 import types
 from collections.abc import Sequence, Set
@@ -24,6 +25,7 @@ MUTATORS = frozenset(
 )
 # Functions whose result can differ between a tensor and an equal one.
 _IDENTITY = frozenset(("id", "hash", "is_", "is_not", "is_set_to"))
+_CATCHING = frozenset(("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "POP_EXCEPT"))  # the last as a `finally` that returns has
 
 
 class Line(NamedTuple):
@@ -50,19 +52,29 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
     return {number: _line(group, tried, matches) for number, group in groups.items()}
 
 
+def may_return_true(code: types.CodeType) -> bool:
+    """As an `__exit__` does that swallows an error."""
+    for before, own in itertools.pairwise(dis.get_instructions(code)):
+        value = own if own.opname == "RETURN_CONST" else before
+        if own.opname in ("RETURN_VALUE", "RETURN_CONST") and (value.argval or not value.opname.endswith("_CONST")):
+            return True
+    return False
+
+
 def _tried(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> set[int]:
-    """The offsets of the instructions within a `try`, also by way of a `with` inside it."""
-    starts = {one.offset: (one.opname, after.opname) for one, after in itertools.pairwise(instructions)}
+    """The offsets of the instructions whose errors may reach an `except`, also by way of a `with` or a `finally`."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     handlers = {offset: entry.target for entry in entries for offset in range(entry.start, entry.end)}
 
-    def is_tried(offset: int) -> bool:
-        first, second = starts.get(handler := handlers[offset], ("", ""))
-        if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
+    @functools.cache
+    def catches(handler: int) -> bool:
+        kinds = [one.opname for one in instructions if one.offset >= handler]
+        own = itertools.takewhile(lambda kind: kind not in ("RERAISE", "WITH_EXCEPT_START"), kinds)
+        if kinds[0] == "PUSH_EXC_INFO" and (kinds[1] == "POP_TOP" or not _CATCHING.isdisjoint(own)):
             return True
-        return handler > offset and handler in handlers and is_tried(handler)
+        return handlers.get(handler, -1) > handler and catches(handlers[handler])
 
-    return set(filter(is_tried, handlers))
+    return {offset for offset, handler in handlers.items() if catches(handler)}
 
 
 def _line(instructions: Sequence[dis.Instruction], tried: Set[int], matches: bool) -> Line:

@@ -28,7 +28,7 @@ from ...runtime.internals import is_any_autocast_on
 from .. import internals
 from ..internals import hidden_from_dynamo
 from . import purity
-from .bytecode import Line, lines_of
+from .bytecode import Line, lines_of, may_return_true
 from .purity import ATOMS, Trust
 from .reachable import MOST_OBJECTS, Reachable, Replace, tables_of
 from .snapshots import Change
@@ -102,7 +102,7 @@ class Watch(Reachable):
         self._roots, self._on_opaque = roots, on_opaque
         self._writes_any_attribute = False  # whether a line has used `setattr` or its like
         self._defined: set[int] = set()  # the ids of the codes of functions that the step itself defines
-        self._contexts = 0  # how many context managers with a followed `__exit__` the step is in
+        self._contexts: dict[int, Any] = {}  # by id, the context managers with followed methods that the step is in
         self._frame: FrameType | None = None  # the last one seen, for the line of a refusal
         self.is_sealed = False  # while a function runs that is not followed, and neither is what it calls
 
@@ -146,7 +146,7 @@ class Watch(Reachable):
     def may_catch(self) -> bool:
         """Whether the step might catch an error that was raised now."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_trace == self._on_line)
-        return self._contexts > 0 or any(line.is_in_try for line in map(_line_at, frames) if line is not None)
+        return any(map(_is_in_try, frames)) or any(map(_may_swallow, self._contexts.values()))
 
     def line_with(self, name: str) -> Location | None:
         """A line that has run and uses `name`. The user's own lines, and assignments, are preferred."""
@@ -196,7 +196,10 @@ class Watch(Reachable):
                 self.refuse(code.co_qualname, code)
             return None
         self._defined |= inner
-        self._contexts += (code.co_name == "__enter__") - (code.co_name == "__exit__")
+        if code.co_name in ("__enter__", "__exit__") and code.co_argcount:
+            manager = frame.f_locals[code.co_varnames[0]]
+            self._contexts.pop(id(manager), None)
+            self._contexts.update({id(manager): manager} if code.co_name == "__enter__" else {})
         for function in self.functions.get(id(code), ()):
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._entry(function, name, "a default argument")
@@ -285,6 +288,18 @@ class Watch(Reachable):
                 if isinstance(thing, list | tuple | dict) and len(things) < MOST_OBJECTS:
                     things += [item for item in gc.get_referents(thing) if type(item) not in ATOMS]
                 self._open(thing)
+
+
+def _is_in_try(frame: FrameType | None) -> bool:
+    return frame is not None and (line := _line_at(frame)) is not None and line.is_in_try
+
+
+def _may_swallow(manager: Any) -> bool:
+    """An `ExitStack` does only what the managers on it do, and a `contextmanager` what its generator does."""
+    if type(manager).__module__ == "contextlib" and hasattr(manager, "gen"):
+        return _is_in_try(manager.gen.gi_frame)
+    code = getattr(type(manager).__exit__, "__code__", None)
+    return type(manager) is not contextlib.ExitStack and (code is None or may_return_true(code))
 
 
 def _modes(_: Any) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ _TRUSTED = (
     *("cellgen", "abc", "enum", "typing", "numbers", "numpy._core", "numpy.linalg", *internals.STATELESS_MODULES),
     *("torch.functional", "torch.nn.functional", "torch.nn.attention", "torch.nn.parameter", "torch.overrides"),
     *("torch.autograd", "torch.amp", "torch.cuda.amp", "torch.distributions", "torch.jit", "torch.compiler"),
-    *("torch.utils.checkpoint", "torch.utils.hooks", "torch.fx"),
+    *("torch.utils.checkpoint", "torch.utils.hooks", "torch.fx", "pybind11_builtins"),
 )
 _PURE_MODULES = frozenset(
     ("builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections")

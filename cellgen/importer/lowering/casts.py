@@ -26,6 +26,9 @@ _CHOICES = frozenset(
     "hardshrink threshold nan_to_num constant_pad_nd full full_like new_full scalar_tensor "
     "remainder fmod".split()
 )
+_FILLS = frozenset(
+    ("fill", "constant_pad_nd", "full", "full_like", "new_full", "scalar_tensor")
+)  # which choose nothing
 # A last bit of their operand can change the whole result, as in a comparison.
 _TESTS = frozenset(
     "sign sgn isinf isposinf isneginf nan_to_num heaviside threshold hardshrink argmax argmin max min topk "  # noqa: SIM905
@@ -35,6 +38,7 @@ _TESTS = frozenset(
 _KINKS = frozenset(
     "clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin amax amin max_pool2d_with_indices".split()  # noqa: SIM905
 )
+THRESHOLDS = (COMPARISONS | _CHOICES | _TESTS | _KINKS | {"relu", "leaky_relu", "elu", "abs", "softshrink"}) - _FILLS
 _PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution"))
 # The torch functions whose casts the user wrote. TorchScript has no name for its own.
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float", "copy_", "__setitem__", "as_tensor", "asarray", "")

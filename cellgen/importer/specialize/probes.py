@@ -37,7 +37,7 @@ def take_probes(
     convention: Convention, real: StepTrace, examples: Sequence[Tensor], lengths: Sequence[Axes]
 ) -> tuple[Probe, Probe]:
     sizes, count = varying(real.shapes, lengths), 1 + len(lengths)
-    primes = list(itertools.islice(unused_primes(real), 2 * count))
+    primes = list(itertools.islice(_unused_primes(real), 2 * count))
     # A length is the larger, to leave room for a window.
     first, second = (primes[0], *primes[2::2]), (primes[1], *primes[3::2])
 
@@ -62,7 +62,7 @@ def take_probes(
     raise _explained(failure, real, convention, first[0]) from failure.__cause__
 
 
-def unused_primes(real: StepTrace) -> Iterator[int]:
+def _unused_primes(real: StepTrace) -> Iterator[int]:
     sizes = {abs(size) for tensor in real.tape.tensors for size in tensor.shape} | set(map(abs, real.tape.sizes))
     for number in itertools.count(7):
         is_prime = all(number % factor for factor in range(2, math.isqrt(number) + 1))

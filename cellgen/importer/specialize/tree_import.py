@@ -25,16 +25,16 @@ from ...runtime.request import Request, Stack
 from ..capture.replay import TapeReplay
 from ..capture.step_trace import StepFailed, StepTrace, rehearse
 from ..capture.tape import Tape
+from ..lowering.casts import THRESHOLDS
 from ..lowering.lowerer import Lowerer
 from ..lowering.refusals import mixes_rows
 from ..lowering.step import LoweringReplay, StandIns, with_weights
 from ..lowering.tree_leaves import with_own_branch, with_zero_child
 from ..modules.calling import state_name
-from ..modules.nodes import Children, NodeCalling, row_shape
+from ..modules.nodes import Children, NodeCalling, row_shape, unused_prime
 from ..rules.draws import Draw, DrawLayout, SameDraws
 from . import check, importing, plan_cache
 from .fused import StepPlan
-from .probes import unused_primes
 from .sandbox import dotted, sandboxed
 from .sizes import check_uses, outlined_sizes
 from .weights import Like
@@ -62,19 +62,26 @@ def check_counts(module: nn.Module, calling: NodeCalling, like: Like, counts: Co
     convention = calling.convention(module)
     usual = rehearse(convention, calling.made(like), detailed=True).tape
 
-    def is_usual(count: int) -> bool:
+    def tape_of(count: int) -> Tape:
         try:
-            tape = rehearse(convention, calling._replace(children=count).made(like), detailed=count == 1).tape
+            return rehearse(convention, calling._replace(children=count).made(like), detailed=count == 1).tape
         except StepFailed as failure:
             where = failure.args[1:] if failure.file else convention.definition()
-            raise CellError(
-                f"on nodes with {count} children, the module {failure.message}", *where
-            ) from failure.__cause__
-        return _is_scaled(usual, calling.children, tape, count)
+            raise CellError(f"on nodes with {count} children, the module {failure.message}", *where) from None
 
-    if others := [str(count) for count in sorted(counts) if not is_usual(count)]:
-        message = f"the module does something else on nodes with {' or '.join(others)} children. {_CHANGES}"
-        raise CellError(message, *convention.definition())
+    tapes = {count: tape_of(count) for count in sorted(counts)}
+    if others := [count for count, tape in tapes.items() if not _is_scaled(usual, calling.children, tape, count)]:
+        shown = " or ".join(map(str, others))
+        if any(map(_has_threshold, (usual, *[tapes[count] for count in others]))):
+            message = f"the module does something else on nodes with {shown} children. {_CHANGES}"
+            raise CellError(message, *convention.definition())
+        with plan_cache.lock:
+            _import(module, calling, like, (), [*[()] * others[-1], *map(range, others)], shown)
+
+
+def _has_threshold(tape: Tape) -> bool:
+    """If not, another branch that is equal on random numbers is equal on all."""
+    return any(type(event) is tuple and event[0].name.removesuffix("_") in THRESHOLDS for event in tape.events)
 
 
 def _is_scaled(usual: Tape, prime: int, tape: Tape, count: int) -> bool:
@@ -101,13 +108,23 @@ def _is_scaled(usual: Tape, prime: int, tape: Tape, count: int) -> bool:
 
 
 @whole_imports()
-def _import(module: nn.Module, calling: NodeCalling, like: Like, free: tuple[int, ...]) -> StepPlan:
+def _import(
+    module: nn.Module,
+    calling: NodeCalling,
+    like: Like,
+    free: tuple[int, ...],
+    nodes: Children = _FOREST,
+    counts: str = "0 to 5",
+) -> StepPlan:
+    """The cell is checked on `nodes`, which have `counts` children."""
     convention, examples = calling.convention(module), calling.made(like)
     traced = rehearse(convention, examples, detailed=True)
     tape, sandbox = traced.tape, importing.sandbox_for(traced)
     again, half = _with_more_children(module, calling, like, traced), len(tape.methods) // 2
-    # If the module calls the same methods at a leaf, a cell with no branch for leaves is tried first.
-    for branches in (False, True) if tape.methods[:half] == tape.methods[half:] else (True,):
+    # If the module calls the same methods at a leaf, a cell with no branch for leaves is tried first. A cell's mean of
+    # no children is 0, where torch's is NaN.
+    is_alike = tape.methods[:half] == tape.methods[half:] and not (calling.leaves == "empty" and "mean" in tape.methods)
+    for branches in (False, True) if is_alike else (True,):
         with sandboxed():
             stand = importing.stand_ins_for(convention, tape, range(len(tape.captured)), tape, free, sandbox)
             try:
@@ -121,15 +138,15 @@ def _import(module: nn.Module, calling: NodeCalling, like: Like, free: tuple[int
                     f"the module uses its number of children as a size. {_CHANGES}", *convention.definition()
                 )
         try:
-            difference = _difference(module, calling, like, traced, stand, plan, draws, _FOREST)
+            difference = _difference(module, calling, like, traced, stand, plan, draws, nodes)
         except StepFailed as failure:
             where = failure.args[1:] if failure.file else convention.definition()
-            message = f"on nodes with 0 to 5 children, the module {failure.message}"
+            message = f"on nodes with {counts} children, the module {failure.message}"
             raise CellError(message, *where) from failure.__cause__
         if difference is None:
             return plan
     raise CellError(
-        f"{difference} differs between the module and its trace on nodes with 0 to 5 children. {_CHANGES}",
+        f"{difference} differs between the module and its trace on nodes with {counts} children. {_CHANGES}",
         *convention.definition(),
     )
 
@@ -138,7 +155,8 @@ def _with_more_children(
     module: nn.Module, calling: NodeCalling, like: Like, traced: StepTrace
 ) -> tuple[NodeCalling, StepTrace] | None:
     """A trace at another prime, which must give the same cell. None if the module takes another branch there."""
-    batch, calling = calling.children, calling._replace(children=next(unused_primes(traced)))
+    sizes = [*traced.tape.all_sizes(), *traced.tape.numbers]
+    batch, calling = calling.children, calling._replace(children=unused_prime(sizes))
     convention = calling.convention(module)
     with contextlib.suppress(StepFailed):
         other = rehearse(convention, calling.made(like), detailed=True)

@@ -19,6 +19,7 @@ import random_effects
 import torch
 from looping import by_hand
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from cellgen import scan
@@ -483,6 +484,20 @@ def with_suppression(x):
     return x * 0
 
 
+@contextlib.contextmanager
+def forgiving():
+    try:  # noqa: SIM105
+        yield
+    except RuntimeError:
+        pass
+
+
+def with_a_generator(x):
+    with forgiving():
+        return factored(x)
+    return x * 0
+
+
 def with_a_try_around_a_with(x):
     try:
         with torch.no_grad():
@@ -491,13 +506,16 @@ def with_a_try_around_a_with(x):
         return x * 0
 
 
-@program(fused=False, gives=[[5, 3, 0]] * 2)
+@program(fused=False, gives=[[5, 3, 3, 0]] * 2)
 def errors_that_the_step_catches(loop):
     def last(function, at):
         xs = ones(4)[..., None].index_fill(0, torch.tensor(at), -1)
         return loop(lambda h, x: (h + function(x), None), zero()[None], xs)[0].item()
 
-    return [[last(one, at) for one in (with_jitter, with_suppression, with_a_try_around_a_with)] for at in (0, 2)]
+    return [
+        [last(one, at) for one in (with_jitter, with_suppression, with_a_generator, with_a_try_around_a_with)]
+        for at in (0, 2)
+    ]
 
 
 @program(fused=False, gives=["_LinAlgError", "ValueError", "RuntimeError"])
@@ -513,6 +531,28 @@ def errors_that_the_step_does_not_catch(loop):
         lambda x: torch._assert_async((x > 0).all()),
     )
     return list(map(raised, checks, (0, 0, 2)))
+
+
+@contextlib.contextmanager
+def tidying():
+    try:
+        yield
+    finally:
+        len("")
+
+
+@program(fused=True, gives=6)
+def a_lookup_within_blocks_that_catch_nothing(loop):
+    table = torch.arange(3.0)
+
+    def step(h, index):
+        try:
+            with contextlib.nullcontext(), tidying(), sdpa_kernel(SDPBackend.MATH):
+                return h + table[index], None
+        finally:
+            len("")
+
+    return loop(step, torch.zeros(1), torch.full((3, 1), 2))[0].item()
 
 
 @program(fused=True, gives=2)
