@@ -228,10 +228,13 @@ class Recording(LocalDispatchMode):
             self.slot(tensor)
 
     def must_check(self) -> bool:
-        """Whether to make a check of data that kernels leave out. Made-up numbers might fail it."""
+        """Whether to make a check of data that kernels leave out. Made-up numbers might fail it.
+
+        It waits for a GPU, which the capture of a graph does not allow.
+        """
         if self.watch.may_catch():
             raise self.refuse(refusals.CAUGHT)
-        return self.draws is not None
+        return self.draws is not None and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def returned(self, slots: Sequence[int]) -> None:
         if self.tape.outline is not None:

@@ -40,8 +40,12 @@ def holds_at(layer: Any, index: int, batch: Any, keywords: Mapping[str, Any]) ->
     variant, calling = layer._stored()[index], layer._callings[index]
     forms = variant.cell.compiled.argument_forms[1 + len(calling.inputs) :]
     lengths: list[Any] = [None for _ in variant.cell.lengths]
-    for name, form in zip(calling.statics, forms):
+    for place, (name, form) in enumerate(zip(calling.statics, forms), 1 + len(calling.inputs)):
         given = keywords.get(name)
+        if isinstance(given, Tensor) and variant.shapes is not None and not form.has_lengths:
+            fixed = variant.shapes[place][1:]  # by a module that could not leave it free, or has had no other yet
+            if given.dim() == 1 + len(fixed) and tuple(given.shape[1:]) != tuple(fixed):
+                return False
         for axis, length in enumerate(form.axes):
             if length is not None and isinstance(given, Tensor) and given.dim() >= len(form.axes):
                 lengths[length] = given.shape[axis - len(form.axes)]
