@@ -220,9 +220,8 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.detach_, torch.detach_), _refused(refusals.REQUIRES_GRAD)),
     **dict.fromkeys((_PROPERTIES.grad.__set__, _PROPERTIES.grad.__delete__), _refused(refusals.AUTOGRAD)),
     **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), _reads),
-    **dict.fromkeys(
-        (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__), _reads
-    ),  # in `Tensor([v])`
+    # `torch.Tensor([v])` calls these with dispatch modes off.
+    **dict.fromkeys((Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__), _reads),
     **dict.fromkeys(_EXPOSE_MEMORY, _reads),
     **dict.fromkeys(internals.READING_DATA, _reads_arguments),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _splits),

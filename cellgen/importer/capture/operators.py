@@ -17,19 +17,9 @@ BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")  # 
 # How the names start of those that answer from a tensor's shape or layout alone.
 _OF_METADATA = ("sym_", "size", "stride", "dim", "numel", "layout", "is_contiguous", "is_same_size", "_has_")
 _SPECIAL = ("lift_fresh", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
+_LOOKUPS = ("index", "index_select", "embedding", "gather", "take")
 # These raise an error for some numbers, where a kernel gives NaN, or leaves them out if their result is unused.
-_RAISING = (
-    "_linalg_check_errors",
-    "binary_cross_entropy",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "index",
-    "index_select",
-    "embedding",
-    "gather",
-    "take",
-)
+_RAISING = ("_linalg_check_errors", "binary_cross_entropy", "floor_divide", "remainder", "fmod", *_LOOKUPS)
 _ROUNDING = ("sign", "sgn", "floor", "ceil", "round", "trunc")
 _CHECK_THEIR_DATA = ("bernoulli", "bernoulli_", "multinomial", "normal", "poisson")
 

@@ -163,12 +163,8 @@ def _native_state(thing: Any, names: Set[str]) -> Iterator[tuple[Reader, str]]:
 
 
 def _described(array: Any) -> tuple[Any, ...]:
-    return (
-        array.shape,
-        array.dtype.str,
-        numpy.ma.getmask(array).tobytes(),
-        type(array) is numpy.void and array.tobytes(),
-    )
+    record = type(array) is numpy.void and array.tobytes()  # which is a view of its array
+    return array.shape, array.dtype.str, numpy.ma.getmask(array).tobytes(), record
 
 
 def _scripted(module: nn.Module, name: str) -> tuple[Any, ...]:

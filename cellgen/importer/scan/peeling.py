@@ -180,8 +180,8 @@ def _stands_for(traced: StepTrace, inputs: Sequence[Tensor]) -> bool:
         return False
     if tape.asked or tape.written or tape.reshaped or tape.shares:
         return False
-    if any(slot < tape.inputs and not inputs[slot].is_contiguous() for slot in tape.results):  # `contiguous` could
-        return False
+    if any(slot < tape.inputs and not inputs[slot].is_contiguous() for slot in tape.results):
+        return False  # `contiguous` hands on the copy itself, where it would copy the argument
     return all(type(tensor) is Tensor and not vars(tensor) for tensor in inputs)
 
 
