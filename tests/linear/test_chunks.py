@@ -281,6 +281,7 @@ def test_second_derivatives_and_transforms():
 
 
 def test_compiled_exported_and_pickled():
+    torch.compiler.reset()  # earlier tests may have used up the recompilations of a layer
     layer = delta(dtype=torch.float64, chunked=True)
     given = inputs_of(layer, 20)
     expected, (_, x), *rest = output_of(layer, given), *given.items()
