@@ -2,9 +2,12 @@
 
 import contextvars
 import copy
+import decimal
 import io
 import pickle
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy
@@ -326,6 +329,15 @@ def in_a_mask():
     return lambda: float(array.mean()), lambda _: array.__setitem__(0, numpy.ma.masked)
 
 
+def in_a_version():
+    tensor = torch.ones(1)
+    return lambda: 1.0 + tensor._version, lambda _: tensor.add_(0)
+
+
+def in_a_precision():
+    return lambda: float(decimal.Decimal(3) / 2 > 1.6) + 1, lambda patch: patch.setattr(decimal.getcontext(), "prec", 1)
+
+
 def in_a_flag():
     flags = torch.backends.mkldnn
     return lambda: 1.0 if flags.enabled else 2.0, lambda patch: patch.setattr(flags, "enabled", False)
@@ -337,7 +349,7 @@ def in_a_flag():
     [
         lambda: in_a_script(lambda script: script.eval()),
         lambda: in_a_script(lambda script: setattr(script, "values", [2.0])),
-        *(in_a_pattern, in_a_gradient, in_a_class, in_a_mask, in_a_flag),
+        *(in_a_pattern, in_a_gradient, in_a_class, in_a_mask, in_a_version, in_a_precision, in_a_flag),
     ],
 )
 def test_step_follows_what_no_table_of_attributes_shows(make, monkeypatch):
@@ -421,3 +433,17 @@ def test_a_change_of_a_size_an_order_or_a_second_name(name, call):
         assert_alike(run(xs), loop(module, xs, xs[0] * 0), tolerance=1e-6)
 
     contextvars.copy_context().run(before_and_after)
+
+
+def test_a_value_that_each_thread_has_for_itself():
+    class Settings(threading.local):
+        gain = 1.0
+
+    settings, x = Settings(), torch.ones(1, 1)
+    layer = from_module(Gaining(lambda: settings.gain), x, x, backend="torch")
+    settings.gain = 2.0
+    with pytest.raises(ValueError, match="Call the layer once by itself"):
+        CALLS["func"](layer)(x[None])
+    assert layer.step(x)[0].item() == CALLS["func"](layer)(x[None]).item() == 2
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(layer.step, x).result()[0].item() == 1

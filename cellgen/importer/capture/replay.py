@@ -168,6 +168,8 @@ class TapeReplay:
             args = [self._operand(call, place, item, slots) for place, item in enumerate(call.args)]
             kwargs = {name: self._operand(call, name, item, slots) for name, item in call.kwargs.items()}
             made = self._evaluate(call, args, kwargs)
+            if self._sandbox and (dtype := self.casts.of_ramp(call)):
+                made = self.rounded(made, dtype)
             for slot, value in zip(call.results, made if isinstance(made, list | tuple) else (made,)):
                 if slot is not None and call.cut and call.operator.overload.is_view and value.requires_grad:
                     value = value.detach()  # such a view claims to require a gradient, but passes none on

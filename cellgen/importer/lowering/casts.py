@@ -91,6 +91,11 @@ class Casts:
         slot = call.results[0] if call.results else None
         return None if slot is None else self._tensors[slot].dtype
 
+    def of_ramp(self, call: TapeCall) -> torch.dtype | None:
+        """The 16 bits of an `arange` or the like, in which positions run together from 256 or 2,048 on."""
+        dtype = self.result(call) if call.operator.name in ("arange", "linspace") else None
+        return dtype if dtype is not None and dtype in self.narrow and dtype.itemsize == 2 else None
+
     def of_argument(self, call: TapeCall, key: int | str, item: Any, in_backward: bool) -> torch.dtype | None:
         """The dtype that an argument is to be converted to first, if the cell could tell the difference."""
         if type(item) is Number:

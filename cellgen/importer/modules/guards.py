@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import enum
 import functools
 import operator
@@ -21,7 +22,7 @@ from ..capture.purity import ATOMS, kind_of
 from ..capture.snapshots import MISSING, read, same
 from ..capture.step_trace import StepTrace
 from ..capture.structures import LEAF, flatten
-from ..internals import HOOKS, FunctionBase, own_buffers, script_attributes, storage_of, tree_leaves
+from ..internals import HOOKS, FunctionBase, own_buffers, script_attributes, storage_of, tree_leaves, version_of
 from .wiring import holders
 
 Reader = Callable[[], Any]
@@ -44,6 +45,7 @@ class Guard:
         parts = [part for _, part in holders(module)]
         own = {id(table) for part in parts for table in (vars(part), own_parameters(part), own_buffers(part))}
         written = {change.place for change in traced.writes}
+        self._is_per_thread = any(isinstance(thing, threading.local) for thing in traced.watch.objects.values())
         self._values, places = values_read(traced), dict[int, Reader]()
         wholes = [whole[:3] for watch in watches for whole in watch.snapshot.wholes if whole[0] is not None]
         self._wholes = [(thing, name, reader, reader(thing)) for thing, name, reader in wholes]
@@ -98,7 +100,9 @@ class Guard:
         return next(self._rare_changes(), None) if self._written or self._ties or self._wholes or self._values else None
 
     def has_read_real_values(self) -> bool:
-        """False if a value that the module turns into Python was made up for the trace."""
+        """False if a value that the module turns into Python was made up for the trace, or was another thread's."""
+        if self._is_per_thread:
+            return False
         return all(place is None or place() is leaf for (leaf, _), place in zip(self._values, self._places_of_values))
 
     def _rare_changes(self) -> Iterator[str]:
@@ -145,9 +149,13 @@ def _native_state(thing: Any, names: Set[str]) -> Iterator[tuple[Reader, str]]:
     if isinstance(thing, Tensor):
         if "grad" in names and thing.is_leaf:
             yield functools.partial(getattr, thing, "grad"), "grad"
+        if "_version" in names and not thing.is_inference():
+            yield functools.partial(version_of, thing), "the version of a tensor"
+    elif thing is decimal.Decimal or isinstance(thing, decimal.Decimal):
+        yield lambda: repr(decimal.getcontext()), "the context of decimal"
     elif kind_of(type(thing)) == "object" and not isinstance(thing, FunctionBase):
         yield functools.partial(type, thing), f"the class of a {type(thing).__name__}"
-        if not isinstance(thing, nn.Module | threading.local) and hasattr(thing, "__dict__"):
+        if not isinstance(thing, nn.Module) and hasattr(thing, "__dict__"):  # a `threading.local` has one per thread
             yield functools.partial(vars, thing), f"the attributes of a {type(thing).__name__}"
     elif isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # as in `torch.backends`
         flags = [name for name in names & vars(type(thing)).keys() if not name.startswith("__")]

@@ -725,6 +725,14 @@ def a_result_with_no_elements(loop):
     return list(loop(lambda h, x: (h + x, x.repeat(0, 0)), torch.zeros(()), torch.ones(3, 2))[1].shape[1:])
 
 
+@program(fused=True, gives=[296, 296, 298, 300])
+def positions_in_16_bits(loop):
+    def step(h, x):
+        return h + x * torch.arange(296, 300, dtype=torch.bfloat16).float(), None
+
+    return loop(step, torch.zeros(1, 4), torch.tensor([0.0, 1]).view(2, 1, 1))[0][0].tolist()
+
+
 # Python numbers that change between calls
 
 
